@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxllm.checkpoints.load import readers
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.views import stack
 from jaxllm.config.model import ModelConfig
@@ -31,20 +32,24 @@ INPUT_PEAK = 16.0  # what a static scale allows for
 
 
 def dummy_weights(model: nnx.Module, layout: Layout, seed: int) -> Generator[jax.Array]:
-    """The model's leaves, drawn on its mesh."""
-    for weight, names in named_weights(model):
-        abstract = weight.get_value()
-        if weight.is_scale:
-            yield _full(abstract, 1)
-            continue
-        places = _places(weight, [_key(seed, name) for name in names], layout)
-        if isinstance(abstract, Fp8):
-            yield _draw(*places, abstract.values)
-            yield _full(abstract.scales, WEIGHT_STD / FP8_STD)
-            if abstract.input_scale is not None:
-                yield _full(abstract.input_scale, INPUT_PEAK / FP8_MAX)
-        else:
-            yield _draw(*places, abstract)
+    """The model's leaves, drawn on its mesh. With threads, several shapes compile at once."""
+    draw = partial(_dummy_weight, layout, seed)
+    with readers() as threads:
+        for leaves in threads.map(draw, *zip(*named_weights(model), strict=True)):
+            yield from leaves
+
+
+def _dummy_weight(layout: Layout, seed: int, weight: Weight, names: list[str]) -> list[jax.Array]:
+    abstract = weight.get_value()
+    if weight.is_scale:
+        return [_full(abstract, 1)]
+    places = _places(weight, [_key(seed, name) for name in names], layout)
+    if not isinstance(abstract, Fp8):
+        return [_draw(*places, abstract)]
+    leaves = [_draw(*places, abstract.values), _full(abstract.scales, WEIGHT_STD / FP8_STD)]
+    if abstract.input_scale is not None:
+        leaves.append(_full(abstract.input_scale, INPUT_PEAK / FP8_MAX))
+    return leaves
 
 
 class DummyCheckpoint:

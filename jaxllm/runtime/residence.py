@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.checkpoints.load import readers
 from jaxllm.checkpoints.update import Update, reworded
 from jaxllm.layers.packed import packed_copy
 from jaxllm.runtime import allocator
@@ -119,9 +120,10 @@ class Residence:
 
     def _pack(self) -> None:
         if not (self.packed or self.weights.parked or self.weights.lacking()):
-            leaves: list[Any] = self.weights.leaves
-            each = self._abstract_packed.items()
-            self.packed = jax.block_until_ready({i: packed_copy(leaves[i], x) for i, x in each})
+            like, leaves = self._abstract_packed, self.weights.leaves
+            with readers() as threads:  # so that several shapes compile at once
+                copies = threads.map(packed_copy, [leaves[i] for i in like], like.values())
+                self.packed = jax.block_until_ready(dict(zip(like, copies, strict=True)))
 
     def _allocate_cache(self) -> None:
         self._pack()
