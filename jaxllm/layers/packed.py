@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jaxllm.config.names import TOWER
 from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.weight import named_weights
-from pallas_kernels.packed import Packed, pack, quarter_of
+from pallas_kernels.packed import Packed, pack, words_for
 
 
 def abstract_packed(model: Any, layout: Layout) -> dict[int, Packed]:
@@ -26,9 +26,8 @@ def abstract_packed(model: Any, layout: Layout) -> dict[int, Packed]:
         if is_plain and not unread and Axis.ROUTES not in axes:
             out, inputs = value.sharding.shard_shape(value.shape)
             # Each device packs its own share, so the rows' scales differ even if rows do not.
-            words: Any = layout.array((out, 3, quarter_of(inputs)), jnp.int16, split=0)
-            scales: Any = layout.array((out,), jnp.float32, split=0)
-            found[place] = Packed(words, scales, inputs)
+            words: Any = layout.array((words_for(out, inputs),), jnp.int16, split=0)
+            found[place] = Packed(words, inputs)
         place += len(jax.tree.leaves(value))
     return found
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax.typing import DTypeLike
@@ -13,6 +14,8 @@ from pallas_kernels.gate.triton import damping
 from pallas_kernels.lora import bank, one_token
 from pallas_kernels.lora.adapters import Adapters
 from pallas_kernels.lora.one_token import add_term, find, load_b, post
+from pallas_kernels.matmul import splits
+from pallas_kernels.matmul.operands import Fused
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.target import Gpu
 
@@ -63,6 +66,7 @@ def fused_linear(
     TOKENS: tl.constexpr,
     IN: tl.constexpr,
     OUT: tl.constexpr,
+    SPAN: tl.constexpr,
     EPS: tl.constexpr,
     GATE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -93,7 +97,8 @@ def fused_linear(
     total = tl.zeros((ROWS, COLUMNS if TOKENS == 1 else TOKENS), tl.float32)
     up = tl.zeros_like(total)
     squares = tl.zeros((1, COLUMNS), tl.float32)
-    for start in tl.range(0, IN, COLUMNS, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    begin, end = splits.bounds(IN, SPAN)
+    for start in tl.range(begin, end, COLUMNS, num_stages=STAGES, loop_unroll_factor=UNROLL):
         columns = start + tl.arange(0, COLUMNS)[None, :]
         inputs = _load(x + tokens[:, None] * IN, columns, IN, COLUMNS, "")
         if norm is not None:
@@ -117,7 +122,7 @@ def fused_linear(
     y = _finish(total, scale, bias, rows, TOKENS)
     if GATE is not None:
         y *= _finish(up, scale, bias, OUT + rows, TOKENS) / damping(y, GATE)
-    offsets = tokens[None, :] * OUT + rows
+    offsets = (tl.program_id(1) * num_tokens + tokens[None, :]) * OUT + rows
     if residual is not None:
         y += tl.load(residual + offsets).to(tl.float32)
     tl.store(out + offsets, y, tl.arange(0, TOKENS)[None, :] < num_tokens)
@@ -128,10 +133,8 @@ def choose_tiles(tokens: int, out: int, width: int, itemsize: int, gated: bool, 
     if tokens == 1:
         rows = 8 if out > 32768 else 2 if gated else 1
         tiles = Tiles(rows, 2048 if rows == 1 else 1024, 4, 1)
-    elif out >= 46 * gpu.multiprocessors:  # enough for most multiprocessors to get 64 rows
-        tiles = Tiles(64, 256 // itemsize, 4, 4 if gpu.roomy else 3)
     else:
-        tiles = Tiles(32, 512 // itemsize, 2, 5 if gpu.roomy and not gated else 3)
+        tiles = Tiles(64, 256 // itemsize, 4, 4 if gpu.roomy else 3)
     return tiles._replace(columns=min(tiles.columns, max(16, triton.next_power_of_2(width))))
 
 
@@ -157,11 +160,14 @@ def linear(
     if norm is not None and tokens > 1:  # every program repeating it costs more than a kernel
         x, norm = rms_norm(x, norm, eps, gpu=gpu), None
     tiles = choose_tiles(tokens, out, width, x.dtype.itemsize, gate is not None, gpu)
-    (y,) = triton_launch.launch(
+    count, span = splits.divide(tokens, triton.cdiv(out, tiles.rows), width, tiles.columns, gpu)
+    fused = Fused(norm, eps, None, bias, gate, residual)
+    own, kind, out = (fused, dtype, out) if count == 1 else (Fused(), jnp.float32, len(weight))
+    (terms,) = triton_launch.launch(
         fused_linear,
-        *(x, weight, norm, bias, residual, mailbox, tables, tokens),
-        outputs=[jax.ShapeDtypeStruct((tokens, out), dtype)],
-        grid=(triton.cdiv(out, tiles.rows) + (tasks.total if tasks else 0),),
+        *(x, weight, norm, own.bias, own.residual, mailbox, tables, tokens),
+        outputs=[jax.ShapeDtypeStruct((count, tokens, out), kind)],
+        grid=(triton.cdiv(out, tiles.rows) + (tasks.total if tasks else 0), count),
         gpu=gpu,
         num_warps=tiles.warps,
         # With an adapter, as many programs at once as without.
@@ -169,8 +175,9 @@ def linear(
         TOKENS=1 if tokens == 1 else max(16, triton.next_power_of_2(tokens)),
         IN=width,
         OUT=out,
+        SPAN=span,
         EPS=eps,
-        GATE=gate,
+        GATE=own.gate,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         STAGES=tiles.stages,
@@ -179,4 +186,4 @@ def linear(
         SIZES=sizes,
         TASKS=tasks,
     )
-    return y
+    return splits.add_up(terms, fused, dtype)

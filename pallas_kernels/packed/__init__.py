@@ -12,11 +12,11 @@ import jax.numpy as jnp
 
 MAX_TOKENS = 32  # beyond, unpacking costs more than it saves
 ALIGNMENT = 8  # words
-# Kernels take the scaled weights as they are, and multiply inputs by this to stay in range.
-INPUT_EXPONENT = 100
+# Kernels multiply the scaled weights by 2 to this power, or their products would be subnormal.
+RAISED = 100
 
 _SIGN, _OWN, _SPARE, _FRACTION = 0x8000, 0x87FF, 0x7800, 0x7F
-_TOP_FIELD, _INFINITE, _BIAS = 15, 255, 127
+_TOP_FIELD, _INFINITE, _BIAS, _NAN = 15, 255, 127, 0x7FC0
 
 
 @jax.tree_util.register_dataclass
@@ -24,14 +24,19 @@ _TOP_FIELD, _INFINITE, _BIAS = 15, 255, 127
 class Packed:
     """Stands wherever a bfloat16 weight [out, in] can, for up to MAX_TOKENS."""
 
-    # int16 [out, 3, quarter]: three quarters of each row, with the last in their spare bits.
+    # int16, flat. First [out, 3, quarter]: three quarters of each row, with the last in their spare
+    # bits. Then [out] in bfloat16: scales that undo both the row's scaling and RAISED.
+    # It is one array because each argument of a program costs the host time in every step.
     words: jax.Array
-    scales: jax.Array  # float32 [out]: undo both the row's scaling and INPUT_EXPONENT
     inputs: int = field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.scales), self.inputs
+        return len(self.words) // words_for(1, self.inputs), self.inputs
+
+
+def words_for(out: int, inputs: int) -> int:
+    return out * (3 * quarter_of(inputs) + 1)
 
 
 def quarter_of(inputs: int) -> int:
@@ -40,7 +45,7 @@ def quarter_of(inputs: int) -> int:
 
 def pack(weight: jax.Array) -> Packed:
     """From bfloat16 [out, in]. It works on the bits, since XLA flushes subnormals to zero."""
-    (out, inputs), quarter = weight.shape, quarter_of(weight.shape[1])
+    inputs, quarter = weight.shape[1], quarter_of(weight.shape[1])
     bits = jax.lax.bitcast_convert_type(weight, jnp.uint16).astype(jnp.int32)
     top = (bits >> 7 & 0xFF).max(axis=1, keepdims=True)
     lowered = jnp.maximum(top - _TOP_FIELD, 0)
@@ -55,18 +60,21 @@ def pack(weight: jax.Array) -> Packed:
     a, b, c, d = map(scaled, quarters)
     spare = (d << 4 & _SPARE, d << 8 & _SPARE, (d & 7) << 11 | (d & _SIGN) >> 1)
     words = jnp.stack([own | rest for own, rest in zip((a, b, c), spare, strict=True)], axis=1)
-    scales = _power_of_two(jnp.minimum(lowered - INPUT_EXPONENT, _BIAS + 1))
-    scales = jnp.where(top == _INFINITE, jnp.nan, scales).reshape(out)
-    return Packed(words.astype(jnp.int16), scales, inputs)
+    scales = jnp.where(
+        top == _INFINITE, _NAN, jnp.minimum(lowered - RAISED + _BIAS, _INFINITE) << 7
+    )
+    return Packed(jnp.hstack([words.ravel(), scales.ravel()]).astype(jnp.int16), inputs)
 
 
 def unpack(weight: Packed) -> jax.Array:
     """bfloat16 [out, in]."""
-    a, b, c = jnp.unstack(weight.words.astype(jnp.int32), axis=1)
+    out = weight.shape[0]
+    a, b, c = jnp.unstack(weight.words[:-out].reshape(out, 3, -1).astype(jnp.int32), axis=1)
+    scales = jax.lax.bitcast_convert_type(weight.words[-out:], jnp.bfloat16)
     d = (a & _SPARE) >> 4 | (b & _SPARE) >> 8 | c >> 11 & 7 | c << 1 & _SIGN
     bits = jnp.hstack([a & _OWN, b & _OWN, c & _OWN, d])[:, : weight.inputs]
-    unit = _power_of_two(jnp.maximum(bits >> 7 & _TOP_FIELD, 1) - _BIAS - 7 + INPUT_EXPONENT)
-    values = _significand(bits) * unit * weight.scales[:, None]
+    unit = _power_of_two(jnp.maximum(bits >> 7 & _TOP_FIELD, 1) - _BIAS - 7 + RAISED)
+    values = _significand(bits) * unit * scales[:, None]
     return jnp.where(bits & _SIGN, -values, values).astype(jnp.bfloat16)
 
 

@@ -3,20 +3,21 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
+from pallas_kernels.matmul import splits
 from pallas_kernels.matmul.operands import Fused, Shape, activate, weight_row
 from pallas_kernels.norm import rms_norm
-from pallas_kernels.packed import INPUT_EXPONENT, Packed
+from pallas_kernels.packed import RAISED, Packed, quarter_of
 from pallas_kernels.target import Gpu
 
-_INPUT_SCALE = tl.constexpr(2.0**INPUT_EXPONENT)
-# `unpack` on two words at once. A lop3 of 0xEA is (x & mask) | rest.
-_UNPACK = tl.constexpr("""{
-    .reg .b32 part, rest;
+# `unpack` on two words at once. A lop3 of 0xEA is (x & mask) | rest. An A100 has no bfloat16 mul.
+_UNPACK = tl.constexpr(f"""{{
+    .reg .b32 part, rest, factor, zero;
     shl.b32 part, $6, 1;
     and.b32 rest, part, 0x80008000;
     shr.u32 part, $6, 11;
@@ -28,7 +29,13 @@ _UNPACK = tl.constexpr("""{
     and.b32 $0, $4, 0x87FF87FF;
     and.b32 $1, $5, 0x87FF87FF;
     and.b32 $2, $6, 0x87FF87FF;
-}""")
+    mov.b32 factor, {(RAISED + 127 << 7) * 0x10001};
+    mov.b32 zero, 0x80008000;
+    fma.rn.bf16x2 $0, $0, factor, zero;
+    fma.rn.bf16x2 $1, $1, factor, zero;
+    fma.rn.bf16x2 $2, $2, factor, zero;
+    fma.rn.bf16x2 $3, $3, factor, zero;
+}}""")
 
 
 class Tiles(NamedTuple):
@@ -51,7 +58,6 @@ def _load(pointers, columns, END: tl.constexpr, WHOLE: tl.constexpr, EVICT: tl.c
 def packed_linear(
     x,
     words,
-    scales,
     norm,
     bias,
     residual,
@@ -59,12 +65,14 @@ def packed_linear(
     out,
     SHAPE: tl.constexpr,
     QUARTER: tl.constexpr,
+    SPAN: tl.constexpr,
     EPS: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    """Only one token may have a `norm`."""
+    """Only one token may have a `norm`. A split takes SPAN columns of each quarter."""
     block, lanes = tl.program_id(0), tl.arange(0, TILES.tokens)[:, None]
     rows = weight_row(block * TILES.rows + tl.arange(0, TILES.rows), SHAPE)
+    scales = words + SHAPE.parts * SHAPE.outputs * 3 * QUARTER + rows
     words += rows.to(tl.int64)[:, None] * (3 * QUARTER)
     x += tl.minimum(lanes, num_tokens - 1) * SHAPE.inputs
     whole: tl.constexpr = SHAPE.inputs == 4 * QUARTER and QUARTER % TILES.columns == 0
@@ -73,7 +81,8 @@ def packed_linear(
         (TILES.rows, TILES.columns if TILES.tokens == 1 else TILES.tokens), 0.0, tl.float32
     )
     squares = tl.full((1, TILES.columns), 0.0, tl.float32)
-    for start in tl.range(0, QUARTER, TILES.columns, num_stages=TILES.stages):
+    begin, end = splits.bounds(QUARTER, SPAN)
+    for start in tl.range(begin, end, TILES.columns, num_stages=TILES.stages):
         columns = start + tl.arange(0, TILES.columns)[None, :]
         a = _load(words, columns, QUARTER, whole, "evict_first")
         b = _load(words + QUARTER, columns, QUARTER, whole, "evict_first")
@@ -90,53 +99,62 @@ def packed_linear(
                 if norm is not None:
                     squares += inputs * inputs
                     inputs *= _load(norm, own, SHAPE.inputs, whole, "").to(tl.float32)
-                total += quarters[part].to(tl.float32) * (inputs * _INPUT_SCALE)
+                total += quarters[part].to(tl.float32) * inputs
             else:
-                inputs = (inputs.to(tl.float32) * _INPUT_SCALE).to(tl.bfloat16)
                 total = tl.dot(quarters[part], inputs.T, total)
 
     if TILES.tokens == 1:
         total = tl.sum(total, axis=1, keep_dims=True)
         if norm is not None:
             total *= tl.rsqrt(tl.sum(squares) / SHAPE.inputs + EPS)
-    y = activate(total.T * tl.load(scales + rows)[None, :], bias, rows, SHAPE)
+    scale = tl.load(scales).to(tl.bfloat16, bitcast=True).to(tl.float32)
+    y = activate(total.T * scale[None, :], bias, rows, SHAPE)
     outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    offsets = lanes * SHAPE.outputs + outputs
+    offsets = (tl.program_id(1) * num_tokens + lanes) * SHAPE.outputs + outputs
     inside = (lanes < num_tokens) & (outputs < SHAPE.outputs)
     if residual is not None:
         y += tl.load(residual + offsets, inside).to(tl.float32)
     tl.store(out + offsets, y, inside)
 
 
-def choose_tiles(tokens: int, shape: Shape, quarter: int, gpu: Gpu) -> Tiles:
-    """Not timed. They keep about as many bytes in flight as the tiles for plain weights."""
-    widest = max(16, triton.next_power_of_2(quarter))
-    if tokens == 1:
-        columns, is_tall = min(1024, widest), shape.parts * shape.outputs > 16384
-        return Tiles(1, (4096 if is_tall else 2048) // max(256, columns), columns, 4, 1)
-    tokens = max(16, triton.next_power_of_2(tokens))
-    if shape.parts * shape.outputs >= 46 * gpu.multiprocessors:  # most can get 64 rows
-        return Tiles(tokens, 64, min(64, widest), 4, 3 if gpu.roomy else 2)
-    return Tiles(tokens, 32, min(64, widest), 2, 5 if gpu.roomy else 3)
+def choose_tiles(tokens: int, rows: int, quarter: int, gpu: Gpu) -> Tiles:
+    """Measured on an H100, at the shapes of Llama 3's 1B and 8B and of Gemma 3's 1B."""
+    widest, is_tall = max(16, triton.next_power_of_2(quarter)), rows > 64 * gpu.multiprocessors
+    if tokens > 1:
+        stages = (3 if is_tall else 5) if gpu.roomy else 2
+        return Tiles(max(16, triton.next_power_of_2(tokens)), 64, min(64, widest), 4, stages)
+    if is_tall:
+        columns = min(1024, widest)
+        is_sparse = rows > 65536 and 4 * quarter < 3 * columns  # many lanes are masked
+        each = (4096 if is_sparse else 2048) // max(256, columns)
+    else:  # as few warps for each program as still fill the GPU
+        columns = min(
+            widest, 256 if rows >= 4096 or quarter <= 512 else 512 if rows >= 2048 else 1024
+        )
+        each = 2
+    return Tiles(1, each, columns, max(1, columns // 256), 1)
 
 
 def multiply(x: jax.Array, weight: Packed, fused: Fused, dtype: DTypeLike, gpu: Gpu) -> jax.Array:
-    tokens, norm, parts = len(x), fused.norm, 2 if fused.gate else 1
-    if norm is not None and tokens > 1:  # every program repeating it costs more than a kernel
-        x, norm = rms_norm(x, norm, fused.eps, gpu=gpu), None
-    rows, _, quarter = weight.words.shape
-    shape = Shape(weight.inputs, rows // parts, parts, fused.gate)
-    tiles = choose_tiles(tokens, shape, quarter, gpu)
-    (y,) = triton_launch.launch(
+    tokens, rows, quarter = len(x), weight.shape[0], quarter_of(weight.inputs)
+    if fused.norm is not None and tokens > 1:  # every program repeating it costs more than a kernel
+        x, fused = rms_norm(x, fused.norm, fused.eps, gpu=gpu), fused._replace(norm=None)
+    tiles = choose_tiles(tokens, rows, quarter, gpu)
+    programs = triton.cdiv(rows, tiles.rows)
+    count, span = splits.divide(tokens, programs, quarter, tiles.columns, gpu)
+    own, kind = (fused, dtype) if count == 1 else (Fused(), jnp.float32)
+    parts = 2 if own.gate else 1
+    (terms,) = triton_launch.launch(
         packed_linear,
-        *(x, weight.words, weight.scales, norm, fused.bias, fused.residual, tokens),
-        outputs=[jax.ShapeDtypeStruct((tokens, shape.outputs), dtype)],
-        grid=(triton.cdiv(rows, tiles.rows),),
+        *(x, weight.words, own.norm, own.bias, own.residual, tokens),
+        outputs=[jax.ShapeDtypeStruct((count, tokens, rows // parts), kind)],
+        grid=(programs, count),
         gpu=gpu,
         num_warps=tiles.warps,
-        SHAPE=shape,
+        SHAPE=Shape(weight.inputs, rows // parts, parts, own.gate),
         QUARTER=quarter,
-        EPS=fused.eps,
+        SPAN=span,
+        EPS=own.eps,
         TILES=tiles,
     )
-    return y
+    return splits.add_up(terms, fused, dtype)

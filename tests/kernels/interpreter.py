@@ -34,7 +34,7 @@ def _convert_with_numpy(data, source, target, rounding):
 
 
 def _run_assembly(builder, text, constraints, values, kinds, *_):
-    """Integer PTX. Where it takes two 16-bit values at once, so does this."""
+    """A few instructions of PTX. Where it takes two 16-bit values at once, so does this."""
     if text == "mov.b32 $0, $1;":  # a barrier to the compiler
         return SimpleNamespace(get_result=values.__getitem__)
     first = constraints.count("=")
@@ -59,6 +59,11 @@ def _look_up(a, b, c, table):
     return reduce(np.bitwise_or, terms)
 
 
+def _multiply_add_pairs(*words):
+    a, b, c = (x.copy().view(jnp.bfloat16).astype(np.float64) for x in np.broadcast_arrays(*words))
+    return (a * b + c).astype(jnp.bfloat16).view(np.uint32)
+
+
 def _dot_rounding_once(builder, a, b, total, *others):
     """Triton's own multiplies a bfloat16's bits as an integer.
 
@@ -76,7 +81,7 @@ def _dot_rounding_once(builder, a, b, total, *others):
 
 
 _INSTRUCTIONS = {"shl.b32": np.left_shift, "shr.u32": np.right_shift, "and.b32": np.bitwise_and}
-_INSTRUCTIONS["lop3.b32"] = _look_up
+_INSTRUCTIONS |= {"lop3.b32": _look_up, "mov.b32": np.copy, "fma.rn.bf16x2": _multiply_add_pairs}
 interpreter._patch_lang_tensor = _patch_tensor_for_new_numpy
 interpreter.InterpreterBuilder.create_inline_asm = _run_assembly
 _dot = interpreter.InterpreterBuilder.create_dot

@@ -90,6 +90,11 @@ SMALL_ONCE = [
     (packed_linear, linear_case, 1, 128, 21, "bfloat16", "float32"),
     (packed_linear, linear_case, 3, 512, 70, "bfloat16", "norm gated"),
     (packed_linear, linear_case, 20, 300, 37, "bfloat16", "bias residual"),
+    # Few rows and many inputs, which are then split.
+    (packed_linear, linear_case, 5, 1700, 37, "bfloat16", "norm bias gated"),
+    (packed_linear, linear_case, 17, 1792, 70, "bfloat16", "bias residual"),
+    (linear, linear_case, 5, 900, 37, "float16", "norm bias gated gelu"),
+    (linear, linear_case, 17, 448, 70, "float32", "bias residual"),
     (invariant(linear), linear_case, 2, 200, 40, "float32", "norm bias gated"),
 ]
 # More of what Gemma 3 and vision towers add, which only the slow tests interpret.
