@@ -69,7 +69,8 @@ def on_hopper(arrays, options):
         pytest.skip("needs a Hopper GPU")
     gpu = Gpu(90, 1, mosaic=True)  # which any batch fills
     assert mosaic.takes(arrays["queries"], arrays["cache"], gpu)
-    return jax.jit(partial(paged_attention, gpu=gpu, **options))(**arrays)
+    attend = partial(paged_attention, gpu=gpu, **options)
+    return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
 
 
 @pytest.mark.gpu
