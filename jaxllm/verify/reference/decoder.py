@@ -1,6 +1,7 @@
 """The language model, a layer at a time, over whole sequences and with no cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class Decoder:
         if layer.sparse:
             fed = self._mixture(f"{block}.mlp", inputs, (hint - x) / model.residual_scale)
         else:
-            fed = self._mlp(f"{block}.mlp", inputs, self._owners)
+            fed = self._mlp(weights, f"{block}.mlp", inputs, self._owners)
         return add(x, fed, "post_feedforward")
 
     def logprobs(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -86,7 +87,7 @@ class Decoder:
             periods = (self._positions[:, None, None] + 1) // warming.period
             queries *= 1 + warming.gain * np.log(1 + periods)
         each = [
-            attend(queries[:, rows], keys[:, rows], values[:, rows], weights.threads, visible)
+            attend(queries[:, rows], keys[:, rows], values[:, rows], weights.map, visible)
             for text, rows in zip(self._texts, self.rows, strict=True)
             for visible in [self._visible(text, layer)]
         ]
@@ -108,9 +109,13 @@ class Decoder:
         return visible
 
     def _mlp(
-        self, module: str, x: np.ndarray, owners: np.ndarray, expert: int | None = None
+        self,
+        weights: Weights,
+        module: str,
+        x: np.ndarray,
+        owners: np.ndarray,
+        expert: int | None = None,
     ) -> np.ndarray:
-        weights = self._weights
         gate, up = (weights.linear(f"{module}.{p}_proj", x, owners, expert) for p in ("gate", "up"))
         activation = silu if self._model.activation == "silu" else gelu_tanh
         inner = weights.round(activation(gate) * up)
@@ -119,21 +124,34 @@ class Decoder:
     def _mixture(self, module: str, x: np.ndarray, hint: np.ndarray) -> np.ndarray:
         moe, owners = self._model.moe, self._owners
         assert moe is not None
-        y = self._mlp(f"{module}.shared_expert", x, owners) if moe.shared_width else 0 * x
+        y = (
+            self._mlp(self._weights, f"{module}.shared_expert", x, owners)
+            if moe.shared_width
+            else 0 * x
+        )
         logits = self._weights.linear(f"{module}.router", x, owners)
         logits[~np.isfinite(logits)] = 0  # damaged weights are to be reported, not to stop this
         may, must = experts.candidates(logits, moe.experts_per_token)
         chosen = np.argsort(-logits[0])[:, : moe.experts_per_token]
         self.experts_reached.append(len(np.unique(chosen)) / moe.num_experts)
 
-        outputs: list[dict[int, np.ndarray]] = [{} for _ in owners]  # by expert: [lanes, hidden]
-        for expert in np.flatnonzero(may.any(axis=(0, 1))).tolist():
+        alone = replace(self._weights, threads=None)  # an expert is too small to share out
+
+        def run(expert: int) -> tuple[int, np.ndarray, np.ndarray]:
             tokens = np.flatnonzero(may[:, :, expert].any(axis=0))
             inputs = x[:, tokens]
             if moe.gates_input:
                 gains = experts.gains(logits[:, tokens], np.array(True), moe)
-                inputs = self._weights.round(inputs * gains[:, :, expert, None])
-            results = self._mlp(f"{module}.experts", inputs, owners[tokens], expert)
+                inputs = alone.round(inputs * gains[:, :, expert, None])
+            return (
+                expert,
+                tokens,
+                self._mlp(alone, f"{module}.experts", inputs, owners[tokens], expert),
+            )
+
+        outputs: list[dict[int, np.ndarray]] = [{} for _ in owners]  # by expert: [lanes, hidden]
+        needed = np.flatnonzero(may.any(axis=(0, 1))).tolist()
+        for expert, tokens, results in self._weights.map(run, needed):
             for token, result in zip(tokens, results.swapaxes(0, 1), strict=True):
                 outputs[token][expert] = result
         for lane, token in np.ndindex(x.shape[:2]):

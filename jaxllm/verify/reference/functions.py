@@ -1,7 +1,7 @@
 """Operations that have no weights."""
 
 import math
-from concurrent.futures import Executor
+from collections.abc import Callable
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def attend(
     queries: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
-    threads: Executor,
+    for_each: Callable[[Callable[[int], None], range], object],
     visible: np.ndarray | None = None,
 ) -> np.ndarray:
     """Of one sequence, from [lanes, tokens, heads, dim] to [lanes, tokens, heads * dim].
@@ -70,5 +70,5 @@ def attend(
                 scores = np.where(visible[some], scores, -np.inf)
             result[:, some, head] = softmax(scores) @ values[:, :, shared]
 
-    list(threads.map(one_head, range(heads)))
+    for_each(one_head, range(heads))
     return result.reshape(lanes, tokens, -1)

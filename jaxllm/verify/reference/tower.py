@@ -55,7 +55,7 @@ class Tower:
             queries, keys = (
                 weights.round(rotate(y, angles, interleaved=True)) for y in (queries, keys)
             )
-        attended = attend(queries * config.head_dim**-0.5, keys, values, weights.threads)
+        attended = attend(queries * config.head_dim**-0.5, keys, values, weights.map)
         return self._linear(f"{module}.o_proj", weights.round(attended))
 
     def _project(self, x: np.ndarray) -> np.ndarray:

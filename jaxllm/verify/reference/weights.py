@@ -1,6 +1,6 @@
 """A model's tensors, and the operations that read them. None is kept once it has been used."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Protocol
@@ -38,7 +38,10 @@ class Weights:
     stored: Stored
     adapters: Mapping[str, Adapter]
     bits: int  # of the mantissa, in the lanes that round
-    threads: Executor
+    threads: Executor | None  # None on one of those threads
+
+    def map[T](self, function: Callable[[int], T], items: Iterable[int]) -> list[T]:
+        return list((self.threads.map if self.threads else map)(function, items))
 
     def round(self, x: np.ndarray) -> np.ndarray:
         """In place."""
@@ -102,7 +105,8 @@ class Weights:
         outputs, inputs = matrix.shape
         coarse, bits = self._operands(module, x[1:].reshape(-1, inputs))
         y = np.empty((len(x), x.shape[1], outputs), np.float32)
-        size = np.clip(outputs * inputs // MAX_THREADS, SMALLEST_PIECE, LARGEST_PIECE)
+        pieces = MAX_THREADS if self.threads else 1
+        size = np.clip(outputs * inputs // pieces, SMALLEST_PIECE, LARGEST_PIECE)
         step = max(1, int(size) // inputs)
 
         def multiply(start: int) -> None:
@@ -111,7 +115,7 @@ class Weights:
             y[0, :, rows] = x[0] @ piece.T
             y[1:, :, rows] = (coarse @ to_bits(piece, bits).T).reshape(y[1:, :, rows].shape)
 
-        list(self.threads.map(multiply, range(0, outputs, step)))
+        self.map(multiply, range(0, outputs, step))
         return y
 
     def _operands(self, module: str, x: np.ndarray) -> tuple[np.ndarray, int]:
