@@ -78,6 +78,8 @@ def token_records(
         run["adapter"] = adapters[chunk.slot]
         # The kernel for chunks would leave most of a GPU idle. The other has room for few tokens.
         run["is_decode"] = _is_guessed_decode(chunk) and end <= capacity.max_num_seqs
+    if count == len(placed.chunks) and bucket <= capacity.max_num_seqs:
+        tokens["is_decode"] = 1  # padding alone would keep the kernel for chunks busy for 5 µs
     return tokens
 
 
