@@ -25,7 +25,7 @@ from jaxllm.layers.weight import Weight, named_weights
 from pallas_kernels.fp8 import Fp8, quantize_rows
 
 # Each reader holds one share in host memory until it has reached its device.
-MAX_READERS = 4
+MAX_READERS = 8
 PIECE_BYTES = 256 << 20  # a device's experts are sent in pieces of at most this, or one by one
 
 type Part = tuple[tuple[Axis, ...], tuple[Any, ...]]  # a source's axes, and each expert's tensor
