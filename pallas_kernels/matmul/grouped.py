@@ -172,6 +172,8 @@ def multiply_for(
     sizes = (inputs.dtype.itemsize, values.dtype.itemsize)
     tiles = choose_tiles(groups, tokens, shape, *sizes, gpu)
     splits = triton.cdiv(tokens, tiles.tokens)
+    if grouping is not None:  # only one expert's tiles share weights
+        tiles = tiles._replace(band=min(tiles.band, max(4, pairs // len(values) // tiles.tokens)))
 
     outputs = [jax.ShapeDtypeStruct((pairs, shape.outputs), dtype)]
     if isinstance(following, Fp8) and takes_fp8(following, gpu) and not batch_invariant.value:
