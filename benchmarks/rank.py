@@ -97,15 +97,18 @@ def measure(model: str, ranks: int, engine: dict[str, Any], work: Workload) -> d
         with LLM(**settings) as llm:
             seconds = partial(timed, partial(generate, llm, vocabulary, []))
             step = (seconds(work) - seconds(work.answering(1))) / (work.outputs[0] - 1)
+            packed = sum(x.nbytes for x in jax.live_arrays() if (x.dtype, x.ndim) == (jnp.int16, 1))
         hit = experts_hit(settings, vocabulary, work) if layout.model.moe else 0.0
     read = bytes_read(layout, work, hit)
-    least = read / floor.measure_ceilings(layout.dtype).bytes_per_s
+    bandwidth = floor.measure_ceilings(layout.dtype).bytes_per_s
+    least = read / bandwidth
     return {
         "device": layout.mesh.devices.flat[0].device_kind,
         "decode_ms_per_step": 1e3 * step,
         "floor_ms": 1e3 * least,
         "times_the_floor": step / least,
         "bytes_read": read,
+        "packed_floor_ms": 1e3 * (read - packed / 3) / bandwidth,
         "experts_hit": hit,
         "collectives_left_out": 2 * layout.model.num_layers + 2,
     }

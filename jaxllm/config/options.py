@@ -174,7 +174,7 @@ class EngineOptions:
         short="-sc",
     )
     packed_weights: Literal["auto", "on", "off"] = option(
-        "off",
+        "auto",
         "Keep a second copy of bfloat16 weights in 12 bits, which small batches read. `auto` does "
         "so on a GPU, if that takes under a quarter of the KV cache.",
     )

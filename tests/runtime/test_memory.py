@@ -31,7 +31,10 @@ def capacity(shared):
 
 @pytest.mark.parametrize("share", [0.5, 0.95])
 def test_the_cache_takes_most_of_what_the_share_leaves(capacity, share):
-    used = WEIGHT_BYTES + capacity(80, gpu_memory_utilization=share).num_pages * PAGE_BYTES
+    used = (
+        WEIGHT_BYTES
+        + capacity(80, gpu_memory_utilization=share, packed_weights="off").num_pages * PAGE_BYTES
+    )
     assert 2 * GIB < share * 80 * GIB - used < 4.5 * GIB
 
 
