@@ -99,7 +99,7 @@ class _Loop:
         if isinstance(self._executor, Fallible):
             self._executor.on_failure(self._inbox.put)
         in_flight: _InFlight = deque()
-        idle, depth = True, self._executor.capacity.steps_in_flight
+        idle, capacity = True, self._executor.capacity
         while True:
             # Only the messages that are already here, so that a flood cannot hold up steps.
             for _ in range(self._inbox.qsize() or int(idle)):
@@ -117,7 +117,8 @@ class _Loop:
             elif plan is not None:
                 in_flight.append(self._executor.dispatch(plan))
             idle = not in_flight
-            if in_flight and (plan is None or len(in_flight) == depth):
+            depth = len(in_flight) if plan is None else capacity.steps_in_flight(plan)
+            while in_flight and len(in_flight) >= depth:
                 self._report(self._scheduler.absorb(in_flight.popleft()()))
 
     def _dispatch_guided(self, plan: StepPlan, in_flight: _InFlight) -> None:

@@ -42,6 +42,8 @@ NCCL_BYTES = GIB  # its buffers and kernels, on each of several GPUs
 CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
+# An H100 reads so many in under 3 ms, and the host takes about 1 ms for a step.
+QUICK_WEIGHT_BYTES = 8 * GIB
 MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
 
 
@@ -252,8 +254,11 @@ def _divide(
             f"The KV cache holds {rows * options.block_size} tokens, too few for one request of "
             f"{length}. {cure}, or lower --max-model-len."
         )
+    quick = MAX_TOKENS if layout.gpu and fullest.weights < QUICK_WEIGHT_BYTES else 0
     return Fit(
-        structs.replace(capacity, num_pages=rows * len(groups), packed_weights=packs),
+        structs.replace(
+            capacity, num_pages=rows * len(groups), packed_weights=packs, quick_tokens=quick
+        ),
         [own._replace(kv_cache=rows * row) for own, row in each],
     )
 

@@ -64,6 +64,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     stage_starts: tuple[int, ...] = (0,)  # the first layer of each stage of the pipeline
     speculation: Speculation | None = None
     packed_weights: bool = False  # whether small steps read a packed copy of the weights
+    quick_tokens: int = 0  # a step of up to so many takes the devices about as long as the host
 
     @property
     def num_stages(self) -> int:
@@ -75,10 +76,15 @@ class Capacity(Struct, frozen=True, kw_only=True):
         guesses follow from it. Otherwise a sequence waits until the host has read its token."""
         return self.num_stages == 1 and self.speculation is None
 
-    @property
-    def steps_in_flight(self) -> int:
-        """With feedback, one runs while the host reads the one before and plans the one after."""
-        return 2 if self.feeds_back_on_devices else self.num_stages
+    def steps_in_flight(self, newest: "StepPlan") -> int:
+        """With feedback, one runs while the host reads the one before and plans the one after.
+
+        If steps are quick, any delay of the host's would stall the devices, so another is queued.
+        """
+        if not self.feeds_back_on_devices:
+            return self.num_stages
+        some = newest.chunks[: self.quick_tokens + 1]
+        return 3 if 0 < sum(len(chunk.token_ids) for chunk in some) <= self.quick_tokens else 2
 
     @property
     def num_tokens(self) -> int:

@@ -3,6 +3,7 @@ from itertools import accumulate
 from queue import SimpleQueue
 
 import pytest
+from msgspec import structs
 
 from jaxllm.engine.loop import run_engine
 from jaxllm.engine.messages import (
@@ -226,3 +227,25 @@ def test_a_pipeline_keeps_a_step_in_each_stage_and_shares_the_sequences_among_th
     in_flight = list(accumulate(1 if "dispatch" in entry else -1 for entry in executor.trace))
     assert set(in_flight[10:-10]) == {2, 3}
     assert {len(plan.chunks) for plan in executor.plans[1:-6]} == {2}
+
+
+def test_a_third_step_is_queued_only_behind_quick_ones():
+    executor, commands, tokens = TracingExecutor(), SimpleQueue(), {}
+    executor.capacity = structs.replace(executor.capacity, quick_tokens=2)
+    lengths = [8, 16, 24]
+    requests = [EngineRequest(id=n, prompt_token_ids=[n], max_tokens=n) for n in lengths]
+    commands.put(Submit(requests))
+
+    def emit(event):
+        for output in event.outputs:
+            tokens.setdefault(output.request_id, []).extend(output.token_ids)
+        if list(map(len, tokens.values())) == lengths:
+            commands.put(Stop())
+
+    run_engine(executor, commands, emit, prefix_caching=True)
+    in_flight = accumulate(1 if "dispatch" in entry else -1 for entry in executor.trace)
+    at_dispatch = [
+        n for n, entry in zip(in_flight, executor.trace, strict=True) if "dispatch" in entry
+    ]
+    assert at_dispatch == [1] + [2] * 8 + [3] * 15
+    assert list(tokens.values()) == [solo(request).token_ids for request in requests]
