@@ -129,10 +129,12 @@ def fused_linear(
 
 
 def choose_tiles(tokens: int, out: int, width: int, itemsize: int, gated: bool, gpu: Gpu) -> Tiles:
-    """Measured on an H100 at Llama-3.1-8B's shapes."""
+    """Measured on an H100 at the shapes of Llama-3.1-8B and Gemma 3's 1B."""
     if tokens == 1:
         rows = 8 if out > 32768 else 2 if gated else 1
         tiles = Tiles(rows, 2048 if rows == 1 else 1024, 4, 1)
+        if rows > 1 and 1024 < width < 1536:  # nearly half of the lanes would be masked
+            tiles = Tiles(4, 256, 1, 1)
     else:
         tiles = Tiles(64, 256 // itemsize, 4, 4 if gpu.roomy else 3)
     return tiles._replace(columns=min(tiles.columns, max(16, triton.next_power_of_2(width))))
