@@ -1,21 +1,24 @@
-"""How fast `LLM` loads a dense model's safetensors from the page cache."""
+"""How fast a dense model's safetensors are loaded from the page cache."""
 
-import logging
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import jax
 import numpy as np
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-from jaxllm import LLM
+from jaxllm.checkpoints.canonical import ModelCheckpoint
+from jaxllm.checkpoints.load import load_weights
 from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.layers.weight import named_weights
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.absent import abstract_layout
+from jaxllm.runtime.devices import choose_layout
 
 
 def write_weights(folder: Path) -> int:
@@ -34,17 +37,11 @@ def write_weights(folder: Path) -> int:
 
 
 def seconds_to_load(folder: Path) -> float:
-    """By the log, and so with the compiler running beside it, as in any start."""
-    times = []
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.getMessage().startswith("Loading weights"):
-            times.append(record.created)
-        return True
-
-    logging.getLogger("jaxllm").addFilter(note)
-    with LLM(folder, dtype="bfloat16", skip_tokenizer_init=True, max_model_len=128):
-        return times[-1] - times[0]
+    """From the file to the devices, which a start does while its programs compile."""
+    layout = choose_layout(resolve(EngineOptions(model=str(folder), dtype="bfloat16")))
+    model, start = Llama(layout), time.perf_counter()
+    jax.block_until_ready([*load_weights(ModelCheckpoint(folder, layout.model), model, layout)])
+    return time.perf_counter() - start
 
 
 def main(model: str) -> None:

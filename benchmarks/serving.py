@@ -22,6 +22,7 @@ from jaxllm.v1 import inference_pb2 as pb
 
 SETTINGS = {"enable_prefix_caching": False, "max_model_len": 16384}
 LOADS = (0.25, 0.5, 0.8)  # the rates of requests, as shares of that at full throughput
+ARRIVAL_SECONDS = 30  # at a low rate, only the requests that come within about so long are sent
 
 # Yields the text of each chunk, and last of all the number of tokens.
 type Protocol = Callable[[Server, list[int], int], AsyncIterator[str | int]]
@@ -86,8 +87,10 @@ async def measure(model: Path, settings: dict[str, object], root: Path, own_rate
         print("| --: " * 5 + "|")
         for load in LOADS:
             rate = load * own_rate / float(np.mean(work.outputs))
+            count = max(8, round(rate * ARRIVAL_SECONDS))
+            some = Workload(work.inputs[:count], work.outputs[:count])
             waits = [
-                np.diff(times) for times in await run(server, over_http, work, vocab_size, rate)
+                np.diff(times) for times in await run(server, over_http, some, vocab_size, rate)
             ]
             kinds = ([each[0] for each in waits], np.concatenate([each[1:] for each in waits]))
             cells = [1e3 * np.percentile(kind, rank) for kind in kinds for rank in (50, 99)]
