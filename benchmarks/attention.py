@@ -16,7 +16,7 @@ from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.target import Gpu
 
 # Prompts in a step, and the tokens of each. Uneven ones straddle the kernels' blocks.
-STEPS = ((1, 512), (1, 2048), (1, 8192), (8, 1024), (14, 571))
+STEPS = ((1, 4096), (1, 8192), (8, 1024), (14, 571))
 LAYERS = 4  # in one program
 
 

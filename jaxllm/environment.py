@@ -50,8 +50,6 @@ EXECUTE_MODEL_TIMEOUT_SECONDS = Variable(
     "With Ray, how long a host may be silent, or a step take, before it counts as hung. By default "
     "20.",
 )
-# On trial, and so neither in the options' page nor in the public interface.
-MOSAIC_GPU = Variable("MOSAIC_GPU", "`1` runs prefill attention as a Mosaic GPU kernel.")
 VARIABLES = (
     API_KEY,
     ALLOW_RUNTIME_LORA_UPDATING,
@@ -80,6 +78,6 @@ def logging_level() -> int:
 
 def log_unused() -> None:
     """Names only: a value may be a secret."""
-    used = {name for variable in (*VARIABLES, MOSAIC_GPU) for name in variable.names}
+    used = {name for variable in VARIABLES for name in variable.names}
     if unused := sorted(name for name in os.environ.keys() - used if name.startswith(_VLLMS)):
         _log.warning("These variables of vLLM's are not used: %s.", ", ".join(unused))

@@ -70,7 +70,7 @@ def _timeout_seconds() -> float:
 
 
 def _forwarded() -> dict[str, str]:
-    wanted = (*FORWARDED, *environment.DISABLE_COMPILE_CACHE.names, *environment.MOSAIC_GPU.names)
+    wanted = (*FORWARDED, *environment.DISABLE_COMPILE_CACHE.names)
     return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
 
 

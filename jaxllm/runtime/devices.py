@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm import environment
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.gpus import has_nvidia_gpu
 from jaxllm.config.precision import gpu_dtype
@@ -105,24 +104,18 @@ def describe_gpu(device: jax.Device) -> Gpu | None:
             f"jaxllm's kernels need an NVIDIA GPU from Ampere (sm_80) on, and this is a "
             f"{device.device_kind}. Set JAX_PLATFORMS=cpu to run on the CPU."
         )
+    gpu = choose_kernels(capability, device.core_count)
     try:
         importlib.import_module("pallas_kernels.triton_launch")
+        if gpu.mosaic:  # programs from the cache are never traced, but need Mosaic's runtime
+            importlib.import_module("pallas_kernels.attention.mosaic")
     except ImportError as error:
         raise ConfigError(f"The GPU kernels cannot be imported: {error}. {_INSTALL}") from error
-    return choose_kernels(capability, device.core_count)
+    return gpu
 
 
 def choose_kernels(compute_capability: int, multiprocessors: int) -> Gpu:
-    if not environment.MOSAIC_GPU.is_on():
-        return Gpu(compute_capability, multiprocessors)
-    if compute_capability != 90:
-        raise ConfigError(
-            f"{environment.MOSAIC_GPU.read()[0]} needs a Hopper GPU (sm_90), and this is "
-            f"sm_{compute_capability}. Unset it."
-        )
-    # Programs from the cache are never traced, and this tells them where Mosaic's runtime is.
-    importlib.import_module("pallas_kernels.attention.mosaic")
-    return Gpu(compute_capability, multiprocessors, mosaic=True)
+    return Gpu(compute_capability, multiprocessors, mosaic=compute_capability == 90)
 
 
 def choose_dtype(config: EngineConfig, gpu: Gpu | None) -> np.dtype:

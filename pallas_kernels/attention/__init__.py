@@ -48,7 +48,7 @@ def paged_attention(
     if gpu.mosaic and not batch_invariant.value and dtype == queries.dtype:
         from pallas_kernels.attention import mosaic
 
-        if len(queries) > triton.MAX_DECODE_ONLY_TOKENS and mosaic.takes(queries, cache, gpu):
+        if mosaic.takes(queries, cache, gpu):
             decodes = triton.paged_attention(*arguments, gpu, prefill=False)
             chunks = mosaic.prefill_attention(queries, cache, batch, scale, window, chunked)
             is_decode = jnp.arange(len(decodes))[:, None, None] < batch.num_decodes

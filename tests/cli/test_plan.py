@@ -150,18 +150,12 @@ def test_vllms_commands_compile_at_full_size(shared, command, config, gpu, sums)
 def test_the_mosaic_kernel_joins_every_layer_of_a_large_step(llama_8b):
     pytest.importorskip("triton", reason="Triton is for Linux only")
     command = ("plan", llama_8b, "--gpu=h100", "-tp=2", "--json")
-    with running(*command, env={"JAXLLM_MOSAIC_GPU": "1"}, stdout=PIPE) as process:
+    with running(*command, stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
     kernels = report["programs"]["forward_8192"]["kernels"]
     assert kernels["mosaic_gpu_v2"] == kernels["decode_attention"] == 32
     assert "prefill_attention" not in kernels
-
-
-def test_the_mosaic_kernel_is_refused_on_other_gpus(plan, monkeypatch):
-    monkeypatch.setenv("JAXLLM_MOSAIC_GPU", "1")
-    result = plan("--gpu a100-80gb")
-    assert result.status == 1 and "JAXLLM_MOSAIC_GPU needs a Hopper GPU" in result.err
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -68,9 +69,10 @@ def on_hopper(arrays, options):
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
     gpu = Gpu(90, 1, mosaic=True)  # which any batch fills
-    assert mosaic.takes(arrays["queries"], arrays["cache"], gpu)
     attend = partial(paged_attention, gpu=gpu, **options)
-    return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
+    with patch.object(mosaic, "MIN_TOKENS", 0):
+        assert mosaic.takes(arrays["queries"], arrays["cache"], gpu)
+        return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
 
 
 @pytest.mark.gpu
@@ -104,7 +106,7 @@ def test_e7_a_nan_reaches_only_the_queries_that_see_it(run):
     assert np.flatnonzero(is_nan.any(axis=(1, 2))).tolist() == [3, *range(15, 20)]
 
 
-def abstract(tokens=2048, heads=32, kv_heads=8, dim=128, page=16, dtype="bfloat16", **where):
+def abstract(tokens=4096, heads=32, kv_heads=8, dim=128, page=16, dtype="bfloat16", **where):
     def array(dtype, *shape):
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), **where)
 
@@ -125,9 +127,15 @@ def uses_mosaic(arrays, gpu=H100):
 def test_triton_takes_what_the_kernel_is_not_made_for():
     assert uses_mosaic(abstract())
     assert not uses_mosaic(abstract(), Gpu(90, 132))
-    for changes in [{"dtype": "float32"}, {"dim": 96}, {"page": 8}, {"tokens": 256}]:
+    for changes in [
+        {"dtype": "float32"},
+        {"dim": 96},
+        {"page": 8},
+        {"tokens": 2048},
+        {"heads": 1, "kv_heads": 1},
+    ]:
         assert not uses_mosaic(abstract(**changes)), changes
-    assert not uses_mosaic(abstract(tokens=2048 + 16))
+    assert not uses_mosaic(abstract(tokens=4096 + 16))
     fp8 = abstract(dtype="float16") | {"cache_scales": jnp.ones(2)}
     assert not uses_mosaic(fp8 | {"cache": fp8["cache"].update(dtype=jnp.uint8)})
     with batch_invariant(True):

@@ -351,9 +351,10 @@ if INTERPRETED:
     def test_interpreted_invariant_attention(window):
         check_chunks_and_single_tokens_agree(lambda f: f, Gpu(90, 8), window, (2, 1, 16, "float32"))
 
-    def test_slowly_interpreted_beside_the_mosaic_kernel():
+    def test_slowly_interpreted_beside_the_mosaic_kernel(monkeypatch):
         from tests.kernels.mosaic_interpreter import interpreted
 
+        monkeypatch.setattr("pallas_kernels.attention.mosaic.MIN_TOKENS", 0)
         for multiprocessors in (1, 7):  # decodes whole, and split
             with interpreted():
                 case = (paged_attention, attention_case, MIXED, 128, 4, 1, 64, "float16")

@@ -18,6 +18,8 @@ from pallas_kernels.attention.mosaic.blocks import (
 from pallas_kernels.target import Gpu
 
 HEAD_SIZES = (64, 128, 256)
+# It gains on long prompts, which come in large steps, and each bucket slows a cold start.
+MIN_TOKENS = 4096
 MIN_PAGE_SIZE = 16  # a tile's page numbers must fit the copier's few registers
 
 
@@ -31,6 +33,7 @@ def takes(queries: jax.Array, cache: jax.Array, gpu: Gpu) -> bool:
         queries.dtype == cache.dtype
         and cache.dtype.itemsize == 2
         and dim in HEAD_SIZES
+        and tokens >= MIN_TOKENS
         and tokens % blocks.tokens == 0
         and page_size >= MIN_PAGE_SIZE
         and page_size.bit_count() == 1

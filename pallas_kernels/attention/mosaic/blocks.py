@@ -31,7 +31,7 @@ class Blocks(NamedTuple):
 
 
 def choose_blocks(group: int, dim: int) -> Blocks:
-    """The most keys whose scores fit the registers beside the sums. Not yet timed."""
+    """The most keys whose scores fit the registers beside the sums."""
     return Blocks(math.gcd(group, ROWS // ROW_TILE), 128 if dim <= 128 else 64, 2)
 
 
