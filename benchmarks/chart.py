@@ -10,7 +10,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 TABLE, CHART = DOCS / "benchmarks.md", DOCS / "speed.svg"
 
 _WIDTH, _ROW_HEIGHT = 860, 22
-_EVEN_X, _DOUBLING_WIDTH = 430, 210  # on a log scale, a gain and a loss of one size look alike
+_EVEN_X, _DOUBLING_WIDTH = 430, 160  # on a log scale, a gain and a loss of one size look alike
 _FASTER, _SLOWER = "#2a6fb0", "#c8452d"
 
 
@@ -19,7 +19,6 @@ class Row(NamedTuple):
     label: str
     ratio: str
     target: str
-    apart: bool
 
 
 def measured_rows(page: str) -> list[Row]:
@@ -34,13 +33,13 @@ def measured_rows(page: str) -> list[Row]:
         model = cells["Model"] or model
         if ratio := cells["Speed ratio"]:
             label = f"{cells['Case']}: {cells['Unit']}"
-            rows.append(Row(model, label, ratio, cells["Target"], cells["Run"] == "apart"))
+            rows.append(Row(model, label, ratio, cells["Target"]))
     return rows
 
 
 def draw(rows: list[Row]) -> str:
     height = (len(rows) + 3) * _ROW_HEIGHT
-    legend = "Speed against vLLM, on a log scale. Ticks are targets. Pale bars are from runs apart."
+    legend = "Speed against vLLM, on a log scale. Ticks are targets."
     shapes = [f'<rect width="{_WIDTH}" height="{height}" fill="white"/>', _text(10, 20, legend)]
     for index, row in enumerate(rows):
         top = (index + 2) * _ROW_HEIGHT
@@ -61,7 +60,7 @@ def _bar(row: Row, top: int) -> list[str]:
     shapes = [
         _text(150, top + 12, row.label),
         f'<rect x="{left}" y="{top}" width="{right - left}" height="15" '
-        f'fill="{_SLOWER if end < _EVEN_X else _FASTER}" opacity="{0.4 if row.apart else 1}"/>',
+        f'fill="{_SLOWER if end < _EVEN_X else _FASTER}"/>',
     ]
     if row.target:
         right = max(right, tick := _x(row.target))
