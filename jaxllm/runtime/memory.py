@@ -42,8 +42,8 @@ NCCL_BYTES = GIB  # its buffers and kernels, on each of several GPUs
 CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
-# An H100 reads so many in under 3 ms, and the host takes about 1 ms for a step.
-QUICK_WEIGHT_BYTES = 8 * GIB
+# These GPUs read so many bytes in about 3 ms, and the host takes about 1 ms for a step.
+FAST_GPUS, QUICK_WEIGHT_BYTES = (90, 100, 103), 8 * GIB
 MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
 
 
@@ -254,7 +254,8 @@ def _divide(
             f"The KV cache holds {rows * options.block_size} tokens, too few for one request of "
             f"{length}. {cure}, or lower --max-model-len."
         )
-    quick = MAX_TOKENS if layout.gpu and fullest.weights < QUICK_WEIGHT_BYTES else 0
+    is_fast = layout.gpu is not None and layout.gpu.compute_capability in FAST_GPUS
+    quick = MAX_TOKENS if is_fast and fullest.weights < QUICK_WEIGHT_BYTES else 0
     return Fit(
         structs.replace(
             capacity, num_pages=rows * len(groups), packed_weights=packs, quick_tokens=quick

@@ -94,3 +94,14 @@ def test_the_automatic_length_is_the_longest_that_fits(capacity):
         capacity(24, max_model_len=length + 16)
     with pytest.raises(ConfigError, match="does not fit"):
         capacity(16, max_model_len=-1)
+
+
+@pytest.mark.parametrize(
+    ("capability", "layers", "quick"), [(90, 8, True), (90, 32, False), (89, 8, False)]
+)
+def test_steps_are_quick_only_for_a_small_model_on_a_fast_gpu(shared, capability, layers, quick):
+    overrides = {"num_hidden_layers": layers}
+    config = config_of(shared / "configs/llama-3.1-8b", dtype="bfloat16", hf_overrides=overrides)
+    layout = replace(choose_layout(config), gpu=Gpu(capability, 132))
+    capacity = fit(config, layout, Llama(layout), Memory(80 * GIB, 80 * GIB))
+    assert bool(capacity.quick_tokens) == quick
