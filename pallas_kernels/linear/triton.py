@@ -128,12 +128,15 @@ def fused_linear(
     tl.store(out + offsets, y, tl.arange(0, TOKENS)[None, :] < num_tokens)
 
 
-def choose_tiles(tokens: int, out: int, width: int, itemsize: int, gated: bool, gpu: Gpu) -> Tiles:
+def choose_tiles(
+    tokens: int, out: int, width: int, itemsize: int, gated: bool, adapted: bool, gpu: Gpu
+) -> Tiles:
     """Measured on an H100 at the shapes of Llama-3.1-8B and Gemma 3's 1B."""
     if tokens == 1:
         rows = 8 if out > 32768 else 2 if gated else 1
         tiles = Tiles(rows, 2048 if rows == 1 else 1024, 4, 1)
-        if rows > 1 and 1024 < width < 1536:  # nearly half of the lanes would be masked
+        # Nearly half of the lanes would be masked. An adapter's work is too much for one warp.
+        if rows > 1 and 1024 < width < 1536 and not adapted:
             tiles = Tiles(4, 256, 1, 1)
     else:
         tiles = Tiles(64, 256 // itemsize, 4, 4 if gpu.roomy else 3)
@@ -161,7 +164,7 @@ def linear(
     out = len(weight) // 2 if gate else len(weight)
     if norm is not None and tokens > 1:  # every program repeating it costs more than a kernel
         x, norm = rms_norm(x, norm, eps, gpu=gpu), None
-    tiles = choose_tiles(tokens, out, width, x.dtype.itemsize, gate is not None, gpu)
+    tiles = choose_tiles(tokens, out, width, x.dtype.itemsize, bool(gate), bool(tasks), gpu)
     count, span = splits.divide(tokens, triton.cdiv(out, tiles.rows), width, tiles.columns, gpu)
     fused = Fused(norm, eps, None, bias, gate, residual)
     own, kind, out = (fused, dtype, out) if count == 1 else (Fused(), jnp.float32, len(weight))
