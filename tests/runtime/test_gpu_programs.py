@@ -30,6 +30,7 @@ KERNELS = {
     "sample_full_1024": {"sample_rows"},
     "score": {CUBLAS},
 }
+ON_HOPPER = KERNELS | {"forward_8192": {CUBLAS, "rope_cache", "decode_attention", "mosaic_gpu_v2"}}
 SEGMENTED = {"lora_shrink", "lora_expand"}
 LORA_KERNELS = {
     "forward_lora_1": {"fused_linear"},
@@ -70,7 +71,8 @@ def compile_all(expected, folder, capability, **options):
     ],
 )
 def test_every_kernel_compiles(llama_8b, capability, devices, dtype):
-    compile_all(KERNELS, llama_8b, capability, devices=devices, dtype=dtype, enable_lora=True)
+    expected = ON_HOPPER if capability == 90 else KERNELS
+    compile_all(expected, llama_8b, capability, devices=devices, dtype=dtype, enable_lora=True)
 
 
 @pytest.mark.slow
@@ -123,7 +125,7 @@ def test_a_full_gpu_does_not_make_xla_repeat_kernels(llama_8b):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama-3.2-1b", "mistral-7b-v0.3", "qwen2.5-7b", "qwen3-0.6b"])
 def test_real_configs_compile(shared, model):
-    compile_all(KERNELS, shared / "configs" / model, 90)
+    compile_all(ON_HOPPER, shared / "configs" / model, 90)
 
 
 @pytest.mark.slow
