@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.checkpoints.arrays import to_devices
 from jaxllm.checkpoints.canonical import ModelCheckpoint
-from jaxllm.checkpoints.safetensors import Tensor
+from jaxllm.checkpoints.safetensors import Tensor, read_into
 from jaxllm.checkpoints.scales import Bytes
 from jaxllm.checkpoints.views import Shifted, unstack
 from jaxllm.layers.quantized import stored_blocks
@@ -161,7 +161,7 @@ def _runs(axes: tuple[Axis, ...], layout: Layout, rank: int) -> list[tuple[Any, 
 
 def _read_runs(tensor: Tensor, runs: list[tuple[Any, Any]], out: np.ndarray) -> None:
     for local, stored in runs:
-        out[local] = tensor.read(stored)
+        read_into(out[local], tensor, stored)
 
 
 def _scale_shares(parts: list[Part], like: Fp8, layout: Layout) -> Callable[[int], np.ndarray]:

@@ -65,29 +65,32 @@ class StoredTensor:
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         """Return `tensor[index]` as a new array. Several threads may read at once."""
+        wanted = np.broadcast_to(0, self.shape or (1,))[index].shape
+        result = np.empty(wanted, self.dtype)
+        self._read_into(result, index)
+        return result.reshape(wanted if self.shape else ())
+
+    def _read_into(self, out: np.ndarray, index: tuple[slice, ...]) -> None:
         shape = self.shape or (1,)
         rows, *columns = index or (slice(None),)
         start, stop, step = rows.indices(shape[0])
         if step != 1:
             raise ValueError("Only consecutive rows can be read.")
         # Unsigned integers, because NumPy copies those without the GIL.
-        bits = np.dtype(f"uint{8 * self.dtype.itemsize}")
-        wanted = np.broadcast_to(0, shape)[rows, *columns].shape
-        result = np.empty(wanted, bits)
+        bits = out.view(f"uint{8 * self.dtype.itemsize}")
         row_bytes = math.prod(shape[1:]) * bits.itemsize
-        whole_rows = wanted[1:] == shape[1:] and all(part.step in (None, 1) for part in columns)
+        whole_rows = out.shape[1:] == shape[1:] and all(part.step in (None, 1) for part in columns)
         try:
             with FileIO(self.file) as file:
-                if whole_rows or not result.size:
-                    self._fill(result, file, self.offset + start * row_bytes)
+                if whole_rows or not bits.size:
+                    self._fill(bits, file, self.offset + start * row_bytes)
                 else:
                     count = max(1, CHUNK_BYTES // row_bytes)
                     for first in range(0, stop - start, count):
                         offset = self.offset + (start + first) * row_bytes
-                        self._fill_columns(result[first : first + count], file, offset, columns)
+                        self._fill_columns(bits[first : first + count], file, offset, columns)
         except OSError as error:
             raise _unreadable(self.file, error) from None
-        return result.view(self.dtype).reshape(wanted if self.shape else ())
 
     def _fill_columns(
         self, array: np.ndarray, file: FileIO, offset: int, columns: list[slice]
@@ -114,6 +117,14 @@ class StoredTensor:
             if not count:
                 raise _damaged(self.file, "was cut short while it was being read")
             rest = rest[count:]
+
+
+def read_into(out: np.ndarray, tensor: Tensor, index: tuple[slice, ...]) -> None:
+    """`out[:] = tensor[index]`. A file's bytes go straight there, if they need no change."""
+    if type(tensor) is StoredTensor and tensor.dtype == out.dtype and out.flags.c_contiguous:
+        tensor._read_into(out, index)
+    else:
+        out[:] = tensor.read(index)
 
 
 def _map(file: FileIO, offset: int, length: int) -> mmap.mmap | None:

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxllm.checkpoints import safetensors
-from jaxllm.checkpoints.safetensors import Checkpoint
+from jaxllm.checkpoints.safetensors import Checkpoint, read_into
 from jaxllm.types.errors import ConfigError
 
 ONES = np.ones((4, 6), np.float32)
@@ -49,6 +49,32 @@ def test_slices_from_many_threads_equal_numpy(tmp_path, monkeypatch, dtype, mapp
         results = pool.map(lambda case: tensors[case[0]].read(case[1]), cases)
     for (name, index), result in zip(cases, results, strict=True):
         np.testing.assert_array_equal(result, arrays[name][index], strict=True)
+
+
+@pytest.mark.parametrize("index", [(slice(2, 5),), (slice(None), slice(1, 4))])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("margin", [0, 1])
+def test_reading_into_a_part_of_an_array_leaves_the_rest(tmp_path, index, dtype, margin):
+    array = np.arange(1, 43).reshape(7, 6).astype(ml_dtypes.bfloat16)
+    save_file({"small": array}, tmp_path / "model.safetensors")
+    expected = np.pad(array[index].astype(dtype), [(1, 1), (margin, 0)])
+    out = np.zeros_like(expected)
+    read_into(out[1:-1, margin:], Checkpoint(tmp_path).tensors["small"], index)
+    np.testing.assert_array_equal(out, expected, strict=True)
+
+
+def test_reading_into_an_array_makes_no_copy_on_the_way(tmp_path):
+    array = np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)
+    save_file({"big": array}, tmp_path / "model.safetensors")
+    tensor, out = Checkpoint(tmp_path).tensors["big"], np.zeros_like(array)
+    tracemalloc.start()
+    try:
+        read_into(out, tensor, ())
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < array.nbytes // 16
+    np.testing.assert_array_equal(out, array)
 
 
 def test_reading_a_few_columns_does_not_hold_the_tensor(tmp_path):
