@@ -1,5 +1,6 @@
 """The Python interface, for scripts and notebooks. It follows vLLM's `LLM`."""
 
+import inspect
 import os
 import reprlib
 import time
@@ -113,6 +114,7 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **chat_options: Any,
     ) -> Generator[Delta]:
         """Yield the answer to one prompt or conversation as it grows. Leaving the loop ends it.
@@ -121,9 +123,16 @@ class LLM:
         """
         frontend = self._client.frontend
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        known = [*inspect.signature(frontend.render_chat).parameters][1:]
+        if unknown := chat_options.keys() - known:
+            raise RequestError(
+                f"stream has no argument {min(unknown)!r}. Sampling settings go in SamplingParams, "
+                f"and the options of a chat are: {', '.join(known)}."
+            )
         if chat_options and not is_chat:
             raise RequestError(f"{min(chat_options)} is not an argument for a plain prompt.")
         prepare = partial(frontend.render_chat, **chat_options) if is_chat else frontend.prompt
+        prepare = partial(prepare, mm_processor_kwargs=mm_processor_kwargs)
         [request] = self._start([prompt], prepare, sampling_params, lora_request)
         return self._deltas(request)
 

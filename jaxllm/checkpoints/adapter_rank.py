@@ -4,7 +4,8 @@ from pathlib import Path
 
 from jaxllm.checkpoints.peft_config import MERGE_IT, PeftConfig
 from jaxllm.config.adapter_files import ADAPTER_CONFIG, stamp
-from jaxllm.config.options import option_fields
+from jaxllm.config.declaring import option_fields
+from jaxllm.config.options import EngineOptions
 from jaxllm.types.errors import ConfigError
 
 
@@ -13,7 +14,8 @@ def needed_rank(folder: Path, max_rank: int | None) -> int:
     stamp(folder)
     ranks = PeftConfig(folder / ADAPTER_CONFIG).declared_ranks
     lowest, highest = min(ranks), max(ranks)
-    limit = next(each.span[-1] for each in option_fields() if each.name == "max_lora_rank")
+    spans = {each.name: each.span for each in option_fields(EngineOptions)}
+    limit = spans["max_lora_rank"][-1]
     if lowest > limit:
         raise ConfigError(
             f"The adapter in {folder} has rank {highest}, and the limit is {limit}. {MERGE_IT}"

@@ -96,7 +96,7 @@ class _Conversation:
                 f"The context is full: with this message the conversation has "
                 f"{len(prompt.token_ids)} tokens, of {self._max_model_len}. {_MAKE_ROOM}"
             )
-        params = self._frontend.default_sampling_params(**sampling.settings(self._args))
+        params = sampling.params(self._frontend, self._args)
         return self._frontend.start(prompt, params, self.adapter)
 
     def take(self, line: str, client: Client) -> None:

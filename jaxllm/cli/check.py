@@ -9,6 +9,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.cli import flags, serve
+from jaxllm.cli.parser import UsageError
 from jaxllm.cli.printing import write
 from jaxllm.types.errors import JaxllmError
 
@@ -54,22 +55,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    options, server_options = serve.read_options(args)
-    modules = server_options.lora_modules
     try:
+        options, server_options = serve.read_options(args)
+        modules = server_options.lora_modules
+
         from jaxllm.config.adapter_files import fetch_adapter
         from jaxllm.config.engine import resolve
         from jaxllm.server import lora_modules
 
         config = resolve(options)
-        lora_modules.check(modules, options)
+        lora_modules.check(modules, options, server_options.served_model_name)
         adapters = {module.name: fetch_adapter(module.path, options) for module in modules}
 
         from jaxllm.verify import check
 
         outcomes = check(config, adapters, args.prompt_length)
     except JaxllmError as error:
-        if args.json:
+        if args.json and not isinstance(error, UsageError):
             write(json.dumps({"agrees": None, "reason": str(error)}, indent=2) + "\n")
         raise
     notes = [*dict.fromkeys(gap for outcome in outcomes for gap in outcome.gaps)]

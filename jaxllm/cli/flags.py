@@ -17,7 +17,8 @@ from typing import Any, get_args
 
 from jaxllm.cli import lora_modules
 from jaxllm.cli.parser import JSON
-from jaxllm.config.options import FIT_MEMORY, EngineOptions, option_fields
+from jaxllm.config.declaring import option_fields
+from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.sampling import SamplingParams
 

@@ -100,7 +100,7 @@ def _prepare(entry: Entry, frontend: Frontend, args: Namespace) -> Job:
     try:
         if entry.error is not None:
             raise RequestError(entry.error)
-        params = frontend.default_sampling_params(**sampling.settings(args) | entry.settings)
+        params = sampling.params(frontend, args, **entry.settings)
         if not args.json and (params.logprobs, params.prompt_logprobs) != (None, None):
             raise RequestError(_LOGPROBS_NEED_JSON)
         job.generation = frontend.start(_prompt(entry, frontend, args), params)

@@ -32,7 +32,7 @@ _CHECKED = frozenset(
         *("gpu_memory_utilization", "block_size", "num_gpu_blocks_override"),
         *("tensor_parallel_size", "enable_expert_parallel", "skip_tokenizer_init"),
         *("pipeline_parallel_size", "data_parallel_size"),
-        *("quantization", "kv_cache_dtype", "hf_overrides"),
+        *("quantization", "kv_cache_dtype", "hf_overrides", "limit_mm_per_prompt"),
         *("trust_remote_code", "disable_log_stats", "enable_log_requests"),  # with no effect
         *("enable_lora", "max_loras", "max_lora_rank", "fully_sharded_loras"),
         *("lora_target_modules", "speculative_config", "batch_invariant", "packed_weights"),
@@ -60,9 +60,8 @@ def run(args: Namespace) -> int:
 
         config = resolve(options)
         modules = server_options.lora_modules
-        lora_modules.check(
-            [m for m in modules if os.path.isdir(os.path.expanduser(m.path))], options
-        )
+        local = [each for each in modules if os.path.isdir(os.path.expanduser(each.path))]
+        lora_modules.check(local, options, server_options.served_model_name)
 
         from jaxllm.runtime.plan import make_plan
 

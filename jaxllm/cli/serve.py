@@ -85,7 +85,7 @@ def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
     if options.lora_modules and not engine_options.enable_lora:
         raise UsageError("--lora-modules needs --enable-lora. Add it.")
     for module in options.lora_modules:
-        if module.name in (options.served_model_name or [engine_options.model]):
+        if module.name in (*options.served_model_name, engine_options.model):
             raise UsageError(
                 f"--lora-modules gives an adapter the model's own name, {module.name!r}. "
                 "Choose another."
@@ -124,7 +124,10 @@ def _fill_from_config(args: Namespace) -> None:
 
 
 def _check_model_is_not_swallowed(args: Namespace) -> None:
-    for name in ("served_model_name", "api_key"):
+    ours = [flag.name for flag in flags.server_flags() + flags.engine_flags() if flag.several]
+    for name in ours + vllm_flags.taking_several():
+        if name == "lora_modules":  # whose values cannot be taken for a model
+            continue
         if "model" not in args and len(getattr(args, name, ())) > 1:
             raise UsageError(
                 f"No model was given, and --{name.replace('_', '-')} takes every word up to the "

@@ -24,6 +24,10 @@ def add(parser: ArgumentParser) -> None:
             parser.add_argument(*flag.spellings, default=SUPPRESS, help=SUPPRESS, **how)
 
 
+def taking_several() -> list[str]:
+    return [flag.name for group in GROUPS for flag in group.flags if flag.takes == "words"]
+
+
 def review(args: Namespace) -> None:
     """One error names all that is refused. No value is repeated, as it may hold a secret."""
     given = [(group, flag) for group in GROUPS for flag in group.flags if flag.name in args]

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 def in_background[T](function: Callable[[], T]) -> Future[T]:
     """Unlike a pool's thread, this one does not hold up the end of the process."""
     result: Future[T] = Future()
+    result.set_running_or_notify_cancel()  # from here on it cannot be cancelled
 
     def run() -> None:
         try:

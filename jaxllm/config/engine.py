@@ -42,6 +42,14 @@ class EngineConfig:
     def lora(self) -> LoraConfig | None:
         return lora_config(self.options)
 
+    def capped(self, max_tokens: int | None) -> int | None:
+        """As in vLLM, the model's own max_new_tokens is no cap, but the operator's is."""
+        cap, options = self.sampling_defaults.get("max_tokens"), self.options
+        overridden = (options.override_generation_config or {}).get("max_new_tokens") is not None
+        if cap is None or not (overridden or options.generation_config not in ("auto", "vllm")):
+            return max_tokens
+        return cap if max_tokens is None else min(max_tokens, cap)
+
 
 def resolve(options: EngineOptions) -> EngineConfig:
     """Fetch the model's small files, and check all that can be checked without its weights.
@@ -52,6 +60,9 @@ def resolve(options: EngineOptions) -> EngineConfig:
     _log_caveats(options)
     if environment.BATCH_INVARIANT.is_on():
         options = replace(options, batch_invariant=True)
+    if options.download_dir:  # a worker on Ray has another working folder
+        folder = Path(os.path.expanduser(options.download_dir)).absolute()
+        options = replace(options, download_dir=str(folder))
     config = _resolve_model(options)
     if options.speculative is None or options.speculative.draft is None:
         return config

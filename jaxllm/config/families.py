@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal
 
 from jaxllm.config import names, vision
+from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.fp8_formats import parse_quantization
 from jaxllm.config.layer_pattern import (
     alternating_layers,
@@ -19,7 +20,6 @@ from jaxllm.config.layer_pattern import (
 )
 from jaxllm.config.model import LayerConfig, ModelConfig, MoeConfig
 from jaxllm.config.names import Names
-from jaxllm.config.options import INT32_MAX
 from jaxllm.config.rope import parse_rope, split_by_layer
 from jaxllm.config.settings import Settings
 

@@ -44,8 +44,9 @@ def require_config(names: Collection[str], model: str) -> None:
         return
     if "adapter_config.json" in names:
         raise ConfigError(
-            f"{model!r} is a PEFT adapter, not a whole model. Pass its base model, or merge the "
-            "two with PEFT's merge_and_unload() and pass the saved folder."
+            f"{model!r} is a PEFT adapter, not a whole model. Pass its base model, and give the "
+            "adapter to --lora, to --lora-modules or to a LoRARequest. Or merge the two with "
+            "PEFT's merge_and_unload(), and pass the saved folder."
         )
     refuse_other_formats(names, model)
     raise ConfigError(

@@ -1,7 +1,7 @@
 """What differs from layer to layer: how far it sees, its RoPE, and whether it has experts."""
 
+from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.model import LayerConfig, QueryTemperature
-from jaxllm.config.options import INT32_MAX
 from jaxllm.config.settings import Settings
 from jaxllm.types.span import Span
 

@@ -1,42 +1,19 @@
 """Every engine option, declared once for the CLI, `LLM` and the reference page."""
 
 import difflib
-import json
-import numbers
-import os
-import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from types import UnionType
-from typing import Any, Literal, Self, TypeAliasType, Union, get_args, get_origin
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
+from jaxllm import environment
 from jaxllm.config import image_options, speculation
+from jaxllm.config.declaring import check_fields, option, spelled
 from jaxllm.types import neutral
 from jaxllm.types.errors import ConfigError
 
 type DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 type QuantizationMethod = Literal["fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"]
 
-INT32_MAX = 2**31 - 1
 FIT_MEMORY = -1  # as max_model_len
-_COUNT = range(1, INT32_MAX + 1)
-_TYPE_NAMES = {
-    bool: "True or False",
-    int: "an integer",
-    float: "a number",
-    str: "a string",
-    dict: "a dict that JSON can hold",
-    list: "a list of strings",
-    tuple: "a list",
-}
-
-
-def option(
-    default: Any, help: str, *, short: str | None = None, span: range = _COUNT, secret: bool = False
-) -> Any:
-    """Declare an option. `span` bounds it if it is an integer."""
-    metadata = {"help": help, "short": short, "span": span}
-    return field(default=default, repr=not secret, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +65,7 @@ class EngineOptions:
         None,
         "The most tokens in a prompt and its answer together. By default the model's limit; -1 is "
         "as much of that as fits in memory.",
+        also=FIT_MEMORY,
     )
     max_num_seqs: int | None = option(
         None,
@@ -211,6 +189,10 @@ class EngineOptions:
     def __post_init__(self) -> None:
         if self.allowed_local_media_path == "":  # vLLM's default
             object.__setattr__(self, "allowed_local_media_path", None)
+        if not isinstance(self.dtype, str):
+            # NumPy's and JAX's scalar types are classes; their dtypes and torch's print their name.
+            name = getattr(self.dtype, "__name__", str(self.dtype))
+            object.__setattr__(self, "dtype", name.removeprefix("torch."))
         check_fields(self)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(
@@ -230,7 +212,7 @@ class EngineOptions:
             raise ConfigError(
                 f"{spelled('batch_invariant')} needs one form of the weights at every batch size. "
                 f"Turn {spelled('packed_weights')} off, or leave out that option and "
-                "VLLM_BATCH_INVARIANT."
+                f"the variable {' or '.join(environment.BATCH_INVARIANT.names)}."
             )
         _ = self.speculative  # which checks it
         image_options.image_limit(self.limit_mm_per_prompt)
@@ -276,91 +258,3 @@ class EngineOptions:
                     f"Unknown option {name!r}. {hint}The options are: {', '.join(sorted(names))}."
                 )
         return cls(**{name: value for name, value in arguments.items() if value is not None})
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptionField:
-    """One option, as a command line or a reference page needs it."""
-
-    name: str
-    type: type  # bool, int, float, str, dict, list or tuple; with a default of None, None too
-    choices: tuple[str, ...] | None
-    default: Any
-    help: str
-    short: str | None
-    span: range
-
-
-def option_fields(options: type[Any] = EngineOptions) -> list[OptionField]:
-    described = []
-    for each in fields(options):
-        hint: Any = each.type
-        if get_origin(hint) in (Union, UnionType):
-            hint = get_args(hint)[0]
-        if isinstance(hint, TypeAliasType):
-            hint = hint.__value__
-        choices = get_args(hint) if get_origin(hint) is Literal else None
-        kind = str if choices else get_origin(hint) or hint
-        kind = tuple if kind is Sequence else kind
-        described.append(
-            OptionField(
-                name=each.name, type=kind, choices=choices, default=each.default, **each.metadata
-            )
-        )
-    return described
-
-
-def check_fields(options: Any) -> None:
-    """Check each value of a frozen dataclass against its declaration, and make it plain."""
-    for described in option_fields(type(options)):
-        value = _checked(described, getattr(options, described.name))
-        object.__setattr__(options, described.name, value)
-
-
-def spelled(name: str) -> str:
-    return f"{name} (--{name.replace('_', '-')})"
-
-
-def _checked(option: OptionField, given: Any) -> Any:
-    """The value as a plain Python object of the option's type."""
-    if given is None and option.default is None:
-        return None
-    value = _plain(option, given)
-    if option.name == "max_model_len" and type(value) is int and value == FIT_MEMORY:
-        return value
-    if option.choices and (type(value) is not str or value not in option.choices):
-        wanted = "one of " + ", ".join(option.choices)
-    elif type(value) is not option.type:
-        wanted = _TYPE_NAMES[option.type]
-    elif option.type is int and value not in option.span:
-        wanted = f"from {option.span[0]} to {option.span[-1]}"
-    elif isinstance(value, str) and (not value.strip() or "\0" in value):
-        wanted = "text that is not blank and has no NUL character"
-    else:
-        return value
-    raise ConfigError(f"{spelled(option.name)} must be {wanted}, not {reprlib.repr(given)}.")
-
-
-def _plain(option: OptionField, value: Any) -> Any:
-    if isinstance(value, bool):
-        return value
-    if option.type is int and isinstance(value, numbers.Integral):
-        return int(value)
-    if option.type is float and isinstance(value, numbers.Real):
-        return float(value)
-    if option.type is str and isinstance(value, str | os.PathLike):
-        return str(os.fspath(value))
-    if option.type is list:
-        is_list = isinstance(value, list | tuple | set)
-        return list(value) if is_list and all(type(each) is str for each in value) else None
-    if option.type is tuple and isinstance(value, list):
-        return tuple(value)
-    if option.type is dict:
-        try:  # a copy, which the caller's later changes do not reach
-            return json.loads(json.dumps(value))
-        except (TypeError, ValueError, RecursionError):
-            return None
-    if option.name == "dtype":
-        # NumPy's and JAX's scalar types are classes; their dtypes and torch's print their name.
-        return getattr(value, "__name__", str(value)).removeprefix("torch.")
-    return value

@@ -77,10 +77,13 @@ def _merged(config: Settings, changes: dict[str, Any]) -> Settings:
 def _plain_rope(config: Settings, *, keeps_scaling: bool) -> dict[str, Any]:
     """The file's RoPE settings, spelled so that the base and the scaling can change apart."""
     older, newer = (config.section(key) for key in _SCALING)
+    sliding = newer.section("sliding_attention").values
+    if sliding or newer.get("full_attention"):  # Gemma 3, whose local layers keep their own
+        newer = newer.section("full_attention")
     scaling = dict(older.values or newer.values)
     base = scaling.pop("rope_theta", None) or config.get("rope_theta", newer.get("rope_theta"))
     return {
         "rope_theta": base,
         "rope_scaling": scaling if keeps_scaling else None,
-        "rope_parameters": None,
+        "rope_parameters": {"sliding_attention": sliding} if sliding else None,
     }

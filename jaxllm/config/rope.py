@@ -2,8 +2,8 @@
 
 import math
 
+from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.model import RopeConfig
-from jaxllm.config.options import INT32_MAX
 from jaxllm.config.settings import Settings
 
 

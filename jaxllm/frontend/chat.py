@@ -54,7 +54,7 @@ class ChatTemplate:
         arguments: dict[str, Any],
         extras: Mapping[str, Any] | None,
     ) -> str:
-        arguments = arguments | self._checked_extras(extras)
+        arguments = arguments | self.checked_extras(extras)
         if arguments["add_generation_prompt"] and arguments["continue_final_message"]:
             raise RequestError("continue_final_message needs add_generation_prompt=False.")
         source = self._source(template, arguments["tools"])
@@ -78,7 +78,7 @@ class ChatTemplate:
                 f"The chat template failed on these messages: {str(error)[:500]!r}."
             ) from error
 
-    def _checked_extras(self, extras: Mapping[str, Any] | None) -> dict[str, Any]:
+    def checked_extras(self, extras: Mapping[str, Any] | None) -> dict[str, Any]:
         if extras is None:
             return {}
         if not isinstance(extras, Mapping):

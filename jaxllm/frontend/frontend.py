@@ -82,6 +82,10 @@ class Frontend:
     def has_chat_template(self) -> bool:
         return self._chat is not None and self._chat.exists
 
+    def check_template_kwargs(self, variables: Mapping[str, Any] | None) -> None:
+        if self._chat is not None:
+            self._chat.checked_extras(variables)
+
     def shorten_context(self, max_model_len: int) -> None:
         """To what the engine has found room for, before any request is started."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)

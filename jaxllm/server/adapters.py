@@ -1,11 +1,10 @@
 """What clients may do with a server's adapters, on any protocol."""
 
 import asyncio
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from functools import partial
 
+from jaxllm.config.deadline import in_background
 from jaxllm.launch import Client
 from jaxllm.progress import log
 from jaxllm.server.options import UPDATE_VARIABLES
@@ -43,7 +42,8 @@ class ServedAdapters:
             raise RequestError(f"{name!r} is the base model's name. Give the adapter another.")
         loop = asyncio.get_running_loop()
         await self._turns.acquire()
-        loading = _on_own_thread(partial(self._load, name, source, replace))
+        # In the loop's pool, slow downloads would hold up new requests, and the server's exit.
+        loading = in_background(partial(self._load, name, source, replace))
         loading.add_done_callback(lambda _: loop.call_soon_threadsafe(self._turns.release))
         await asyncio.wrap_future(loading)
 
@@ -69,18 +69,3 @@ class ServedAdapters:
                 "This server does not let clients load or unload adapters. Restart it with the "
                 f"adapter in --lora-modules, or with {UPDATE_VARIABLES[0]}=1 in its environment."
             )
-
-
-def _on_own_thread(work: Callable[[], object]) -> Future[object]:
-    """In the loop's pool, slow downloads would hold up new requests, and the server's exit."""
-    outcome: Future[object] = Future()
-    outcome.set_running_or_notify_cancel()  # from here on it cannot be cancelled
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="jaxllm-adapter-load", daemon=True).start()
-    return outcome

@@ -17,8 +17,10 @@ def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
 
 
-def log_listening(protocol: str, addresses: list[str], options: ServerOptions) -> None:
-    listens = f"{protocol} listens on {' and '.join(addresses)}"
+def log_listening(
+    protocol: str, addresses: list[str], options: ServerOptions, scheme: str = ""
+) -> None:
+    listens = f"{protocol} listens on {' and '.join(scheme + each for each in addresses)}"
     guards = {"key": options.api_key, "TLS": options.ssl_certfile}
     if all(is_loopback(address.rpartition(":")[0].strip("[]")) for address in addresses):
         log.info("%s, for this machine only (--host changes that)", listens)

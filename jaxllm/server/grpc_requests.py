@@ -12,9 +12,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jaxllm.frontend import Frontend, Generation, Prompt
 from jaxllm.frontend.messages import MAX_MESSAGES
-from jaxllm.frontend.tools import AnswerParser, plan_answers
-from jaxllm.frontend.tools.definitions import MAX_TOOLS, MAX_TOOLS_CHARACTERS, checked_tools
-from jaxllm.server.max_tokens import capped
+from jaxllm.frontend.tools import AnswerParser
+from jaxllm.frontend.tools.definitions import MAX_TOOLS, MAX_TOOLS_CHARACTERS
+from jaxllm.server import chats
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.service import MAX_DETOKENIZED_IDS, Service
 from jaxllm.server.truncation import truncated
@@ -51,16 +51,14 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
     _adapter(service, request)
     tokenized, new_parser = prompt(frontend, options, request), None
     if request.HasField("chat"):
-        params, new_parser = plan_answers(
+        params, new_parser = chats.plan(
+            options,
             params,
-            tokenized.text,
+            tokenized,
             tools=_tools(chat),
             tool_choice=_tool_choice(chat),
             parallel_tool_calls=_if_set(chat, "parallel_tool_calls"),
             continue_final_message=chat.continue_final_message,
-            enable_auto_tool_choice=options.enable_auto_tool_choice,
-            tool_call_parser=options.tool_call_parser,
-            reasoning_parser=options.reasoning_parser,
         )
     tokenized = _truncated(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.
@@ -77,7 +75,7 @@ def may_have_images(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
 def sampling_params(frontend: Frontend, message: pb.SamplingParams) -> SamplingParams:
     refuse_unknown_fields(message)
     given = {field.name: value for field, value in message.ListFields()}
-    given["max_tokens"] = capped(frontend.config, given.get("max_tokens"))
+    given["max_tokens"] = frontend.config.capped(given.get("max_tokens"))
     if "structured_outputs" in given:
         given["structured_outputs"] = _structured_outputs(message.structured_outputs)
     return frontend.default_sampling_params(**given)
@@ -174,19 +172,14 @@ def _chat_prompt(
     parts = sum(len(message.parts.parts) + len(message.tool_calls) for message in chat.messages)
     if parts > MAX_PARTS:
         raise RequestError(f"A chat may have at most {MAX_PARTS} parts and calls; got {parts}.")
-    opens_turn = not chat.continue_final_message
-    if chat.HasField("add_generation_prompt"):
-        opens_turn = chat.add_generation_prompt
-    tools = _tools(chat)
-    checked_tools(tools)  # a template would fail on them less clearly
-    variables = _as_dict("chat_template_kwargs", chat.chat_template_kwargs)
-    return frontend.render_chat(
+    return chats.render(
+        frontend,
+        options,
         [_chat_message(message) for message in chat.messages],
-        add_generation_prompt=opens_turn,
+        add_generation_prompt=_if_set(chat, "add_generation_prompt"),
         continue_final_message=chat.continue_final_message,
-        chat_template_content_format=options.chat_template_content_format,
-        tools=tools,
-        chat_template_kwargs=(options.default_chat_template_kwargs or {}) | variables,
+        tools=_tools(chat),
+        variables=_as_dict("chat_template_kwargs", chat.chat_template_kwargs),
         mm_processor_kwargs=mm_processor_kwargs,
     )
 
@@ -227,7 +220,6 @@ def _chat_message(message: pb.ChatMessage) -> dict[str, Any]:
     extras = {
         "tool_calls": [_tool_call(call) for call in message.tool_calls],
         "reasoning": message.reasoning,
-        "reasoning_content": message.reasoning,  # templates read one name or the other
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }

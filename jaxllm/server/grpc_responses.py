@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 import jaxllm
-from jaxllm.config.options import INT32_MAX
+from jaxllm.config.declaring import INT32_MAX
 from jaxllm.frontend import Generation
 from jaxllm.frontend.tools import AnswerParser
 from jaxllm.server.grpc_requests import Started, sampling_params

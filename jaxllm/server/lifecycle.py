@@ -51,7 +51,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
     # The engine is closed last, so that open requests can finish.
     with ExitStack() as engine, listening(options) as server:
         try:
-            lora_modules.check(options.lora_modules, engine_options)
+            lora_modules.check(options.lora_modules, engine_options, options.served_model_name)
             client = engine.enter_context(Client.in_child_process(engine_options))
             failures: SimpleQueue[EngineError] = SimpleQueue()
             client.on_failure(failures.put)

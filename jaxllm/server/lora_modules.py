@@ -12,12 +12,14 @@ from jaxllm.server.options import LoraModule
 from jaxllm.types.errors import ConfigError, RequestError
 
 
-def check(modules: Sequence[LoraModule], options: EngineOptions) -> None:
+def check(
+    modules: Sequence[LoraModule], options: EngineOptions, served_names: Sequence[str]
+) -> None:
     """Download the adapters, and refuse what can be refused without the model's weights."""
     for module in modules:
         with _blamed_on(module):
             needed_rank(fetch_adapter(module.path, options), options.max_lora_rank)
-        if module.base_model_name not in (None, options.model):
+        if module.base_model_name not in (None, options.model, *served_names):
             log.warning(
                 "Adapter %r has the base_model_name %r, but will be applied to %r.",
                 module.name,

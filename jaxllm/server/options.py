@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jaxllm import environment
-from jaxllm.config.options import check_fields, option, spelled
+from jaxllm.config.declaring import check_fields, option, spelled
 from jaxllm.types.errors import ConfigError
 
 UPDATE_VARIABLES = environment.ALLOW_RUNTIME_LORA_UPDATING.names

@@ -25,6 +25,7 @@ from jaxllm.launch.labels import label_of
 from jaxllm.progress import log
 from jaxllm.server.adapters import ServedAdapters
 from jaxllm.server.admission import Admissions, Admitted
+from jaxllm.server.chats import check_defaults
 from jaxllm.server.errors import UnauthenticatedError, UnavailableError, UnknownModelError
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
@@ -134,6 +135,7 @@ class Service:
 
     async def start(self, client: Client, *, allow_adapter_updates: bool) -> None:
         options, names = self.options, _model_names(self.options, client)
+        check_defaults(client.frontend, options)
         stats = [await client.astats(replica) for replica in client.replicas]
         metrics = Metrics(names[0], client.config, stats)
         self._loaded = _Loaded(

@@ -71,7 +71,7 @@ SAMPLING: Table = {
 
 GENERATE: Table = {"priority": (), "tokenization_kwargs": ({},)}
 
-LORA_REQUEST: Table = {"is_3d_lora_weight": (False,), "tensorizer_config_dict": ()}
+LORA_REQUEST: Table = {"is_3d_lora_weight": (False, True), "tensorizer_config_dict": ()}
 
 
 def without_neutral(

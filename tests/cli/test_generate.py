@@ -53,6 +53,11 @@ def test_the_answer_goes_to_stdout_and_its_speed_to_stderr(jaxllm, engine, token
     assert re.match(r"9 tokens, [\d.]+ tokens/s", result.err.splitlines()[-1])
 
 
+def test_a_length_among_the_overrides_ends_the_answer(jaxllm, engine):
+    override = '--override-generation-config={"max_new_tokens": 5}'
+    assert jaxllm("generate", *engine, "Why?", ONLY_A, override).out == "aaaaa\n"
+
+
 @pytest.mark.slow
 def test_raw_standard_input_is_one_prompt_that_runs_to_the_limit(jaxllm, engine, tokenizer):
     text = "é\n\n" + "b" * (CONTEXT - 30)

@@ -150,6 +150,8 @@ def test_relative_and_home_paths(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     monkeypatch.setenv("HOME", str(folder.parent))
     assert resolve("my-model/").folder == resolve("~/my-model").folder == folder
+    for given in ("cache", "~/cache"):
+        assert resolve(folder, download_dir=given).options.download_dir == f"{folder.parent}/cache"
 
 
 def test_pickles_are_refused_unless_weights_are_not_read(folder):
@@ -263,6 +265,21 @@ def test_an_override_outranks_the_files_other_spelling(folder, stored, overrides
     plain = {"rope_theta": 500.0, "rope_scaling": YARN, "dtype": "float32"}
     expected = resolve(describe(folder, base | plain | meaning)).model
     assert resolve(describe(folder, base | stored), hf_overrides=overrides).model == expected
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"rope_theta": 900.0}, {"rope_scaling": None}, {"rope_scaling": YARN}]
+)
+def test_an_override_keeps_the_rest_of_a_rope_that_differs_by_layer(folder, overrides):
+    base = SHAPE | {"model_type": "gemma3_text"}
+    older = {"rope_theta": 500.0, "rope_scaling": LINEAR, "rope_local_base_freq": 20.0}
+    newer = {
+        "full_attention": LINEAR | {"rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+    }
+    expected = resolve(describe(folder, base | older | overrides)).model
+    describe(folder, base | {"rope_parameters": newer})
+    assert resolve(folder, hf_overrides=overrides).model == expected
 
 
 def test_a_mistake_in_overrides_is_named(folder, logged):

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.config.options import EngineOptions, option_fields
+from jaxllm.config.declaring import option_fields
+from jaxllm.config.options import EngineOptions
 from jaxllm.types.errors import ConfigError
 
 
@@ -88,7 +89,7 @@ def test_host_memory_holds_at_least_the_adapters_on_the_devices():
 
 
 def test_fields_describe_each_option():
-    described = {option.name: option for option in option_fields()}
+    described = {option.name: option for option in option_fields(EngineOptions)}
     assert {option.type for option in described.values()} == {bool, int, float, str, dict, list}
     assert described["tensor_parallel_size"].short == "-tp"
     assert (described["max_model_len"].type, described["max_model_len"].default) == (int, None)

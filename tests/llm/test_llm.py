@@ -106,6 +106,9 @@ def test_chat_and_stream_pass_their_options_to_the_template(llm):
     assert streamed == output.outputs[0].text
     with pytest.raises(RequestError, match="tools"):
         llm.stream("Hello", tools=[])
+    with pytest.raises(RequestError, match=r"'temperature'.*SamplingParams"):
+        llm.stream(HELLO, temperature=0)
+    assert list(llm.stream("Hello", GREEDY, mm_processor_kwargs={}))[-1].finish_reason
 
 
 def test_deltas_add_up_to_the_outputs(llm):

@@ -91,9 +91,10 @@ def test_what_the_prompts_cannot_reach_is_said(check, tiny):
         ("--prompt-length=120", "Lower --prompt-length"),
         ("--prompt-length=0", "at least 4"),
         ("--max-model-len=8", "Raise --max-model-len"),
+        ("--block-size=3", "power of two"),
     ],
 )
-def test_prompts_that_cannot_fit_are_refused_before_loading(check, tiny, monkeypatch, flag, advice):
+def test_what_cannot_run_is_refused_before_loading(check, tiny, monkeypatch, flag, advice):
     monkeypatch.delattr("jaxllm.verify.run.start_executor")
     result = check(tiny(), flag)
     assert (result.status, result.report["agrees"]) == (1, None)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from jaxllm.frontend.messages import checked_messages
-from jaxllm.frontend.tools import Answer, AnswerParser, ToolCall, plan_answers
+from jaxllm.frontend.tools import Answer, AnswerParser, ToolCall
+from jaxllm.server import chats
 from jaxllm.server.http import conversations, fields, logprobs, settings
 from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.reply import Json, Output, Reply
@@ -36,23 +37,23 @@ class ChatReply(Reply):
             logprobs=asked.top_logprobs if asked.logprobs else None,
         )
         prompt = conversations.prompt(service, conversation)
-        params, self._new_parser = plan_answers(
+        params, self._new_parser = chats.plan(
+            options,
             params,
-            prompt.text,
+            prompt,
             tools=conversation.tools,
             tool_choice=asked.tool_choice,
             parallel_tool_calls=asked.parallel_tool_calls,
             continue_final_message=conversation.continue_final_message,
-            enable_auto_tool_choice=options.enable_auto_tool_choice,
-            tool_call_parser=options.tool_call_parser,
-            reasoning_parser=options.reasoning_parser,
         )
         prompt = settings.fitted(prompt, asked, max_tokens, frontend.config)
         generation = frontend.start(prompt, params, service.adapter_for(asked.model))
         super().__init__(service, asked, [generation])
 
         [last], _ = checked_messages(conversation.messages[-1:])
-        opens_turn = conversations.opens_turn(conversation)
+        opens_turn = chats.opens_turn(
+            conversation.add_generation_prompt, conversation.continue_final_message
+        )
         self._role = options.response_role if opens_turn else last["role"]
         self._echo = ""
         if asked.echo and last["role"] == self._role:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxllm.frontend import Prompt
 from jaxllm.frontend.messages import MAX_MESSAGES, image_key
-from jaxllm.frontend.tools.definitions import checked_tools
+from jaxllm.server import chats
 from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.fields import Conversation
 from jaxllm.server.service import Service
@@ -24,12 +24,6 @@ def has_images(conversation: Conversation) -> bool:
     return found
 
 
-def opens_turn(conversation: Conversation) -> bool:
-    if conversation.add_generation_prompt is None:
-        return not conversation.continue_final_message
-    return conversation.add_generation_prompt
-
-
 def prompt(service: Service, conversation: Conversation) -> Prompt:
     if conversation.chat_template:
         raise HttpError(
@@ -38,15 +32,14 @@ def prompt(service: Service, conversation: Conversation) -> Prompt:
             "with --chat-template.",
             param="chat_template",
         )
-    checked_tools(conversation.tools)  # a template would fail on them less clearly
-    rendered = service.frontend.render_chat(
+    rendered = chats.render(
+        service.frontend,
+        service.options,
         conversation.messages,
-        add_generation_prompt=opens_turn(conversation),
+        add_generation_prompt=conversation.add_generation_prompt,
         continue_final_message=conversation.continue_final_message,
-        chat_template_content_format=service.options.chat_template_content_format,
         tools=conversation.tools,
-        chat_template_kwargs=(service.options.default_chat_template_kwargs or {})
-        | _variables(conversation),
+        variables=_variables(conversation),
         mm_processor_kwargs=conversation.mm_processor_kwargs,
     )
     if not conversation.add_special_tokens:

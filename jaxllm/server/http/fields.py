@@ -26,7 +26,6 @@ _UNSUPPORTED: neutral.Table = {
     "ec_transfer_params": ({},),
     "function_call": ("none",),
     "functions": ([],),
-    "is_3d_lora_weight": (False,),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
@@ -50,7 +49,10 @@ _WAYS_OUT = {
     "functions": "Use tools.",
 }
 # Whatever their values, these change no answer of vLLM's either.
-_WITHOUT_EFFECT = {"length_penalty", "lora_int_id", "spaces_between_special_tokens", "user"}
+_WITHOUT_EFFECT = {
+    *("length_penalty", "lora_int_id", "spaces_between_special_tokens", "user"),
+    "is_3d_lora_weight",  # a hint about the layout of experts, which the weights show themselves
+}
 _KNOWN = _UNSUPPORTED.keys() | _WITHOUT_EFFECT
 
 

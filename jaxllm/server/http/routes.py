@@ -21,6 +21,7 @@ from jaxllm.server.http.reply import Json, Reply
 from jaxllm.server.http.sending import Sender
 from jaxllm.server.service import Service
 
+REQUEST_ID = web.RequestKey("request_id", str)
 MAX_REQUEST_ID_CHARACTERS = 256  # every chunk repeats it
 
 
@@ -126,8 +127,8 @@ class Routes:
         self, request: web.Request, read: Callable[[Json], _Work[Reply]]
     ) -> web.StreamResponse:
         def identified(document: Json) -> tuple[str, _Work[Reply]]:
-            document["request_id"] = request_id = _request_id(request, document)
-            return request_id, read(document)
+            document["request_id"] = request[REQUEST_ID] = _request_id(request, document)
+            return request[REQUEST_ID], read(document)
 
         sender = Sender(request)
         try:

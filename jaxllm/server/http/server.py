@@ -10,10 +10,10 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from jaxllm.progress import log
-from jaxllm.server.address import free_addresses, is_loopback, join_host_port
+from jaxllm.server.address import free_addresses, join_host_port, log_listening
 from jaxllm.server.http import errors
 from jaxllm.server.http.cors import Cors
-from jaxllm.server.http.routes import Routes
+from jaxllm.server.http.routes import REQUEST_ID, Routes
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.service import Service
 from jaxllm.server.tls import ssl_context
@@ -70,13 +70,7 @@ class HttpServer:
         except ConfigError:
             await self._runner.cleanup()
             raise
-        where = " and ".join(f"http{'s' if tls else ''}://{each}" for each in self.addresses)
-        if all(map(is_loopback, ips)):
-            log.info("HTTP listens on %s, for this machine only (--host changes that)", where)
-        elif options.api_key:
-            log.info("HTTP listens on %s, open to other machines that have the key", where)
-        else:
-            log.warning("HTTP listens on %s, open to other machines with no key", where)
+        log_listening("HTTP", self.addresses, options, scheme="https://" if tls else "http://")
         return self
 
     async def stop(self, grace_seconds: float) -> None:
@@ -123,5 +117,5 @@ class HttpServer:
 
 
 async def _add_request_id(request: web.BaseRequest, response: web.StreamResponse) -> None:
-    given = request.headers.get("X-Request-Id", "")
+    given = request.get(REQUEST_ID) or request.headers.get("X-Request-Id", "")
     response.headers["X-Request-Id"] = given if given and given.isprintable() else uuid.uuid4().hex

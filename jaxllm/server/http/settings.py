@@ -6,7 +6,6 @@ from jaxllm.config.engine import EngineConfig
 from jaxllm.frontend import Frontend, Prompt
 from jaxllm.server.http import fields
 from jaxllm.server.http.errors import HttpError
-from jaxllm.server.max_tokens import capped
 from jaxllm.server.truncation import truncated
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
@@ -31,7 +30,7 @@ def sampling_params(frontend: Frontend, asked: fields.Generate, **own: Any) -> S
     given |= own | {"stop": _stops(asked), "structured_outputs": _constraint(asked)}
     given = {name: value for name, value in given.items() if value is not None}
     default = frontend.config.sampling_defaults.get("max_tokens")
-    given["max_tokens"] = capped(frontend.config, given.get("max_tokens", default))
+    given["max_tokens"] = frontend.config.capped(given.get("max_tokens", default))
     return frontend.default_sampling_params(**given)
 
 
@@ -39,7 +38,7 @@ def fitted(
     prompt: Prompt, asked: fields.Generate, max_tokens: int | None, config: EngineConfig
 ) -> Prompt:
     """The prompt, cut as asked. It must leave room for the `max_tokens` that the request names."""
-    new_tokens = capped(config, max_tokens or 1) or 1
+    new_tokens = config.capped(max_tokens or 1) or 1
     max_model_len = config.max_model_len
     room = max_model_len - new_tokens
     if asked.truncate_prompt_tokens is not None and room > 0:

@@ -202,12 +202,22 @@ def test_a_full_queue_refuses_before_the_body_has_come(reciter_model):
     assert response.refused(429)["type"] == "RateLimitError" and response.headers["Retry-After"]
 
 
+def test_a_default_that_would_fail_every_chat_stops_the_start(reciter_model):
+    with (
+        pytest.raises(ConfigError, match=r"--default-chat-template-kwargs.*'tokenize'"),
+        served(reciter_model, default_chat_template_kwargs={"tokenize": False}),
+    ):
+        pass
+
+
 def test_the_operator_may_add_usage_and_request_ids_to_every_answer(reciter_model):
     flags = {"enable_force_include_usage": True, "enable_request_id_headers": True}
     with served(reciter_model, **flags) as api:
         text = '{"prompt": "Hi", "stream": true, "request_id": "other"}'
         response = send(api, "POST", COMPLETIONS, text, JSON | {"X-Request-Id": "mine"})
         assert send(api, "GET", "/nowhere").headers["X-Request-Id"]
+        unnamed = send(api, "POST", COMPLETIONS, '{"prompt": "Hi", "stream": true}', JSON)
+    assert unnamed.events[0]["id"] == f"cmpl-{unnamed.headers['X-Request-Id']}"
     assert response.headers["X-Request-Id"] == "mine"
     assert all(chunk["usage"] and chunk["id"] == "cmpl-mine" for chunk in response.events)
 

@@ -1,0 +1,60 @@
+"""How the operator's options shape a chat's prompt and its answers, on any protocol."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxllm.frontend import Frontend, Prompt
+from jaxllm.frontend.tools import AnswerParser, plan_answers
+from jaxllm.frontend.tools.definitions import checked_tools
+from jaxllm.server.options import ServerOptions
+from jaxllm.types.errors import ConfigError, RequestError
+from jaxllm.types.sampling import SamplingParams
+
+
+def check_defaults(frontend: Frontend, options: ServerOptions) -> None:
+    """Or every chat would be refused, as if its client were at fault."""
+    try:
+        frontend.check_template_kwargs(options.default_chat_template_kwargs)
+    except RequestError as error:
+        raise ConfigError(f"--default-chat-template-kwargs: {error} Leave that out.") from None
+
+
+def opens_turn(add_generation_prompt: bool | None, continue_final_message: bool) -> bool:
+    return not continue_final_message if add_generation_prompt is None else add_generation_prompt
+
+
+def render(
+    frontend: Frontend,
+    options: ServerOptions,
+    messages: list[Any],
+    *,
+    add_generation_prompt: bool | None,
+    continue_final_message: bool,
+    tools: Any,
+    variables: dict[str, Any],
+    mm_processor_kwargs: dict[str, Any] | None,
+) -> Prompt:
+    checked_tools(tools)  # a template would fail on them less clearly
+    return frontend.render_chat(
+        messages,
+        add_generation_prompt=opens_turn(add_generation_prompt, continue_final_message),
+        continue_final_message=continue_final_message,
+        chat_template_content_format=options.chat_template_content_format,
+        tools=tools,
+        chat_template_kwargs=(options.default_chat_template_kwargs or {}) | variables,
+        mm_processor_kwargs=mm_processor_kwargs,
+    )
+
+
+def plan(
+    options: ServerOptions, params: SamplingParams, prompt: Prompt, **asked: Any
+) -> tuple[SamplingParams, Callable[[], AnswerParser]]:
+    """As `plan_answers`, whose other arguments the request gives."""
+    return plan_answers(
+        params,
+        prompt.text,
+        enable_auto_tool_choice=options.enable_auto_tool_choice,
+        tool_call_parser=options.tool_call_parser,
+        reasoning_parser=options.reasoning_parser,
+        **asked,
+    )
