@@ -1,1 +1,1 @@
-"""Measures jaxllm through its public API, beside vLLM. Run by `scripts/bench`."""
+"""Measures jaxllm and its kernels. `scripts/bench` runs its public API beside vLLM's."""

@@ -13,6 +13,8 @@ from typing import Any
 
 from benchmarks.figures import ROWS, Row
 from benchmarks.workloads import CASES, WORKLOADS
+from jaxllm.config.engine import resolve
+from jaxllm.config.options import EngineOptions
 
 type Results = dict[tuple[str, str], dict[str, Any]]  # by engine and case
 
@@ -41,7 +43,8 @@ def measure(command: Callable[[list[str]], list[str]], groups: list[list[str]]) 
             found = run(command(["startup"] if group == ["restart"] else group), caches)
             for (engine, case), record in found.items():
                 if case == "run" and (earlier := results.get((engine, case))):
-                    record["compiled"] += earlier["compiled"]
+                    earlier["compiled"] += record["compiled"]
+                    continue  # the first process measured the rates of most floors
                 again = case == "startup" and group == ["restart"]
                 results[engine, "restart" if again else case] = record
     return results
@@ -76,7 +79,11 @@ def main() -> None:
         parser.error(f"there is no config.json in {args.model}")
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown case {min(unknown)!r}; choose from {', '.join(CASES)}")
-    chosen = [*(args.cases or CASES), *["startup"] * ("restart" in args.cases)]
+    has_experts = resolve(EngineOptions(model=str(args.model))).model.moe is not None
+    if has_experts and "lora" in args.cases:
+        parser.error("the adapters of the lora case are for a model without experts")
+    possible = [case for case in CASES if not (has_experts and case == "lora")]
+    chosen = [*(args.cases or possible), *["startup"] * ("restart" in args.cases)]
     cases = [case for case in CASES if case in chosen]
     first = [case for case in cases if case in WORKLOADS]
     lora, restart = ([case] * (case in cases) for case in ("lora", "restart"))

@@ -1,4 +1,4 @@
-"""The least time that the hardware allows, from the bytes read and the arithmetic done."""
+"""The least time that the hardware allows with plain weights, from their bytes and arithmetic."""
 
 import math
 import time

@@ -17,19 +17,14 @@ import psutil
 from benchmarks import floor
 from benchmarks.adapters import write_adapter
 from benchmarks.figures import figures
-from benchmarks.workloads import ADAPTERS, RANK, WORKLOADS, Workload
+from benchmarks.workloads import ADAPTERS, RANK, SETTINGS, WORKLOADS, Workload
 from jaxllm import LLM, LoRARequest, SamplingParams
 from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.devices import choose_layout
 
-PEER_SETTINGS = {
-    "load_format": "dummy",
-    "skip_tokenizer_init": True,
-    "enable_prefix_caching": False,
-    "max_model_len": 16384,
-}
+PEER_SETTINGS = SETTINGS | {"load_format": "dummy", "skip_tokenizer_init": True}
 LORA_SETTINGS = {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": RANK}
 SHORT_SECONDS = 5.0  # a shorter run is the median of three
 

@@ -15,12 +15,11 @@ import numpy as np
 
 from benchmarks.server import MODEL_NAME, Server, serving
 from benchmarks.tokenizer import write_tokenizer
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import SETTINGS, WORKLOADS, Workload
 from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.v1 import inference_pb2 as pb
 
-SETTINGS = {"enable_prefix_caching": False, "max_model_len": 16384}
 LOADS = (0.25, 0.5, 0.8)  # the rates of requests, as shares of that at full throughput
 ARRIVAL_SECONDS = 30  # at a low rate, only the requests that come within about so long are sent
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 ADAPTERS, RANK = 8, 16
+SETTINGS = {"enable_prefix_caching": False, "max_model_len": 16384}  # of every engine
 
 
 class Workload(NamedTuple):
