@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoints.load import readers
+from jaxllm.checkpoints.load import leaves_of
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.views import stack
 from jaxllm.config.model import ModelConfig
@@ -33,10 +33,7 @@ INPUT_PEAK = 16.0  # what a static scale allows for
 
 def dummy_weights(model: nnx.Module, layout: Layout, seed: int) -> Generator[jax.Array]:
     """The model's leaves, drawn on its mesh. With threads, several shapes compile at once."""
-    draw = partial(_dummy_weight, layout, seed)
-    with readers() as threads:
-        for leaves in threads.map(draw, *zip(*named_weights(model), strict=True)):
-            yield from leaves
+    return leaves_of(model, partial(_dummy_weight, layout, seed))
 
 
 def _dummy_weight(layout: Layout, seed: int, weight: Weight, names: list[str]) -> list[jax.Array]:

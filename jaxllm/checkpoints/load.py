@@ -35,13 +35,19 @@ def load_weights(
     checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
 ) -> Generator[jax.Array]:
     """The model's leaves, on its mesh."""
-    load = partial(load_weight, checkpoint, layout)
-    with readers() as threads:
-        for leaves in threads.map(load, *zip(*named_weights(model), strict=True)):
+    return leaves_of(model, partial(load_weight, checkpoint, layout))
+
+
+def leaves_of(
+    model: nnx.Module, make: Callable[[Weight, list[str]], list[jax.Array]]
+) -> Generator[jax.Array]:
+    """In order, though several weights are made at once."""
+    with weight_threads() as threads:
+        for leaves in threads.map(make, *zip(*named_weights(model), strict=True)):
             yield from leaves
 
 
-def readers() -> ThreadPoolExecutor:
+def weight_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(MAX_READERS, os.cpu_count() or 1), "jaxllm-load")
 
 

@@ -17,8 +17,8 @@ from jaxllm.types.errors import ConfigError
 if TYPE_CHECKING:
     from jaxllm.config.engine import EngineConfig
     from jaxllm.config.options import EngineOptions
-    from jaxllm.runtime.memory import Shares
     from jaxllm.runtime.plan import Plan
+    from jaxllm.runtime.shares import Shares
 
 USAGE = "[MODEL] --gpu GPU [--json] [the flags of serve]"
 

@@ -7,9 +7,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.layers import mesh
-from jaxllm.layers.adapters import Site
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.sharding import Axis, Layout
+from jaxllm.layers.site import Site
 from jaxllm.layers.weight import Source, Weight, value_of
 from pallas_kernels.linear import Activation
 

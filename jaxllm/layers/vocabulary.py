@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.layers import mesh
-from jaxllm.layers.adapters import Site
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.sharding import Axis, Layout
+from jaxllm.layers.site import Site
 from jaxllm.layers.weight import Source, Weight
 
 _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))

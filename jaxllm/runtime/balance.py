@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
-from jaxllm.layers.kv_cache import stage_layers
+from jaxllm.layers.groups import stage_layers
 from jaxllm.layers.sharding import Layout, bytes_per_device
 from jaxllm.models.llama import Llama
 

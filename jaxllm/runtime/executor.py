@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxllm.runtime.drafter import Drafter
 from jaxllm.runtime.handover import Handover
 from jaxllm.runtime.head import Head, ReadSamples, ReadScores
 from jaxllm.runtime.stage import Stage
-from jaxllm.types.errors import EngineError
+from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
 from jaxllm.types.step import NO_ADAPTER, Admission, Mask, Residuals, StepPlan, StepResult
@@ -29,6 +30,7 @@ class _Begun(NamedTuple):
 
 class DeviceExecutor:
     """Dispatching never waits for the devices, so the host plans a step while the last one runs.
+    Only a draft model's guesses are waited for.
 
     `route` is as much of the pipeline as this host has devices in, in order. With several hosts,
     each must be given the same calls, and only those in the last stage have results.
@@ -112,10 +114,16 @@ class DeviceExecutor:
         return partial(self._update, self._check_update(arrays))
 
     def sleep(self, *, keep_weights: bool) -> None:
-        for stage in self.stages:
-            stage.residence().sleep(keep_weights=keep_weights)
-        for stage in self._draft_stages:  # no update would bring its weights back
-            stage.residence().sleep(keep_weights=True)
+        # No update would bring a draft model's weights back.
+        keeping = self.stages * keep_weights + self._draft_stages
+        needed = sum(stage.residence().bytes_to_park for stage in keeping)
+        if needed and needed > (free := allocator.measure_host().free):
+            raise RequestError(
+                f"The weights need {needed / 2**30:.1f} GiB of host memory, and {free / 2**30:.1f} "
+                f"GiB are free. Free some{', or use sleep(level=2)' * keep_weights}."
+            )
+        for stage in self.stages + self._draft_stages:
+            stage.residence().sleep(keep_weights=stage in keeping)
 
     def wake_up(self, tags: Collection[str]) -> None:
         for stage in self.stages + self._draft_stages:
@@ -135,8 +143,11 @@ class DeviceExecutor:
     def _update(self, update: Update) -> None:
         if self.adapters is not None and update.alters_tables:
             self.adapters.reader.distrust_tables()
-        for stage in self.stages:
-            stage.residence().update(update)
+        # No stage resumes before all have the update, or a failure would leave old beside new.
+        with ExitStack() as afterwards:
+            for stage in self.stages:
+                afterwards.callback(stage.residence().resume)
+                stage.residence().update(update)
 
     def _forward(
         self, plan: StepPlan, kind: str = "forward"

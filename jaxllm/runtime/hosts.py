@@ -1,5 +1,6 @@
 """Joins this host's devices with those of other hosts."""
 
+import os
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +31,9 @@ def join(config: EngineConfig, member: Membership) -> list[Layout]:
     count = member.device_counts[member.rank]
     jax.config.update("jax_num_cpu_devices", count)
     if len(member.device_counts) > 1:
+        # As in `xla_options`, for what is compiled without them: hosts differ in their programs.
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {flags}".rstrip()
         with phase(f"Connecting to {member.coordinator}"):
             _connect(member)
     with phase("Starting the devices"):

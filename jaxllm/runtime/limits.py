@@ -2,13 +2,16 @@
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.vision import VisionConfig
-from jaxllm.layers.kv_cache import group_layers
+from jaxllm.layers.groups import group_layers
 from jaxllm.layers.sharding import Layout
 from jaxllm.runtime.allocator import Memory
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity, TileCapacity
 
 LARGE_GPU_BYTES = 70 << 30
+# These GPUs read so many bytes in about 3 ms, and the host takes about 1 ms for a step.
+FAST_GPUS, QUICK_WEIGHT_BYTES = (90, 100, 103), 8 << 30
+QUICK_TOKENS = 32  # up to here, a step takes about as long as reading the weights
 # What one step may encode, which is how long other requests wait for their next token.
 PATCHES_PER_STEP = 16_384
 
@@ -49,6 +52,12 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         speculation=options.speculative.speculation if options.speculative else None,
         tiles=_tile_capacity(vision, tokens) if vision else None,
     )
+
+
+def quick_tokens(layout: Layout, weight_bytes: int) -> int:
+    """As in `Capacity`, for a device that holds so many bytes of weights."""
+    is_fast = layout.gpu is not None and layout.gpu.compute_capability in FAST_GPUS
+    return QUICK_TOKENS if is_fast and weight_bytes < QUICK_WEIGHT_BYTES else 0
 
 
 def _tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:

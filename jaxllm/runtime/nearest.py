@@ -76,6 +76,8 @@ def _remedies(config: EngineConfig, layout: Layout, limits: Capacity) -> list[La
         needed = limits.rows_for(config.max_model_len)
         counts = [needed] if pages < needed else range(pages - 1, needed - 1, -1)
         remedies.append({"num_gpu_blocks_override": counts})
+    if options.packed_weights == "on":
+        remedies.append({"packed_weights": ["off"]})
     if layout.gpu:  # simulated devices share one memory
         remedies.append({"tensor_parallel_size": range(devices + 1, MAX_DEVICES + 1)})
     if layout.gpu and (stages := options.pipeline_parallel_size) > 1:

@@ -27,8 +27,8 @@ from jaxllm.runtime.compiler import Traceable
 from jaxllm.runtime.drafter import draft_capacity, draft_layout
 from jaxllm.runtime.handover import HandoverPrograms
 from jaxllm.runtime.inspection import Collective, Contents
-from jaxllm.runtime.memory import GIB, Shares
 from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.shares import GIB, Shares
 from jaxllm.runtime.xla import xla_options
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
@@ -123,7 +123,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
         back_ends=describe.describe_back_ends(layout),
         capacity=capacity,
         shares=shares,
-        floor=_floor(model, layout, gpu),
+        floor=_floor(model, layout, gpu, sum(own.packed_weights for own in shares)),
         programs=summaries,
         program_count=count,
         why_not_compiled=why_not_compiled,
@@ -195,10 +195,11 @@ def _count(collectives: list[Collective]) -> dict[str, int]:
     return dict(Counter(collective.kind for collective in collectives))
 
 
-def _floor(model: Llama, layout: Layout, gpu: GpuModel) -> Floor:
+def _floor(model: Llama, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Floor:
     """A token takes neither the embedding nor most experts. A prompt's also skip the head."""
     read = layout.local_size(Axis.VOCAB) * layout.model.hidden_size * layout.dtype.itemsize
-    decode, prefill = read / gpu.bytes_per_s, 0.0
+    saved = packed_bytes / 3  # 12 bits are read for 16
+    decode, prefill = (read - saved) / gpu.bytes_per_s, 0.0
     for weight, names in named_weights(model):
         axes, size = weight.sources[0].axes, bytes_per_device(weight)
         if Axis.VOCAB in axes or names[0].startswith(TOWER):

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxllm.layers.adapters import abstract_bank, abstract_upload
-from jaxllm.layers.kv_cache import group_layers, one_group, within
+from jaxllm.layers.groups import group_layers, one_group, within
 from jaxllm.layers.packed import abstract_packed
 from jaxllm.layers.sharding import Layout
 from jaxllm.models.llama import Llama

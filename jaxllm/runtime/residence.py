@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.checkpoints.load import readers
+from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Update, reworded
 from jaxllm.layers.packed import packed_copy
 from jaxllm.runtime import allocator
@@ -33,6 +33,7 @@ class Residence:
         self.weights, self.state = weights, _EMPTY
         self._abstract, self._layout = programs.state, programs.layout
         self._weight_bytes = sum(each.size * each.dtype.itemsize for each in programs.weights)
+        self._cache_sleeps = False
         self._spacers: list[jax.Array] = []
         self.packed: dict[int, Packed] = {}
         self._abstract_packed = programs.packed
@@ -43,8 +44,9 @@ class Residence:
         self._allocate_cache()
 
     def update(self, update: Update) -> None:
-        had_cache, model = self._has_cache, self._layout.model
-        # Only these need room to load, and the cache is void.
+        """`resume` must follow, even if this fails."""
+        model = self._layout.model
+        # FP8 and experts need room to load, and packed copies go stale. The cache is void anyway.
         if model.quantization or model.moe or self._abstract_packed:
             self._free_cache()
         with allocator.explain_exhaustion(RequestError, _FREE_SOME.format("update_weights")):
@@ -54,21 +56,21 @@ class Residence:
                 raise RequestError(
                     f"The update stopped part of the way. {reworded(error)}"
                 ) from None
-            finally:
-                if not had_cache:
-                    allocator.release(self._layout)
-                elif not self._has_cache:
-                    self._allocate_cache()
+
+    def resume(self) -> None:
+        with allocator.explain_exhaustion(RequestError, _FREE_SOME.format("update_weights")):
+            if self._cache_sleeps:
+                allocator.release(self._layout)
+            elif not self._has_cache:
+                self._allocate_cache()
+
+    @property
+    def bytes_to_park(self) -> int:
+        """Of host memory. On a CPU, each weight is freed as it is copied."""
+        return self._weight_bytes if self._layout.gpu and not self.weights.parked else 0
 
     def sleep(self, *, keep_weights: bool) -> None:
-        # On a CPU, each weight is freed as it is copied.
-        if keep_weights and self._layout.gpu and not self.weights.parked:
-            free = allocator.measure_host().free
-            if self._weight_bytes > free:
-                raise RequestError(
-                    f"The weights need {self._weight_bytes / 2**30:.1f} GiB of host memory, "
-                    f"and {free / 2**30:.1f} GiB are free. Free some, or use sleep(level=2)."
-                )
+        self._cache_sleeps = True
         self._free_cache()
         if not keep_weights:
             self.weights.discard()
@@ -86,11 +88,12 @@ class Residence:
                 self.state = self.state._replace(bank=bank)
             if KV_CACHE in tags and not self._has_cache:
                 self._allocate_cache()
+                self._cache_sleeps = False
             elif self._has_cache:
                 self._pack()
 
     def why_not_ready(self) -> str | None:
-        asleep = [WEIGHTS] * self.weights.parked + [KV_CACHE] * (not self._has_cache)
+        asleep = [WEIGHTS] * self.weights.parked + [KV_CACHE] * self._cache_sleeps
         if asleep:
             return f"The model is asleep ({', '.join(asleep)}). Call wake_up() first."
         if lacking := self.weights.lacking():
@@ -98,6 +101,8 @@ class Residence:
                 f"The model lacks {lacking}, after sleep(level=2) or an update that failed. Pass "
                 "all of that to update_weights() first."
             )
+        if not self._has_cache:
+            return "The KV cache found no room after an update. Call wake_up()."
         if self._abstract_packed and not self.packed:
             return "The packed weights found no room on waking. Call wake_up() again."
         return None
@@ -121,14 +126,19 @@ class Residence:
     def _pack(self) -> None:
         if not (self.packed or self.weights.parked or self.weights.lacking()):
             like, leaves = self._abstract_packed, self.weights.leaves
-            with readers() as threads:  # so that several shapes compile at once
+            with weight_threads() as threads:  # so that several shapes compile at once
                 copies = threads.map(packed_copy, [leaves[i] for i in like], like.values())
                 self.packed = jax.block_until_ready(dict(zip(like, copies, strict=True)))
 
     def _allocate_cache(self) -> None:
-        self._pack()
-        fresh = jax.block_until_ready(zeros_for_abstract(self._abstract._replace(bank=None)))
-        self._spacers = allocator.steady(self._layout)
+        try:
+            self._pack()
+            fresh = jax.block_until_ready(zeros_for_abstract(self._abstract._replace(bank=None)))
+            self._spacers = allocator.steady(self._layout)
+        except BaseException:  # whoever is short of memory gets the packed copies back
+            self._free_cache()
+            allocator.release(self._layout)
+            raise
         self.state = fresh._replace(bank=self.state.bank)
 
     def _free_cache(self) -> None:

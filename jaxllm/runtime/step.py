@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.layers.adapters import Bank, bind
-from jaxllm.layers.kv_cache import Caches, Group, Paging, abstract_cache, count_arrays
+from jaxllm.layers.groups import Group, count_arrays
+from jaxllm.layers.kv_cache import Caches, Paging, abstract_cache
 from jaxllm.layers.sharding import Layout
 from jaxllm.models.llama import Llama
 from jaxllm.runtime import logprobs, penalties, records

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.checkpoints.arrays import to_devices, to_host
-from jaxllm.checkpoints.load import readers
+from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Leaf, Piece, Update, pieces
 from jaxllm.layers.sharding import Layout
 from jaxllm.layers.weight import Weight, named_weights
@@ -67,7 +67,7 @@ class Weights:
         """If it fails, all of the update is lacking, since a mix of old and new must not run."""
         altered = [entry for entry in self._entries if update.alters(entry.weight, entry.names)]
         self._lacking |= update.given
-        with readers() as threads:
+        with weight_threads() as threads:
             list(threads.map(partial(self._replace, update), altered))
         self._lacking -= update.given
 
@@ -89,7 +89,7 @@ class Weights:
             self._settle(index)
 
     def _settle_all(self) -> None:
-        with readers() as threads:
+        with weight_threads() as threads:
             list(threads.map(self._settle, range(len(self.leaves))))
 
     def _settle(self, index: int) -> None:

@@ -175,7 +175,7 @@ class Executor(Protocol):
     def capacity(self) -> Capacity: ...
 
     def dispatch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Start a step, and return at once a function that waits for its result."""
+        """Start a step, once any draft model has guessed. The function returned waits for it."""
 
     def begin(self, plan: StepPlan) -> BegunStep:
         """In place of `dispatch`, for a plan with guided slots."""

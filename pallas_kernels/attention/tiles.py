@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 from pallas_kernels.target import Gpu
 
 MAX_SPLITS = 16
-MAX_TIMED_DIM = 128
+MAX_NARROW_DIM = 128
 
 
 class Tiles(NamedTuple):
@@ -68,7 +68,7 @@ def count_splits(heads: Heads, tokens: int, blocks: int, gpu: Gpu) -> int:
     programs = tokens * heads.kv_heads
     # Nearly two programs for every multiprocessor.
     splits = min(MAX_SPLITS, next_power_of_2(max(1, 2 * gpu.multiprocessors // programs)))
-    if heads.dim > MAX_TIMED_DIM:
+    if heads.dim > MAX_NARROW_DIM:
         # These come as few as one to a model, so go on until most multiprocessors have a program.
         splits = max(splits, next_power_of_2(gpu.multiprocessors // programs + 1) // 2)
     return min(splits, next_power_of_2(blocks))

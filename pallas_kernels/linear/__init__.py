@@ -10,7 +10,7 @@ from pallas_kernels.linear import reference
 from pallas_kernels.packed import Packed, unpack
 from pallas_kernels.target import Gpu
 
-__all__ = ["MAX_FUSED_TOKENS", "Activation", "linear"]
+__all__ = ["Activation", "linear"]
 
 # Up to here a step is bound by reading weights, and each kernel saved shows. Beyond, cuBLAS wins.
 MAX_FUSED_TOKENS = 32

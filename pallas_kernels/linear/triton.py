@@ -1,4 +1,4 @@
-"""The linear layer for a few tokens, in one kernel that streams the weights once."""
+"""The linear layer for a few tokens, with a kernel that streams the weights once."""
 
 from typing import NamedTuple
 

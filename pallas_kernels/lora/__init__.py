@@ -21,7 +21,7 @@ from pallas_kernels.lora import reference
 from pallas_kernels.lora.adapters import ALIGNMENT, Adapters
 from pallas_kernels.lora.pairs import segment_pairs
 from pallas_kernels.lora.segments import Owners
-from pallas_kernels.moe.reference import pair_inputs
+from pallas_kernels.moe.pairs import pair_inputs
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.target import Gpu
 
@@ -44,6 +44,7 @@ def adapted_linear(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`linear`, with the adapters' term added to the product. `combine` sums A x over devices."""
+    assert not gated or residual is None, "the residual would be added before the gate"
     gate = activation if gated else None
     if gpu is not None and not isinstance(weight, Fp8):
         from pallas_kernels.linear import triton as linear_triton

@@ -1,1 +1,1 @@
-"""Triton products that `linear` and `moe` share: with FP8 weights, by experts, or both."""
+"""Triton products, and the parts that `linear`, `packed` and `moe` share."""

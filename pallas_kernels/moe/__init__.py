@@ -4,7 +4,7 @@ import jax
 
 from pallas_kernels.fp8 import Matrix
 from pallas_kernels.moe import reference
-from pallas_kernels.moe.reference import combine
+from pallas_kernels.moe.pairs import combine
 from pallas_kernels.moe.routes import Routes, Routing
 from pallas_kernels.target import Gpu
 

@@ -9,9 +9,8 @@ from pallas_kernels.fp8 import Fp8, Matrix
 from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import in_blocks
 from pallas_kernels.linear.reference import linear
+from pallas_kernels.moe.pairs import pair_inputs
 from pallas_kernels.moe.routes import Routes, Routing
-from pallas_kernels.norm import rms_norm
-from pallas_kernels.target import Gpu
 
 MAX_RUN = 64
 
@@ -41,20 +40,6 @@ def _one_of(weight: Matrix, expert: jax.Array) -> Matrix:
     return weight[expert]
 
 
-def pair_inputs(
-    x: jax.Array,
-    pairs: int,
-    norm: jax.Array | None,
-    eps: float,
-    gains: jax.Array | None,
-    gpu: Gpu | None,
-) -> jax.Array:
-    """What each pair's expert is given: [pairs, in]."""
-    x = x if norm is None else rms_norm(x, norm, eps, gpu=gpu)
-    x = jnp.repeat(x, pairs // len(x), axis=0)
-    return x if gains is None else (x * gains.reshape(-1, 1)).astype(x.dtype)
-
-
 def expert_linear(
     x: jax.Array,
     weight: Matrix,
@@ -81,14 +66,3 @@ def expert_linear(
     out = jnp.zeros_like(jax.tree.leaves(weight)[0], x.dtype, (count, weight.shape[1] >> gated))
     _, out = jax.lax.while_loop(lambda state: state[0] < count, add_run, ((experts < 0).sum(), out))
     return out
-
-
-def combine(y: jax.Array, routes: Routes, residual: jax.Array | None) -> jax.Array:
-    """Sums each token's rows of y [pairs, hidden]. On a GPU too: XLA makes it one fused pass."""
-    parts = y.reshape(*routes.experts.shape, -1).astype(jnp.float32)
-    if (gains := routes.output_gains) is not None:
-        parts *= gains[..., None]
-    parts = jnp.where(routes.experts[..., None] < 0, 0, parts)
-    # Written out, the sum is an elementwise loop, which is faster than a reduction across rows.
-    start = 0 if residual is None else residual.astype(jnp.float32)
-    return jnp.asarray(sum(jnp.unstack(parts, axis=1), start), y.dtype)

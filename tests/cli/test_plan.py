@@ -45,8 +45,8 @@ def test_the_shares_add_up_and_the_cache_holds_the_tokens(plan):
     assert shares["kv_cache"] == report["kv_tokens"] * TOKEN_BYTES
     assert report["full_length_requests"] == report["kv_tokens"] // 8192
     assert 0.91 * total < sum(shares.values()) <= 0.92 * total
-    # All but the embedding is read for each token.
-    read = WEIGHT_BYTES - 2 * 128256 * 4096
+    # All but the embedding is read for each token, in 12 bits for 16.
+    read = 0.75 * (WEIGHT_BYTES - 2 * 128256 * 4096)
     assert report["floor_seconds_per_token"]["decode"] == pytest.approx(read / 3.35e12, rel=0.01)
     assert not report["compiled"] and "Kernels were not checked" in report["notes"][0]
 

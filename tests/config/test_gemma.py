@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm import ConfigError
-from jaxllm.layers.kv_cache import count_arrays, group_layers
+from jaxllm.layers.groups import count_arrays, group_layers
 from jaxllm.runtime.devices import choose_dtype
 from jaxllm.types.step import Capacity
 from pallas_kernels.target import Gpu

@@ -1,30 +1,33 @@
 """Small steps read the packed copy, which must always be of the weights in force."""
 
 import json
-from unittest.mock import Mock
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import jax
 import numpy as np
 import pytest
 
-from jaxllm import LLM, ConfigError, GenerationError, RequestError
+from jaxllm import LLM, ConfigError, GenerationError, LoRARequest, RequestError
 from jaxllm.config.gpus import GPUS
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.absent import abstract_layout, target_of
 from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.memory import GIB, share_out
+from jaxllm.runtime.memory import DoesNotFitError, share_out
+from jaxllm.runtime.shares import GIB
 from tests.layouts import config_of, layout_of
 from tests.matching import random_prompt, scored
 from tests.runtime.test_gpu_programs import LLAMA_8B
 from tests.runtime.test_on_a_mesh import held_bytes
+from tests.tiny_adapters import write_adapter
 from tests.tiny_models import reference_model
 
 OPTIONS = {"dtype": "bfloat16", "max_model_len": 64, "num_gpu_blocks_override": 8}
 
 
-def logprobs(llm):
+def logprobs(llm, **options):
     """A prompt too long for the packed copy, and then single tokens."""
-    [output] = llm.generate(random_prompt(40), scored(6))
+    [output] = llm.generate(random_prompt(40), scored(6), **options)
     return [[each.logprob for each in top.values()] for top in output.outputs[0].logprobs]
 
 
@@ -40,15 +43,38 @@ def test_answers_are_those_of_the_plain_weights(tiny, family, mesh):
         np.testing.assert_allclose(logprobs(packed), expected, atol=0.02)
 
 
-@pytest.mark.slow
-def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, monkeypatch):
+@pytest.fixture(scope="module")
+def update(tiny):
+    """Other weights, and the answer that they give."""
+
     def other(model):
         for name, weight in model.named_parameters():
             weight *= -1 if "down_proj" in name or "lm_head" in name else 1
 
-    with LLM(tiny(edit=other), **OPTIONS) as plain:
+    folder = tiny(edit=other)
+    with LLM(folder, **OPTIONS) as plain:
         expected = logprobs(plain)
-    arrays = {k: v.numpy() for k, v in reference_model(tiny(edit=other)).state_dict().items()}
+    return {k: v.numpy() for k, v in reference_model(folder).state_dict().items()}, expected
+
+
+@contextmanager
+def no_room_for(function):
+    with (
+        patch(
+            f"jaxllm.runtime.residence.{function}", side_effect=RuntimeError("RESOURCE_EXHAUSTED")
+        ),
+        pytest.raises(RequestError, match="ran out of memory"),
+    ):
+        yield
+
+
+def holds_a_copy():
+    return any(array.dtype == np.int16 for array in jax.live_arrays())
+
+
+@pytest.mark.slow
+def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, update):
+    arrays, expected = update
     options, folder, before = OPTIONS | {"packed_weights": "on"}, tiny(), held_bytes()
     layout = layout_of(folder, **options)
     _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), Memory(GIB, GIB))
@@ -60,18 +86,56 @@ def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, mo
         llm.update_weights(arrays)
         np.testing.assert_allclose(logprobs(llm), expected, atol=0.02)
         llm.sleep(level=2)
-        assert not any(array.dtype == np.int16 for array in jax.live_arrays())
+        assert not holds_a_copy()
         llm.wake_up(tags=["kv_cache"])
         llm.update_weights(arrays)
-        with monkeypatch.context() as patch:
-            full = Mock(side_effect=RuntimeError("RESOURCE_EXHAUSTED"))
-            patch.setattr("jaxllm.runtime.residence.packed_copy", full)
-            with pytest.raises(RequestError, match="ran out of memory"):
-                llm.wake_up(tags=["weights"])
+        with no_room_for("packed_copy"):
+            llm.wake_up(tags=["weights"])
         with pytest.raises(GenerationError, match="no room on waking"):
             logprobs(llm)
         llm.wake_up(tags=["weights"])
         np.testing.assert_allclose(logprobs(llm), expected, atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cure", ["wake_up", "update_weights"])
+def test_every_stage_has_an_update_after_which_the_cache_found_no_room(tiny, update, cure):
+    arrays, expected = update
+    with LLM(tiny(), packed_weights="on", pipeline_parallel_size=2, **OPTIONS) as llm:
+        with no_room_for("zeros_for_abstract"):
+            llm.update_weights(arrays)
+        assert not holds_a_copy()
+        with pytest.raises(GenerationError, match="no room after an update"):
+            logprobs(llm)
+        llm.wake_up() if cure == "wake_up" else llm.update_weights(arrays)
+        np.testing.assert_allclose(logprobs(llm), expected, atol=0.02)
+
+
+@pytest.mark.slow
+def test_adapters_and_a_draft_model_run_beside_the_copy(tiny, tmp_path):
+    adapter = LoRARequest("a", 1, write_adapter(tmp_path, tiny()))
+    draft = {"model": str(tiny()), "num_speculative_tokens": 2}
+
+    def answers(**options):
+        """Always with guesses: in bfloat16, a step of another size rounds differently."""
+        with LLM(tiny(), enable_lora=True, speculative_config=draft, **OPTIONS | options) as llm:
+            return [logprobs(llm, lora_request=each) for each in (None, adapter)]
+
+    np.testing.assert_allclose(answers(packed_weights="on"), answers(), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "length", "helps"),
+    [("a100-40gb", 131072, True), ("l4", 2048, True), ("l4", 131072, False)],
+)
+def test_dropping_the_copy_is_advised_where_that_is_enough(tmp_path, gpu, length, helps):
+    shape = {"num_hidden_layers": 32, "max_position_embeddings": 131072}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape))
+    config = config_of(tmp_path, packed_weights="on", max_model_len=length)
+    layout, total = abstract_layout(config, target_of(GPUS[gpu])), GPUS[gpu].memory_bytes
+    with pytest.raises(DoesNotFitError) as caught:
+        share_out(config, layout, Llama(layout), Memory(total, total))
+    assert ("--packed-weights off" in caught.value.suggestions) == helps
 
 
 @pytest.mark.parametrize(

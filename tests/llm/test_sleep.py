@@ -5,10 +5,10 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 from jaxllm import LLM, GenerationError, LoRARequest, RequestError
-from jaxllm.models.llama import Llama
 from jaxllm.runtime import allocator, residence, weights
 from pallas_kernels.target import Gpu
 from tests.layouts import layout_of
@@ -44,12 +44,23 @@ def started(request, tiny, tmp_path_factory):
 
 
 def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
-    layout = replace(layout_of(tiny()), gpu=Gpu(90, 132))
-    tensors = jax.tree.leaves(Llama(layout))
-    programs = SimpleNamespace(layout=layout, state=None, weights=tensors, packed={})
-    monkeypatch.setattr(allocator, "measure_host", lambda: allocator.Memory(2**30, 1000))
-    with pytest.raises(RequestError, match=r"host memory.*level=2"):
-        residence.Residence(programs, SimpleNamespace(parked=False)).sleep(keep_weights=True)
+    """Though it has room for each stage's weights alone."""
+    monkeypatch.setattr(residence.Residence, "bytes_to_park", 600)
+    with LLM(tiny(), pipeline_parallel_size=2, max_model_len=64) as llm:
+        monkeypatch.setattr(allocator, "measure_host", lambda: allocator.Memory(2**30, 1000))
+        with pytest.raises(RequestError, match=r"host memory.*level=2"):
+            llm.sleep()
+        llm.sleep(level=2)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "parked"), [(Gpu(90, 132), False), (Gpu(90, 132), True), (None, False)]
+)
+def test_only_weights_on_a_gpu_need_more_host_memory(tiny, gpu, parked):
+    layout, weights = replace(layout_of(tiny()), gpu=gpu), [np.zeros(10, np.float32)]
+    programs = SimpleNamespace(layout=layout, state=None, weights=weights, packed={})
+    held = residence.Residence(programs, SimpleNamespace(parked=parked))
+    assert held.bytes_to_park == (40 if gpu and not parked else 0)
 
 
 def test_level_1_frees_the_devices_and_wakes_as_it_was(started):

@@ -8,7 +8,8 @@ from jaxllm.lora.request import LoRARequest
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.allocator import Memory
 from jaxllm.runtime.batching import place, token_records
-from jaxllm.runtime.memory import GIB, share_out
+from jaxllm.runtime.memory import share_out
+from jaxllm.runtime.shares import GIB
 from jaxllm.types.step import Capacity, Chunk
 from tests.layouts import config_of, layout_of
 from tests.llm.training import compiling_nothing

@@ -7,11 +7,12 @@ import pytest
 
 from jaxllm import LLM, ConfigError
 from jaxllm.config.model import LayerConfig
-from jaxllm.layers.kv_cache import group_layers
+from jaxllm.layers.groups import group_layers
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.allocator import Memory
 from jaxllm.runtime.devices import choose_layout
-from jaxllm.runtime.memory import GIB, fit
+from jaxllm.runtime.memory import fit
+from jaxllm.runtime.shares import GIB
 from jaxllm.types.span import Span
 from pallas_kernels.target import Gpu
 from tests.layouts import config_of

@@ -12,8 +12,9 @@ from jaxllm import LLM
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.allocator import Memory
 from jaxllm.runtime.inspection import inspect
-from jaxllm.runtime.memory import GIB, share_out
+from jaxllm.runtime.memory import share_out
 from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.shares import GIB
 from jaxllm.runtime.xla import xla_options
 from jaxllm.types.step import Capacity
 from tests.gpu_targets import programs_for

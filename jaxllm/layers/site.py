@@ -1,0 +1,62 @@
+"""The products that layers call, which LoRA adapters can alter."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxllm.layers import mesh
+from jaxllm.layers.sharding import Axis
+from pallas_kernels.fp8 import Matrix
+from pallas_kernels.linear import linear
+from pallas_kernels.lora import adapted_embedding, adapted_experts, adapted_linear
+from pallas_kernels.lora.adapters import Adapters
+from pallas_kernels.lora.segments import Owners
+from pallas_kernels.moe import Routes, run_experts
+from pallas_kernels.target import Gpu
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Site:
+    """A product that adapters can alter. Until `bind` gives it some, it is the plain product."""
+
+    inputs: Axis = field(metadata={"static": True})
+    # Each part's axis, and in a fused layer the name of the module that it stands for.
+    outputs: tuple[tuple[str | None, Axis], ...] = field(metadata={"static": True})
+    gpu: Gpu | None = field(metadata={"static": True})
+    stacked: bool = field(default=False, metadata={"static": True})  # a product for each expert
+    adapters: Adapters | None = None
+    owners: Owners | None = None  # if stacked
+
+    def linear(self, x: jax.Array, weight: Matrix, **options: Any) -> jax.Array:
+        """As the kernel of that name."""
+        if self.adapters is None:
+            return linear(x, weight, gpu=self.gpu, **options)
+        return adapted_linear(x, weight, self.adapters, **self._settings, **options)
+
+    def experts(
+        self,
+        x: jax.Array,
+        weights: tuple[Matrix, Matrix],
+        after: "Site",
+        routes: Routes,
+        **options: Any,
+    ) -> jax.Array:
+        """As `run_experts`, where this is the site of the first product, and `after` the other."""
+        if self.adapters is None or after.adapters is None or self.owners is None:
+            return run_experts(x, *weights, routes, gpu=self.gpu, **options)
+        both = (self.adapters, after.adapters)
+        return adapted_experts(x, weights, both, self.owners, routes, **self._settings, **options)
+
+    def embedding(self, y: jax.Array, rows: jax.Array) -> jax.Array:
+        """For y [tokens, hidden], which holds those of `rows` [tokens] that this device has."""
+        if self.adapters is None:
+            return y
+        return adapted_embedding(y, rows, self.adapters, **self._settings)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """Fully sharded, a device has only part of A x, and B needs all of it."""
+        windows = self.adapters and (self.adapters.first_input, self.adapters.first_output)
+        return {"gpu": self.gpu, "combine": mesh.all_reduce if jax.tree.leaves(windows) else None}

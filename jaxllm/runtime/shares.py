@@ -1,0 +1,215 @@
+"""Divides a device's memory: weights and working memory first, the KV cache in what is left."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from jaxllm.config.engine import EngineConfig
+from jaxllm.layers.adapters import abstract_bank, staging_bytes
+from jaxllm.layers.groups import count_arrays, group_layers, one_group, within
+from jaxllm.layers.kv_cache import abstract_cache
+from jaxllm.layers.packed import abstract_packed
+from jaxllm.layers.sharding import Layout, bytes_per_device
+from jaxllm.models.llama import Llama
+from jaxllm.runtime import step
+from jaxllm.runtime.allocator import Memory
+from jaxllm.runtime.drafter import draft_capacity
+from jaxllm.runtime.limits import batch_limits, quick_tokens
+from jaxllm.runtime.working import working_bytes
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.step import Capacity
+
+GIB = 2**30
+# Estimates of what is not allocated through JAX.
+DRIVER_BYTES = GIB  # the CUDA context, compiled code, graphs and cuBLAS
+NCCL_BYTES = GIB  # its buffers and kernels, on each of several GPUs
+CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
+# A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
+CPU_CACHE_BYTES = GIB
+MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
+
+
+class Shares(NamedTuple):
+    """The bytes on each device."""
+
+    weights: int
+    packed_weights: int
+    adapters: int
+    kv_cache: int
+    state: int  # the rest of `step.State`
+    working: int  # a program's temporaries, and an adapter on its way to a slot
+    driver: int
+    nccl: int
+
+
+class Fit(NamedTuple):
+    capacity: Capacity
+    shares: list[Shares]  # for each stage
+
+
+class StageBytes(NamedTuple):
+    """With the bytes that its model takes on each device."""
+
+    layout: Layout
+    weights: int
+    packed: int  # if it is given a packed copy
+    adapters: int
+    staging: int
+    draft: "StageBytes | None" = None  # a draft model on the same devices
+
+
+def measure_stage(model: Llama, layout: Layout) -> StageBytes:
+    bank = bytes_per_device(abstract_bank(model, layout))
+    weights, packed = map(bytes_per_device, (model, abstract_packed(model, layout)))
+    return StageBytes(layout, weights, packed, bank, staging_bytes(model, layout))
+
+
+def allowed_bytes(config: EngineConfig, layout: Layout, memory: Memory) -> int:
+    """A GPU is ours, as in vLLM. A CPU's memory is mostly other programs'."""
+    return int(
+        config.options.gpu_memory_utilization * (memory.total if layout.gpu else memory.free)
+    )
+
+
+def attempt_fit(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """The shares, or why there are none."""
+    mode, layout = config.options.packed_weights, stages[0].layout
+    can_pack = any(stage.packed for stage in stages)
+    if mode == "on" and not can_pack:
+        raise ConfigError(
+            f"--packed-weights on needs bfloat16, and this runs in {layout.dtype}. Add --dtype "
+            "bfloat16, or leave it out."
+        )
+    outcome = _divide(config, stages, memory, packs=mode == "on")
+    may_pack = mode == "auto" and can_pack and layout.gpu and not layout.batch_invariant
+    if may_pack and isinstance(outcome, Fit):
+        each = zip(stages, outcome.shares, strict=True)
+        is_cheap = all(stage.packed < MAX_PACKED_SHARE * own.kv_cache for stage, own in each)
+        if is_cheap and isinstance(packed := _divide(config, stages, memory, packs=True), Fit):
+            return packed
+    return outcome
+
+
+def _divide(
+    config: EngineConfig, stages: list[StageBytes], memory: Memory, *, packs: bool
+) -> Fit | str:
+    """Every stage has as many pages as the fullest can hold."""
+    options, length, layout = config.options, config.max_model_len, stages[0].layout
+    capacity = batch_limits(config, [stage.layout for stage in stages], memory)
+    devices = options.devices_per_replica
+    groups = group_layers(layout.model, length, capacity.stage_starts)
+    page_bytes = bytes_per_device(abstract_cache(layout, 1, options.block_size))
+    shares, row_bytes = [], []
+    for part, weights, packed, adapters, staging, draft in stages:
+        own = within(groups, part.layers)
+        shares.append(
+            Shares(
+                weights=weights,
+                packed_weights=packed * packs,
+                adapters=adapters,
+                kv_cache=0,
+                state=bytes_per_device(step.abstract_state(part, capacity, own, length)),
+                working=working_bytes(part, capacity) + staging,
+                driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
+                nccl=NCCL_BYTES if layout.gpu and devices > 1 else 0,
+            )
+        )
+        # What users call a page is a row of them: one for each group.
+        row_bytes.append(page_bytes * count_arrays(own) * len(groups))
+        if draft is not None:
+            shares[-1], draft_page_bytes = _with_draft(shares[-1], draft, capacity, length)
+            row_bytes[-1] += draft_page_bytes * len(groups)  # any page may be of the first group
+    allowed = allowed_bytes(config, layout, memory)
+    budget = min(allowed, memory.free)
+    each = list(zip(shares, row_bytes, strict=True))
+    fitting, fullest = min(((budget - sum(own)) // row, own) for own, row in each)
+    if not layout.gpu:
+        cure = "Free some memory"
+    elif memory.free < allowed and memory.free < memory.total - DRIVER_BYTES:
+        cure = "Close other models on this GPU, or give them a lower --gpu-memory-utilization"
+    else:
+        cure = "Raise --tensor-parallel-size or --gpu-memory-utilization"
+    if fitting < 1:
+        return _explain_no_room(layout, fullest, budget, cure)
+
+    needed = capacity.rows_for(length)
+    if (rows := options.num_gpu_blocks_override) is not None:
+        if rows > fitting:
+            return f"--num-gpu-blocks-override is {rows}, but only {fitting} pages fit. Lower it."
+        cure = "Raise --num-gpu-blocks-override"
+    else:
+        wanted = fitting if layout.gpu else CPU_CACHE_BYTES // (sum(row_bytes) * layout.mesh.size)
+        # Local layers take a prompt in whole steps only if they have room for one.
+        ample = needed + capacity.max_num_batched_tokens // options.block_size
+        rows = min(fitting, max(min(ample, -(-length // options.block_size)), _round_down(wanted)))
+    if rows < needed:
+        return (
+            f"The KV cache holds {rows * options.block_size} tokens, too few for one request of "
+            f"{length}. {cure}, or lower --max-model-len."
+        )
+    quick = quick_tokens(layout, fullest.weights)
+    return Fit(
+        structs.replace(
+            capacity, num_pages=rows * len(groups), packed_weights=packs, quick_tokens=quick
+        ),
+        [own._replace(kv_cache=rows * row) for own, row in each],
+    )
+
+
+def _with_draft(
+    shares: Shares, draft: StageBytes, main: Capacity, length: int
+) -> tuple[Shares, int]:
+    """Also returns the bytes of one page of its cache."""
+    layout, capacity = draft.layout, draft_capacity(main)
+    state = step.abstract_state(layout, capacity, one_group(layout.model), length)
+    page_bytes = bytes_per_device(abstract_cache(layout, 1, main.page_size))
+    return shares._replace(
+        weights=shares.weights + draft.weights,
+        state=shares.state + bytes_per_device(state),
+        working=max(shares.working, working_bytes(layout, capacity)),
+    ), page_bytes * layout.model.num_layers
+
+
+def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """The same for the model's length or, failing that, for the most whole pages that fit."""
+
+    def attempt(length: int) -> Fit | str:
+        outcome = attempt_fit(replace(config, max_model_len=length), stages, memory)
+        if isinstance(outcome, str):
+            return outcome
+        return outcome._replace(capacity=structs.replace(outcome.capacity, max_model_len=length))
+
+    page = config.options.block_size
+    lengths = range(page, config.max_model_len, page)
+    if isinstance(whole := attempt(config.max_model_len), Fit):
+        return whole
+    fitting = bisect_left(lengths, True, key=lambda length: isinstance(attempt(length), str))
+    return attempt(lengths[fitting - 1]) if fitting else whole
+
+
+def _explain_no_room(layout: Layout, shares: Shares, budget: int, cure: str) -> str:
+    room = max(0, budget - shares.driver - shares.nccl)
+    adapters = f", {shares.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
+    kind = "FP8" if layout.model.quantization else layout.dtype
+    if shares.packed_weights and sum(shares) - shares.packed_weights < budget:
+        cure = f"--packed-weights on takes {shares.packed_weights / GIB:.1f} GiB more: drop it"
+    elif shares.weights < room:
+        lora_flags = ", or --max-loras or --max-lora-rank" if layout.lora else ""
+        cure = (
+            f"The weights alone fit: lower --max-num-seqs or --max-num-batched-tokens{lora_flags}"
+        )
+    else:
+        cure += ", or use a smaller model"
+    return (
+        f"The model does not fit: a device needs {shares.weights / GIB:.1f} GiB for weights in "
+        f"{kind}{adapters} and {(shares.state + shares.working) / GIB:.1f} GiB to work in, "
+        f"and has {room / GIB:.1f} GiB. {cure}."
+    )
+
+
+def _round_down(pages: int) -> int:
+    """To seven bits, so that a few more free megabytes do not miss the executable cache."""
+    shift = max(0, pages.bit_length() - 7)
+    return pages >> shift << shift
