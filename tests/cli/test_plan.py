@@ -197,7 +197,8 @@ def test_q1_maverick_in_fp8_compiles_at_full_size(shared):
     assert shares["kv_cache"] == report["kv_tokens"] * 48 * 2 * 128  # one head, in bytes
     # A token reads one of a device's 16 experts in every other layer, and no tower or embedding.
     attention, dense = 5120 * 128 * (5 + 1 + 1 + 5), 3 * 16384 * 5120 // 8
-    router, head = 2 * 128 * 5120, 2 * 202048 * 5120 // 8
+    router, head = 2 * 128 * 5120, 1.5 * 202048 * 5120 // 8  # the head is read in 12 bits
+    assert shares["packed_weights"] == pytest.approx(head, rel=0.01)
     expected = 48 * attention + 24 * (dense + router + expert + expert // 8) + head
     read = report["floor_seconds_per_token"]["decode"] * GPUS["h100"].bytes_per_s
     assert read == pytest.approx(expected, rel=0.01)
