@@ -44,8 +44,8 @@ def test_p1_a_model_with_a_tower_and_no_architectures(tiny, tmp_path, monkeypatc
     assert "architectures" not in json.loads((folder / "config.json").read_text())["text_config"]
     pixels = np.random.default_rng(0).integers(0, 256, (31, 40, 3), np.uint8)
     Image.fromarray(pixels).save(picture := tmp_path / "a.png")
-    scene, read, reads = Scene("gemma3", folder, {"A": picture}), StoredTensor.read, []
-    monkeypatch.setattr(StoredTensor, "read", lambda *a: reads.append(a[0].name) or read(*a))
+    scene, read, reads = Scene("gemma3", folder, {"A": picture}), StoredTensor._read_into, []
+    monkeypatch.setattr(StoredTensor, "_read_into", lambda *a: reads.append(a[0].name) or read(*a))
     with scene.engine(pipeline_parallel_size=stages, tensor_parallel_size=size) as llm:
         scene.check(llm, ("Only words, and more of them than a window.", ""), ("See @ here", "A"))
     counts = Counter(name for name in reads if ".layers." in name and "vision" not in name)
