@@ -24,9 +24,11 @@ from jaxllm.layers.sharding import PADDING, Axis, Layout
 from jaxllm.layers.weight import Weight, named_weights
 from pallas_kernels.fp8 import Fp8, quantize_rows
 
-# Each reader holds one share in host memory until it has reached its device.
+# Each reader holds one piece in host memory until it has reached its device.
 MAX_READERS = 8
-PIECE_BYTES = 256 << 20  # a device's experts are sent in pieces of at most this, or one by one
+# Or one expert, if that is more. A GPU's driver pins host memory for all that is on its way, which
+# takes longer than the copy unless it is little and used again.
+PIECE_BYTES = 64 << 20
 
 type Part = tuple[tuple[Axis, ...], tuple[Any, ...]]  # a source's axes, and each expert's tensor
 
@@ -64,13 +66,16 @@ def load_weight(
     ]
     if weight.offset:
         parts = [(axes, (Shifted(one, weight.offset),)) for axes, (one,) in parts]
+    # An update may compile nothing, and other formats are stored in chunks of their own.
+    by_rows = all(each[0].file.suffix == ".safetensors" for _, each in parts)
+    load = partial(_load, layout=layout, by_rows=by_rows)
     if not isinstance(abstract, Fp8):
-        return _load(parts, [abstract], layout, abstract.dtype)
+        return load(parts, [abstract], abstract.dtype)
     if layout.model.quantization and layout.model.quantization.on_load:
-        return _load(parts, [abstract.values, abstract.scales], layout, layout.dtype)
+        return load(parts, [abstract.values, abstract.scales], layout.dtype)
     scales = _assemble(abstract.scales.sharding, _scale_shares(parts, abstract, layout))
     parts = [(axes, tuple(Bytes(one.stored) for one in each)) for axes, each in parts]
-    leaves = [*_load(parts, [abstract.values], layout, np.dtype(np.uint8)), scales]
+    leaves = [*load(parts, [abstract.values], np.dtype(np.uint8)), scales]
     if abstract.input_scale is not None:
         largest = np.array([max(checkpoint.input_scales[name] for name in names)], np.float32)
         leaves.append(to_devices(largest, abstract.input_scale.sharding))
@@ -109,31 +114,40 @@ def _programs(like: tuple[Any, ...], dtype: np.dtype, count: int, step: int) -> 
     return _Programs(quantize, zeros, insert)
 
 
-def _pieces(like: Any, dtype: np.dtype) -> tuple[int, int]:
-    """How many experts a device holds, and how many of them are sent at a time."""
-    shape = like.sharding.shard_shape(like.shape)
-    count = shape[0] if len(shape) == 3 else 1
-    most = max(1, PIECE_BYTES // (math.prod(shape[-2:]) * dtype.itemsize))
-    return count, max(size for size in range(1, most + 1)[:count] if count % size == 0)
+def _pieces(like: Any, dtype: np.dtype, by_rows: bool = False) -> tuple[int, int]:
+    """How many experts or rows a device holds, and how many of them are sent at a time."""
+    count, *each = like.sharding.shard_shape(like.shape)
+    if len(each) < 2 and not by_rows:
+        return count, count
+    most = max(1, PIECE_BYTES // (math.prod(each) * dtype.itemsize))
+    return count, math.ceil(count / math.ceil(count / most))
 
 
-def _load(parts: list[Part], like: list[Any], layout: Layout, dtype: np.dtype) -> list[jax.Array]:
+def _load(
+    parts: list[Part], like: list[Any], dtype: np.dtype, *, layout: Layout, by_rows: bool
+) -> list[jax.Array]:
     """One weight, read as `dtype`. With two arrays in `like` it is quantized on its devices."""
     sharding = like[0].sharding
     shape = sharding.shard_shape(like[0].shape)
     experts = experts_by_device(parts[0][0], layout)
-    count, step = _pieces(like[0], dtype)
+    count, step = _pieces(like[0], dtype, by_rows)
     programs = _programs((*like,), dtype, count, step)
 
+    starts = np.cumsum([0, *(layout.local_size(axes[-2:][0]) for axes, _ in parts)]).tolist()
+
     def share(first: int, rank: int) -> np.ndarray:
-        out = np.zeros((step, *shape[-2:]), dtype)
-        ends = np.cumsum([layout.local_size(axes[-2:][0]) for axes, _ in parts])
-        for (axes, each), slots in zip(parts, np.split(out, ends, axis=1), strict=False):
-            runs = _runs(axes[-2:], layout, rank)
-            for slot, expert in zip(slots, experts[rank, first : first + step], strict=True):
+        out = np.zeros((step, *shape[1:]), dtype)
+        if len(shape) == 3:
+            matrices, chosen, top = out, experts[rank, first : first + step], 0
+        else:
+            matrices, chosen, top = out[None], experts[rank], first
+        for (axes, each), (start, end) in zip(parts, pairwise(starts), strict=True):
+            low, high = max(start, top), min(end, top + matrices.shape[1])
+            runs = _runs(axes[-2:], layout, rank, slice(low - start, high - start))
+            for matrix, expert in zip(matrices[:, low - top : high - top], chosen, strict=True):
                 if expert != PADDING:
-                    _read_runs(each[expert], runs, slot)
-        return out if len(shape) == 3 else out[0]
+                    _read_runs(each[expert], runs, matrix)
+        return out
 
     def piece(first: int) -> list[jax.Array]:
         array = _assemble(sharding, partial(share, first))
@@ -142,7 +156,7 @@ def _load(parts: list[Part], like: list[Any], layout: Layout, dtype: np.dtype) -
     if step == count:
         return piece(0)
     wholes = programs.zeros()
-    for first in range(0, count, step):
+    for first in [*range(0, count - step, step), count - step]:  # the last two may overlap
         wholes = jax.block_until_ready(programs.insert(wholes, piece(first), np.int32(first)))
     return wholes
 
@@ -152,14 +166,16 @@ def experts_by_device(axes: tuple[Axis, ...], layout: Layout) -> np.ndarray:
     return layout.indices(axes[0]) if len(axes) == 3 else np.zeros((layout.mesh.size, 1), int)
 
 
-def _runs(axes: tuple[Axis, ...], layout: Layout, rank: int) -> list[tuple[Any, Any]]:
-    """Each unbroken run of a device's share: its index there, and in the tensor."""
+def _runs(axes: tuple[Axis, ...], layout: Layout, rank: int, rows: slice) -> list[tuple[Any, Any]]:
+    """Each unbroken run in some rows of a device's share: its index in those, and in the tensor."""
+    if rows.start >= rows.stop:
+        return []
     split = next((i for i, axis in enumerate(axes) if layout.is_split(axis)), 0)
-    indices = layout.indices(axes[split])[rank]
+    indices = layout.indices(axes[split])[rank, slice(None) if split else rows]
     jumps = (np.diff(indices) != 1) | (indices[:-1] == PADDING)
-    before = (slice(None),) * split
+    local, stored = ((slice(None),), (rows,)) if split else ((), ())
     return [
-        ((*before, slice(start, stop)), (*before, slice(first, first + stop - start)))
+        ((*local, slice(start, stop)), (*stored, slice(first, first + stop - start)))
         for start, stop in pairwise([0, *(np.flatnonzero(jumps) + 1).tolist(), len(indices)])
         if (first := int(indices[start])) != PADDING
     ]
@@ -217,7 +233,7 @@ def _zeros(like: tuple[Any, ...]) -> list[jax.Array]:
 def _insert(
     wholes: list[jax.Array], pieces: list[jax.Array], first: int, sharding: NamedSharding
 ) -> list[jax.Array]:
-    """In place, from each device's expert `first` on."""
+    """In place, from each device's expert or row `first` on."""
 
     def local(wholes: list[jax.Array], pieces: list[jax.Array], first: int) -> list[jax.Array]:
         insert = partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)

@@ -192,6 +192,22 @@ def test_a_block_across_fused_projections_is_refused(fp8):
         loaded(folder)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "devices", "options"),
+    [(None, 1, {}), (None, 3, {}), (None, 3, {"quantization": "fp8"}), ("channel", 8, {})],
+)
+def test_a_matrix_that_is_sent_in_pieces_arrives_as_it_does_whole(
+    tiny, fp8, monkeypatch, scheme, devices, options
+):
+    folder = fp8("llama", scheme, None)[0] if scheme else tiny()
+    whole = loaded(folder, devices, **options)
+    sizes, put = [], jax.device_put
+    monkeypatch.setattr(load, "PIECE_BYTES", limit := 2500)  # pieces then straddle fused parts
+    monkeypatch.setattr(jax, "device_put", lambda x, *to: sizes.append(x.nbytes) or put(x, *to))
+    jax.tree.map(np.testing.assert_array_equal, loaded(folder, devices, **options), whole)
+    assert max(sizes) <= limit
+
+
 def test_quantizing_on_load_holds_few_experts_at_a_time(tiny, fp8, monkeypatch):
     sizes, put = [], jax.device_put
     monkeypatch.setattr(load, "PIECE_BYTES", limit := 2 * 208 * 72 * 4)
