@@ -67,8 +67,7 @@ class Linear(Affine):
             norm=norm.weight.get_value(),
             eps=norm.eps,
             bias=value_of(self.bias),
-            gated=gate is not None,
-            activation=gate or "silu",
+            gate=gate,
             dtype=dtype,
         )
 
@@ -86,7 +85,7 @@ class Linear(Affine):
             return mesh.all_reduce(self.site.linear(x, weight, bias=bias, residual=residual))
         y = mesh.all_reduce(self.site.linear(x, weight))
         y = y if bias is None else y + bias
-        return residual + (y if norm is None else norm(y))
+        return residual + y if norm is None else norm(y, residual)
 
 
 def _parts(outputs: Axis | Mapping[str, Axis]) -> tuple[tuple[str | None, Axis], ...]:

@@ -21,6 +21,6 @@ class RMSNorm(nnx.Module):
         self.eps = (eps or model.rms_norm_eps) / shrunk**2
         self.gpu = layout.gpu
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Over the last axis."""
-        return rms_norm(x, self.weight.get_value(), self.eps, gpu=self.gpu)
+    def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
+        """Over the last axis, and added to `residual`."""
+        return rms_norm(x, self.weight.get_value(), self.eps, gpu=self.gpu, residual=residual)

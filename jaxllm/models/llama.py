@@ -30,17 +30,19 @@ class Block(nnx.Module):
         self.post_feedforward_layernorm = RMSNorm(layout) if has_four else None
 
     @jax.jit  # so that each kind of block is traced once, however many there are
-    def __call__(
+    def attend(
         self, x: jax.Array, cache: jax.Array, batch: Paging, rotation: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         # With two more norms, this one ends attention. Without them, it starts the MLP.
-        middle = self.post_attention_layernorm
-        before_mlp = self.pre_feedforward_layernorm or middle
-        after_attention = None if before_mlp is middle else middle
-        x, cache = self.self_attn(x, self.input_layernorm, cache, batch, rotation, after_attention)
+        after = self.post_attention_layernorm if self.pre_feedforward_layernorm else None
+        return self.self_attn(x, self.input_layernorm, cache, batch, rotation, after)
+
+    @jax.jit
+    def feed_forward(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        norm = self.pre_feedforward_layernorm or self.post_attention_layernorm
         if isinstance(self.mlp, MixtureOfExperts):
-            return self.mlp(x, before_mlp, batch.ragged.positions), cache
-        return self.mlp(x, before_mlp, self.post_feedforward_layernorm), cache
+            return self.mlp(x, norm, positions)
+        return self.mlp(x, norm, self.post_feedforward_layernorm)
 
 
 class Decoder(nnx.Module):
@@ -70,16 +72,29 @@ class Llama(nnx.Module):
         assert self.model.embed_tokens is not None
         return self.model.embed_tokens(token_ids)
 
-    def __call__(self, x: jax.Array, positions: jax.Array, caches: Caches) -> list[jax.Array]:
-        """x [tokens, hidden], and what each block makes of it. The tokens are added to `caches`."""
+    def __call__(
+        self, x: jax.Array, positions: jax.Array, caches: Caches, *, finished: bool = True
+    ) -> list[jax.Array]:
+        """x [tokens, hidden], and what each block makes of it. The tokens are added to `caches`.
+
+        Unless `finished`, the model's last MLP is left to `finish`.
+        """
         rotations = {kind: rope.rotation(positions, kind) for kind in dict.fromkeys(self.ropes)}
         stream = [x]
         for index, block in enumerate(self.model.layers):
             if block is not None:
-                x, cache = block(x, *caches.take(index), rotations[self.ropes[index]])
+                x, cache = block.attend(x, *caches.take(index), rotations[self.ropes[index]])
                 caches.put(index, cache)
+                if finished or block is not self.model.layers[-1]:
+                    x = block.feed_forward(x, positions)
                 stream.append(x)
         return stream
+
+    def finish(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """The last MLP, on any rows [rows, hidden]."""
+        block = self.model.layers[-1]
+        assert block is not None
+        return block.feed_forward(x, positions)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """[rows, hidden] to float32 [rows, vocabulary]."""

@@ -83,6 +83,21 @@ def token_records(
     return tokens
 
 
+def finish_records(placed: Placed, tokens: np.ndarray) -> np.ndarray:
+    """For the rows that are sampled from or scored."""
+    is_read = np.zeros(len(tokens), bool)
+    for chunk, end in zip(placed.chunks, placed.ends, strict=True):
+        if chunk.samples:
+            is_read[end - 1 - chunk.guesses : end] = True
+        if chunk.targets:
+            is_read[end - len(chunk.token_ids) :][: len(chunk.targets)] = True
+    rows = records.padding(records.FINISH, int(is_read.sum()))
+    rows["index"] = np.flatnonzero(is_read)
+    for field in ("position", "adapter"):
+        rows[field] = tokens[field][is_read]
+    return rows
+
+
 def score_records(placed: Placed, adapters: list[int]) -> np.ndarray:
     rows = [
         (*row, adapters[chunk.slot])

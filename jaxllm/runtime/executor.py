@@ -16,6 +16,7 @@ from jaxllm.runtime.buckets import bucket_for
 from jaxllm.runtime.drafter import Drafter
 from jaxllm.runtime.handover import Handover
 from jaxllm.runtime.head import Head, ReadSamples, ReadScores
+from jaxllm.runtime.programs import FINISHED_ROWS
 from jaxllm.runtime.stage import Stage
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.lora import AdapterArrays
@@ -163,12 +164,17 @@ class DeviceExecutor:
         if placed.chunks:  # or the step only draws samples that were put off
             bucket = bucket_for(placed.ends[-1], self._token_buckets)
             tokens = batching.token_records(placed, self._slots.adapters, self.capacity, bucket)
-            name = first.programs.body(kind, bucket, (tokens["adapter"] != NO_ADAPTER).any())
+            adapted = (tokens["adapter"] != NO_ADAPTER).any()
+            name = first.programs.body(kind, bucket, adapted)
             for part in self.route:
                 if isinstance(part, Stage):
                     results.append(part.run(name, records.pack(tokens)))
                 else:
                     part.run(f"handover_{bucket}")
+            if not (last := self.stages[-1]).programs.finishes(kind, bucket):
+                rows = batching.finish_records(placed, tokens)
+                for block in records.in_blocks(rows, FINISHED_ROWS):
+                    last.run(last.programs.body("finish", len(block), adapted), records.pack(block))
         return placed, results
 
     def _finish(self, placed: batching.Placed) -> Callable[[], StepResult]:

@@ -92,13 +92,10 @@ class Head:
         ]
         if not wanted:
             return dict
-        rows, size = (
-            batching.score_records(placed, self._slots.adapters),
-            self._programs.scored_rows,
-        )
-        rows = np.concatenate([rows, records.padding(records.SCORE, -len(rows) % size)])
+        rows = batching.score_records(placed, self._slots.adapters)
         name = "score_lora" if self._alters_head(rows) else "score"
-        blocks = [self._run(name, records.pack(block)) for block in rows.reshape(-1, size)]
+        padded = records.in_blocks(rows, self._programs.scored_rows)
+        blocks = [self._run(name, records.pack(block)) for block in padded]
 
         def read() -> BySlot[list[TokenLogprobs]]:
             entries = (entry for block in blocks for entry in logprobs.to_host(block))

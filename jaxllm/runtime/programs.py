@@ -21,12 +21,14 @@ from pallas_kernels.packed import MAX_TOKENS, Packed
 
 # Prompt logprobs take this many rows of logits at a time, however long the prompt.
 MAX_SCORED_ROWS = 256
+# From here on, a step runs its last MLP apart, on so many rows at a time.
+MIN_UNFINISHED_TOKENS, FINISHED_ROWS = 2048, 256
 _ON_REQUEST = ("observe", "mark")  # for `check`, and for a worker
 _NOT_FOR_A_DRAFT = (*_ON_REQUEST, "sample_full", "score", "set_masks", "set_penalties")
 _SLOT = np.zeros((), np.int32)
 
 
-type Part = Literal["body", "head", "tower"]
+type Part = Literal["body", "last layer", "head", "tower"]
 
 
 class Program(NamedTuple):
@@ -57,8 +59,10 @@ class Programs:
         self.weights, self._model_tree = jax.tree.flatten(model)
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
         text = [index for index, path in enumerate(paths) if not path.startswith(".vision")]
+        last_layer = f".layers[{layout.model.num_layers - 1}]"
         self._weights_of: dict[Part, list[int]] = {
             "body": text,
+            "last layer": [index for index in text if last_layer in paths[index]],
             "head": [index for index in text if ".layers" not in paths[index]],
             "tower": sorted(set(range(len(paths))).difference(text)),
         }
@@ -112,6 +116,10 @@ class Programs:
         """The name of the program for a step of this bucket, with or without adapters in it."""
         return f"{kind}_lora_{tokens}" if adapted or self._always_adapted else f"{kind}_{tokens}"
 
+    def finishes(self, kind: str, tokens: int) -> bool:
+        """Whether such a step leaves nothing to `finish`."""
+        return kind == "observe" or tokens < MIN_UNFINISHED_TOKENS or not self.layout.is_last
+
     @property
     def mesh(self) -> Mesh:
         return self.layout.mesh
@@ -134,12 +142,16 @@ class Programs:
     def _add_body(self) -> None:
         token = records.token(len(self.groups))
         for kind in ("forward", "observe"):
-            body = partial(
+            forward = partial(
                 step.forward, layout=self.layout, groups=self.groups, observed=kind == "observe"
             )
             for tokens in self.token_buckets:
+                body = partial(forward, finished=self.finishes(kind, tokens))
                 plain, adapted = (self.body(kind, tokens, each) for each in (False, True))
                 self._add(body, token, tokens, plain, adapted, "body")
+        if not self.finishes("forward", self.token_buckets[-1]):
+            plain, adapted = (self.body("finish", FINISHED_ROWS, each) for each in (False, True))
+            self._add(step.finish, records.FINISH, FINISHED_ROWS, plain, adapted, "last layer")
         pages = np.zeros((len(self.groups), self.state.page_tables[0].shape[1]), np.int32)
         self._all["set_pages"] = Program(step.set_pages, (_SLOT, pages))
         self._all["mark"] = Program(step.mark, ())
@@ -169,7 +181,7 @@ class Programs:
         self._all[name] = Program(function, idle, part, packed=count <= MAX_TOKENS)
         if name_with_adapters and self.layout.lora:
             adapted = step.with_adapters(function, record, self.layout)
-            self._all[name_with_adapters] = Program(adapted, idle, part)
+            self._all[name_with_adapters] = Program(adapted, idle, part, count <= MAX_TOKENS)
 
     def encodings(self, tiles: dict[int, Tile]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """The programs, each with its inputs, that put the features of tiles in their slots."""

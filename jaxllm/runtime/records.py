@@ -42,6 +42,7 @@ SAMPLE = np.dtype(
     ]
 )
 GUIDE = np.dtype([("index", np.int32), ("slot", np.int32)])
+FINISH = np.dtype([("index", np.int32), ("position", np.int32), ("adapter", np.int32)])
 SCORE = np.dtype([("index", np.int32), ("token_id", np.int32), ("adapter", np.int32)])
 
 _PADDING = {"slot": -1, "position": -1, "cells": -1, "adapter": NO_ADAPTER, "repetition_penalty": 1}
@@ -52,6 +53,11 @@ def padding(record: np.dtype, count: int) -> np.ndarray:
     return np.array([tuple(_PADDING.get(name, 0) for name in record.names or ())], record).repeat(
         count
     )
+
+
+def in_blocks(records: np.ndarray, size: int) -> np.ndarray:
+    """[blocks, size], padded."""
+    return np.concatenate([records, padding(records.dtype, -len(records) % size)]).reshape(-1, size)
 
 
 def pack(records: np.ndarray) -> np.ndarray:

@@ -3,6 +3,9 @@
 `forward` runs the model's body on any batch and leaves its output on the device. `sample` and
 `score` pick rows of that for the output head. So the programs for tokens and for rows add up, and
 do not multiply. Each returns the new state and then its result.
+
+No later token depends on the last layer's MLP. So a large step leaves that to `finish`, which takes
+only the rows that the head will pick.
 """
 
 from collections.abc import Callable, Sequence
@@ -81,6 +84,7 @@ def forward(
     layout: Layout,
     groups: Sequence[Group],
     observed: bool = False,
+    finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
     """If `observed`, the result is the residual stream around each layer."""
     tokens = records.unpack(words, records.token(len(groups)))
@@ -105,10 +109,18 @@ def forward(
         ragged = RaggedBatch(slots, positions, tables[group], num_decodes, horizons)
         pagings.append(Paging(cells[:, group], ragged))
     caches = Caches(state.caches, groups, pagings)
-    stream = model(x, positions, caches)
+    stream = model(x, positions, caches, finished=finished)
     hidden = jax.lax.dynamic_update_slice(state.hidden, stream[-1], (0, 0))
     state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
     return state, stream if observed else None
+
+
+def finish(model: Llama, state: State, words: jax.Array) -> tuple[State, None]:
+    """Complete some rows of the body's output, each of which must be named only once."""
+    rows = records.unpack(words, records.FINISH)
+    x = model.finish(state.hidden[rows["index"]], rows["position"])
+    places = jnp.where(rows["position"] < 0, len(state.hidden), rows["index"])
+    return state._replace(hidden=state.hidden.at[places].set(x, mode="drop")), None
 
 
 def sample(
@@ -146,7 +158,7 @@ def score(model: Llama, state: State, words: jax.Array) -> tuple[State, Logprobs
 def with_adapters(
     function: Callable[..., tuple[State, Any]], record: np.dtype, layout: Layout
 ) -> Callable[..., tuple[State, Any]]:
-    """Any of the three above, for a batch in which some records name an adapter."""
+    """Any of the four above, for a batch in which some records name an adapter."""
 
     def adapted(model: Llama, state: State, words: jax.Array) -> tuple[State, Any]:
         assert state.bank is not None

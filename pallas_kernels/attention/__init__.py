@@ -1,7 +1,6 @@
 """Grouped-query attention of a ragged batch over a paged KV cache."""
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention import reference
@@ -49,9 +48,6 @@ def paged_attention(
         from pallas_kernels.attention import mosaic
 
         if mosaic.takes(queries, cache, gpu):
-            decodes = triton.paged_attention(*arguments, gpu, prefill=False)
             chunks = mosaic.prefill_attention(queries, cache, batch, scale, window, chunked)
-            is_decode = jnp.arange(len(decodes))[:, None, None] < batch.num_decodes
-            first = jnp.where(is_decode, decodes, chunks[: len(decodes)])
-            return jax.lax.dynamic_update_slice_in_dim(chunks, first, 0, axis=0)
+            return triton.paged_attention(*arguments, gpu, chunks)
     return triton.paged_attention(*arguments, gpu)

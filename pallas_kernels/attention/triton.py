@@ -207,9 +207,19 @@ def decode_attention(
 
 @triton.jit
 def merge_splits(
-    parts, log_totals, out, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SPLITS: tl.constexpr
+    parts,
+    log_totals,
+    num_decodes,
+    out,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
     head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)
+    if num_decodes is not None:
+        if head // HEADS >= tl.load(num_decodes):
+            return
     if DIM_BLOCK < DIM:
         dims += tl.program_id(1) * DIM_BLOCK
     splits = head * SPLITS + tl.arange(0, SPLITS)[:, None]
@@ -320,10 +330,9 @@ def paged_attention(
     chunked: bool,
     dtype: DTypeLike,
     gpu: Gpu,
-    *,
-    prefill: bool = True,
+    chunks: jax.Array | None = None,
 ) -> jax.Array:
-    """Without `prefill`, the result ends at a token for each slot, and only decodes are valid."""
+    """`chunks` is another kernel's result for all but the decodes, which this then fills in."""
     tokens, heads, dim = queries.shape
     _, kv_heads, _, page_size, _ = cache.shape
     max_sequences, table_width = batch.page_table.shape
@@ -344,20 +353,23 @@ def paged_attention(
         "DIM_BLOCK": dim_block,
     }
 
-    decode_only = tokens <= MAX_DECODE_ONLY_TOKENS
+    decode_only = tokens <= MAX_DECODE_ONLY_TOKENS and chunks is None
     decodes = tokens if decode_only else min(tokens, max_sequences)
-    result = jax.ShapeDtypeStruct((tokens if prefill else decodes, heads, dim), dtype)
+    num_decodes = None if decode_only else batch.num_decodes
+    result: dict[str, Any] = {"updates": [chunks]}
+    if chunks is None:
+        result = {"outputs": [jax.ShapeDtypeStruct(queries.shape, dtype)]}
     pinned = invariant_tiles(shape, gpu) if batch_invariant.value else None
     tiles = pinned or decode_tiles(shape, cache_scales is not None, gpu)
     # A window may start in the middle of a tile, and so touch one more.
     blocks = triton.cdiv(window or table_width * page_size, tiles.keys) + (window is not None)
     splits = 1 if pinned else count_splits(shape, decodes, blocks, gpu)
     parts = jax.ShapeDtypeStruct((decodes, heads, splits, dim), jnp.float32)
-    out, log_totals = triton_launch.launch(
+    split = {"outputs": [parts, parts.update(shape=parts.shape[:-1])]}
+    out, *log_totals = triton_launch.launch(
         decode_attention,
-        *inputs,
-        None if decode_only else batch.num_decodes,
-        outputs=[parts if splits > 1 else result, parts.update(shape=parts.shape[:-1])],
+        *(*inputs, num_decodes),
+        **split if splits > 1 else result | {"log_totals": None},
         grid=(kv_heads, splits, decodes),
         gpu=gpu,
         SPLITS=splits,
@@ -367,16 +379,17 @@ def paged_attention(
         merged = min(dim_block, MAX_MERGED_VALUES // splits)
         (out,) = triton_launch.launch(
             merge_splits,
-            *(out, log_totals),
-            outputs=[result],
+            *(out, *log_totals, num_decodes),
+            **result,
             grid=(decodes * heads, triton.cdiv(dim, merged)),
             gpu=gpu,
             num_warps=1 if splits <= 8 else 4,
+            HEADS=heads,
             DIM=dim,
             DIM_BLOCK=merged,
             SPLITS=splits,
         )
-    if prefill and not decode_only:
+    if chunks is None and not decode_only:
         tiles = pinned or prefill_tiles(shape, tokens, gpu)
         (out,) = triton_launch.launch(
             prefill_attention,

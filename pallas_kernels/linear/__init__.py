@@ -7,6 +7,7 @@ from pallas_kernels.fp8 import Fp8, Matrix
 from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import reference
+from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed, unpack
 from pallas_kernels.target import Gpu
 
@@ -24,8 +25,7 @@ def linear(
     norm: jax.Array | None = None,
     eps: float = 0.0,
     bias: jax.Array | None = None,
-    gated: bool = False,
-    activation: Activation = "silu",
+    gate: Activation | None = None,
     residual: jax.Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
@@ -33,14 +33,13 @@ def linear(
 
     Args:
         x: [tokens, in].
-        weight: [out, in]. If `gated`, [2 * out, in] with the gate's rows first.
+        weight: [out, in]. With a `gate`, [2 * out, in] with the gate's rows first.
         norm: [in], the weight of the RMSNorm.
         bias: one value for each row of `weight`.
-        activation: of the gate, if `gated`.
         residual: [tokens, out].
         dtype: of the result [tokens, out]; by default that of `x`.
     """
-    dtype, gate = dtype or x.dtype, activation if gated else None
+    dtype = dtype or x.dtype
     if isinstance(weight, Packed):
         if gpu is None:
             return reference.linear(x, unpack(weight), norm, eps, bias, gate, residual, dtype)
@@ -48,15 +47,22 @@ def linear(
         from pallas_kernels.packed.triton import multiply
 
         return multiply(x, weight, Fused(norm, eps, None, bias, gate, residual), dtype, gpu)
+    if gpu is None:
+        return reference.linear(x, weight, norm, eps, bias, gate, residual, dtype)
     # cuBLAS splits its sums differently for each batch size.
-    if gpu is not None and (isinstance(weight, Fp8) or batch_invariant.value):
+    if isinstance(weight, Fp8) or batch_invariant.value:
         from pallas_kernels.matmul import grouped, operands, vector
 
         fused = operands.Fused(norm, eps, None, bias, gate, residual)
         return (vector if len(x) == 1 else grouped).multiply(x, weight, fused, dtype, gpu)
-    if gpu is None or len(x) > MAX_FUSED_TOKENS:
+    if gpu.mosaic and gate and bias is residual is None and dtype == x.dtype:
+        from pallas_kernels.linear import mosaic
+
+        if mosaic.takes(x, weight):
+            x = x if norm is None else rms_norm(x, norm, eps, gpu=gpu)
+            return mosaic.gated_product(x, weight, gate, gpu)
+    if len(x) > MAX_FUSED_TOKENS:
         return reference.linear(x, weight, norm, eps, bias, gate, residual, dtype)
     from pallas_kernels.linear import triton
 
-    assert not isinstance(weight, Fp8)
     return triton.linear(x, weight, norm, eps, bias, gate, residual, dtype, gpu)

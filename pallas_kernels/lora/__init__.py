@@ -23,6 +23,7 @@ from pallas_kernels.lora.pairs import segment_pairs
 from pallas_kernels.lora.segments import Owners
 from pallas_kernels.moe.pairs import pair_inputs
 from pallas_kernels.norm import rms_norm
+from pallas_kernels.packed import Packed
 from pallas_kernels.target import Gpu
 
 type Combine = Callable[[jax.Array], jax.Array] | None
@@ -30,7 +31,7 @@ type Combine = Callable[[jax.Array], jax.Array] | None
 
 def adapted_linear(
     x: jax.Array,
-    weight: Matrix,
+    weight: Matrix | Packed,
     adapters: Adapters,
     *,
     gpu: Gpu | None,
@@ -38,15 +39,13 @@ def adapted_linear(
     norm: jax.Array | None = None,
     eps: float = 0.0,
     bias: jax.Array | None = None,
-    gated: bool = False,
-    activation: Activation = "silu",
+    gate: Activation | None = None,
     residual: jax.Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`linear`, with the adapters' term added to the product. `combine` sums A x over devices."""
-    assert not gated or residual is None, "the residual would be added before the gate"
-    gate = activation if gated else None
-    if gpu is not None and not isinstance(weight, Fp8):
+    assert gate is None or residual is None, "the residual would be added before the gate"
+    if gpu is not None and not isinstance(weight, Fp8 | Packed):
         from pallas_kernels.linear import triton as linear_triton
 
         if len(x) == 1 and adapters.first_input is adapters.first_output is combine is None:

@@ -9,20 +9,28 @@ from pallas_kernels.target import Gpu
 
 
 @triton.jit
-def normalize(x, weight, out, WIDTH: tl.constexpr, EPS: tl.constexpr, COLUMNS: tl.constexpr):
+def normalize(
+    x, weight, residual, out, WIDTH: tl.constexpr, EPS: tl.constexpr, COLUMNS: tl.constexpr
+):
     row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, COLUMNS)
     y = tl.load(x + row + columns, columns < WIDTH, 0.0).to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y) / WIDTH + EPS)
-    y *= tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    gains = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if residual is not None:  # before the sum, which no load can pass
+        stream = tl.load(residual + row + columns, columns < WIDTH, 0.0)
+    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + EPS) * gains
+    if residual is not None:
+        y += stream.to(tl.float32)
     tl.store(out + row + columns, y, columns < WIDTH)
 
 
-def rms_norm(x: jax.Array, weight: jax.Array, eps: float, gpu: Gpu) -> jax.Array:
+def rms_norm(
+    x: jax.Array, weight: jax.Array, eps: float, residual: jax.Array | None, gpu: Gpu
+) -> jax.Array:
     width = x.shape[-1]
     columns = triton.next_power_of_2(width)
     (y,) = triton_launch.launch(
         normalize,
-        *(x, weight),
+        *(x, weight, residual),
         outputs=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
         grid=(x.size // width,),
         gpu=gpu,

@@ -44,6 +44,7 @@ class Tiles(NamedTuple):
     columns: int  # of each quarter
     warps: int
     stages: int
+    unroll: int | None = None
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def packed_linear(
     )
     squares = tl.full((1, TILES.columns), 0.0, tl.float32)
     begin, end = splits.bounds(QUARTER, SPAN)
-    for start in tl.range(begin, end, TILES.columns, num_stages=TILES.stages):
+    for start in tl.range(begin, end, TILES.columns, TILES.stages, loop_unroll_factor=TILES.unroll):
         columns = start + tl.arange(0, TILES.columns)[None, :]
         a = _load(words, columns, QUARTER, whole, "evict_first")
         b = _load(words + QUARTER, columns, QUARTER, whole, "evict_first")
@@ -123,6 +124,8 @@ def choose_tiles(tokens: int, rows: int, quarter: int, gpu: Gpu) -> Tiles:
     if tokens > 1:
         stages = (3 if is_tall else 4) if gpu.roomy else 2
         return Tiles(max(16, triton.next_power_of_2(tokens)), 64, min(64, widest), 4, stages)
+    if 256 < quarter <= 320:  # nearly half of a wide tile's lanes would be masked
+        return Tiles(1, 4 if is_tall and rows <= 65536 else 2, 64, 1, 1, unroll=5)
     if is_tall:
         columns = min(1024, widest)
         is_sparse = rows > 65536 and 4 * quarter < 3 * columns  # many lanes are masked

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+from collections import Counter
 from subprocess import PIPE
 
 import pytest
@@ -139,22 +140,23 @@ def test_vllms_commands_compile_at_full_size(shared, command, config, gpu, sums)
     with running("plan", shared / "configs" / config, *flags, stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
-    largest = report["programs"]["forward_lora_2048"]
-    assert largest["collectives"] == {"all-reduce": sums}
+    largest, rest = (report["programs"][name] for name in ("forward_lora_2048", "finish_lora_256"))
+    assert Counter(largest["collectives"]) + Counter(rest["collectives"]) == {"all-reduce": sums}
     assert {"lora_shrink", "lora_expand", "prefill_attention"} <= largest["kernels"].keys()
     for program in report["programs"].values():
         assert program["temporary_bytes"] <= report["device_bytes"]["working"]
 
 
 @pytest.mark.slow
-def test_the_mosaic_kernel_joins_every_layer_of_a_large_step(llama_8b):
+def test_both_mosaic_kernels_join_every_layer_of_a_large_step(llama_8b):
     pytest.importorskip("triton", reason="Triton is for Linux only")
     command = ("plan", llama_8b, "--gpu=h100", "-tp=2", "--json")
     with running(*command, stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
     kernels = report["programs"]["forward_8192"]["kernels"]
-    assert kernels["mosaic_gpu_v2"] == kernels["decode_attention"] == 32
+    assert kernels["decode_attention"] == 32
+    assert kernels["mosaic_gpu_v2"] == 32 + 31  # the last MLP is left to `finish`
     assert "prefill_attention" not in kernels
 
 
@@ -202,7 +204,8 @@ def test_q1_maverick_in_fp8_compiles_at_full_size(shared):
     expected = 48 * attention + 24 * (dense + router + expert + expert // 8) + head
     read = report["floor_seconds_per_token"]["decode"] * GPUS["h100"].bytes_per_s
     assert read == pytest.approx(expected, rel=0.01)
-    assert report["programs"]["forward_8192"]["collectives"] == {"all-reduce": 2 * 48 + 1}
+    assert report["programs"]["forward_8192"]["collectives"] == {"all-reduce": 2 * 48}
+    assert report["programs"]["finish_256"]["collectives"] == {"all-reduce": 1}
     for program in report["programs"].values():
         assert program["temporary_bytes"] <= shares["working"]
 

@@ -8,7 +8,7 @@ from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.fp8 import Fp8, quantize_rows
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import linear
-from pallas_kernels.lora import adapted_experts
+from pallas_kernels.lora import adapted_experts, adapted_linear
 from pallas_kernels.lora.adapters import ALIGNMENT, Adapters, count_columns
 from pallas_kernels.lora.segments import Owners, segment
 from pallas_kernels.moe import Routing, route
@@ -42,7 +42,7 @@ def inputs(rng, shape, dtype, parts, scale=3.0):
 
 
 def gate_options(parts):
-    return {"gated": "gated" in parts, "activation": "gelu_tanh" if "gelu" in parts else "silu"}
+    return {"gate": "gelu_tanh" if "gelu" in parts else "silu"} if "gated" in parts else {}
 
 
 def linear_case(tokens, width, out, dtype, parts):
@@ -62,6 +62,20 @@ def linear_case(tokens, width, out, dtype, parts):
 def packed_linear(weight, gpu, **arguments):
     """The reference is given the plain weight."""
     return linear(weight=pack(weight) if gpu else weight, gpu=gpu, **arguments)
+
+
+def packed_adapted_linear(weight, gpu, **arguments):
+    return adapted_linear(weight=pack(weight) if gpu else weight, gpu=gpu, **arguments)
+
+
+def norm_case(tokens, width, dtype, parts):
+    rng = np.random.default_rng(0)
+    arrays = {
+        "x": inputs(rng, (tokens, width), dtype, parts),
+        "weight": norm_weight(rng, width, dtype, parts),
+        "residual": normal(rng, (tokens, width), dtype) if "residual" in parts else None,
+    }
+    return arrays, {"eps": 0.5}
 
 
 def invariant(operation):

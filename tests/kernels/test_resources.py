@@ -113,7 +113,7 @@ def test_gelu_mlps_fit(capability, tokens, fp8):
             weight = Fp8(array("uint8", 2 * mlp, hidden), array("float32", 2 * mlp, 1))
         x, norm = array("bfloat16", tokens, hidden), array("float32", hidden)
         arrays = {"x": x, "weight": weight, "norm": norm}
-        check_fit(launches_on(capability, linear, arrays, gated=True, activation="gelu_tanh"))
+        check_fit(launches_on(capability, linear, arrays, gate="gelu_tanh"))
 
 
 @pytest.mark.parametrize("capability", EVERY_GPU)

@@ -15,6 +15,7 @@ from pallas_kernels.attention import dense_attention, paged_attention
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_linear
 from pallas_kernels.lora.segments import segment
+from pallas_kernels.norm import rms_norm
 from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import sample
 from pallas_kernels.target import Gpu
@@ -27,7 +28,9 @@ from tests.kernels.cases import (
     invariant,
     linear_case,
     lora_case,
+    norm_case,
     normal,
+    packed_adapted_linear,
     packed_linear,
     rope_case,
     routed_experts,
@@ -90,6 +93,11 @@ SMALL_ONCE = [
     (packed_linear, linear_case, 1, 128, 21, "bfloat16", "float32"),
     (packed_linear, linear_case, 3, 512, 70, "bfloat16", "norm gated"),
     (packed_linear, linear_case, 20, 300, 37, "bfloat16", "bias residual"),
+    (packed_linear, linear_case, 1, 1152, 5, "bfloat16", "wide-norm gated gelu"),
+    (packed_adapted_linear, lora_case, 1, [5], 72, (24, 24), "bfloat16", "norm gated"),
+    (packed_adapted_linear, lora_case, 5, RANKS, 72, (40,), "bfloat16", "bias residual"),
+    (rms_norm, norm_case, 1, 1152, "float16", "wide-norm residual"),
+    (invariant(rms_norm), norm_case, 3, 72, "float32", "norm residual"),
     # Few rows and many inputs, which are then split.
     (packed_linear, linear_case, 5, 1700, 37, "bfloat16", "norm bias gated"),
     (packed_linear, linear_case, 17, 1792, 70, "bfloat16", "bias residual"),
@@ -128,6 +136,7 @@ REAL_GEMMA = [
             (*attention, "float16", "fp8", window),
         ]
     ),
+    (packed_linear, linear_case, 1, 1152, 6912, "bfloat16", "wide-norm gated gelu"),
     (dense_attention, tower_case, 1, 4096, 16, 72, "bfloat16"),
     (dense_attention, tower_case, 3, 1025, 16, 88, "bfloat16"),
     (sample, sampling_case, 1, 262144),

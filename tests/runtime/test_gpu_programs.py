@@ -26,6 +26,7 @@ KERNELS = {
     "forward_1": {"fused_linear", "rope_cache", "decode_attention", "merge_splits"},
     "forward_32": {"fused_linear", "rope_cache", "decode_attention"},
     "forward_8192": {CUBLAS, "rope_cache", "decode_attention", "prefill_attention"},
+    "finish_256": {CUBLAS},
     "sample_1": {"fused_linear", "sample_rows"},
     "sample_full_1024": {"sample_rows"},
     "score": {CUBLAS},
@@ -36,6 +37,7 @@ LORA_KERNELS = {
     "forward_lora_1": {"fused_linear"},
     "forward_lora_32": {"fused_linear", *SEGMENTED},
     "forward_lora_8192": {CUBLAS, *SEGMENTED},
+    "finish_lora_256": {CUBLAS, *SEGMENTED},
     "sample_lora_1": {"fused_linear"},
     "sample_lora_1024": SEGMENTED,
 }
@@ -79,7 +81,8 @@ def test_every_kernel_compiles(llama_8b, capability, devices, dtype):
 @pytest.mark.parametrize(("capability", "devices"), [(80, 8), (89, 3), (90, 1), (100, 1)])
 def test_packed_weights_compile(llama_8b, capability, devices):
     names = {f"{kind}_{n}": {"packed_linear"} for kind in ("forward", "sample") for n in (1, 32)}
-    options = {"packed_weights": "on", "devices": devices}
+    names |= {f"forward_lora_{n}": {"packed_linear", *SEGMENTED} for n in (1, 32)}
+    options = {"packed_weights": "on", "enable_lora": True, "devices": devices}
     compile_all(names | {"forward_64": {CUBLAS}}, llama_8b, capability, **options)
 
 

@@ -8,13 +8,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.batch import RaggedBatch
 from pallas_kernels.attention.mosaic import kernel
-from pallas_kernels.attention.mosaic.blocks import (
-    MULTIPLIERS,
-    by_row,
-    choose_blocks,
-    run_ends,
-    sight_of,
-)
+from pallas_kernels.attention.mosaic.blocks import by_row, choose_blocks, run_ends, sight_of
+from pallas_kernels.mosaic import MULTIPLIERS, Ref
 from pallas_kernels.target import Gpu
 
 HEAD_SIZES = (64, 128, 256)
@@ -55,7 +50,7 @@ def prefill_attention(
     blocks = choose_blocks(heads // kv_heads, dim)
     count = tokens // blocks.tokens
 
-    def paged_prefill(inputs: kernel.Inputs, out: kernel.Ref, shared: kernel.Shared) -> None:
+    def paged_prefill(inputs: kernel.Inputs, out: Ref, shared: kernel.Shared) -> None:
         block = count - 1 - lax.axis_index("block")  # late tokens have most work, so start first
         first_head = lax.axis_index("heads") * blocks.heads
         program = kernel.Program(

@@ -8,10 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.attention.batch import RaggedBatch
 from pallas_kernels.attention.reference import first_visible
-
-ROWS = 64  # of one tensor-core product, and so of one warpgroup
-MULTIPLIERS = 2  # warpgroups in a block. One more copies keys and values for them.
-ROW_TILE = 8  # shared memory is addressed in this many rows
+from pallas_kernels.mosaic import MULTIPLIERS, ROW_TILE, ROWS
 
 
 class Blocks(NamedTuple):

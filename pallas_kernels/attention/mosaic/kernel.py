@@ -9,7 +9,7 @@ whose running softmax then stays as it is. So a block's result is stored once, a
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.attention.mosaic.blocks import MULTIPLIERS, ROW_TILE, ROWS, Blocks, Sight
+from pallas_kernels.attention.mosaic.blocks import Blocks, Sight
+from pallas_kernels.mosaic import (
+    COPIER_REGISTERS,
+    MULTIPLIER_REGISTERS,
+    MULTIPLIERS,
+    ROWS,
+    Ref,
+    shared_tiles,
+    wait_if,
+)
 
-type Ref = Any
 type Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, sum and weighted values
 
-# Of each thread. The three warpgroups have 504 between them.
-COPIER_REGISTERS, MULTIPLIER_REGISTERS = 40, 232
-SWIZZLE_BYTES = 128
 _BY_ROW = plgpu.Layout.WGMMA.reduce(1)
 
 
@@ -56,20 +61,14 @@ class Shared(NamedTuple):
 
 
 def shared_types(blocks: Blocks, page_size: int, dim: int, dtype: DTypeLike) -> Shared:
-    def tiles(*shape: int) -> Any:
-        columns = SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
-        tiling = plgpu.TilingTransform((ROW_TILE, columns))  # type: ignore[abstract]
-        swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
-        return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
-
     ring = Ring(
-        tiles(blocks.stages, blocks.keys, dim),
+        shared_tiles((blocks.stages, blocks.keys, dim), dtype),
         plgpu.Barrier(num_arrivals=pl.cdiv(blocks.keys, page_size), num_barriers=blocks.stages),
         plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=blocks.stages),
     )
     has_queries = plgpu.Barrier(num_arrivals=blocks.heads, num_barriers=MULTIPLIERS)
     turn = plgpu.Barrier(num_barriers=MULTIPLIERS)
-    return Shared(tiles(MULTIPLIERS, ROWS, dim), has_queries, turn, ring, ring)
+    return Shared(shared_tiles((MULTIPLIERS, ROWS, dim), dtype), has_queries, turn, ring, ring)
 
 
 class Run(NamedTuple):
@@ -139,7 +138,7 @@ class Program:
             pages = [self.inputs.page_table[run.slot, index] for index in seen]
             offset = 0 if piece == page_size else pl.multiple_of(lax.rem(key, page_size), piece)
             for half, ring in enumerate(rings):
-                _wait_if(count >= stages, ring.used.at[stage])
+                wait_if(count >= stages, ring.used.at[stage])
                 for row, page in zip(rows, pages, strict=True):
                     plgpu.copy_gmem_to_smem(
                         cache.at[page, kv_head, half, pl.ds(offset, piece)],
@@ -150,7 +149,7 @@ class Program:
         count, _ = self._each_tile(copy_tile, None)
         for ring in rings:  # no barrier may end with a phase that nobody has waited for
             for stage in range(stages):
-                _wait_if(count > stage, ring.used.at[stage])
+                wait_if(count > stage, ring.used.at[stage])
 
     def _multiply(self, me: jax.Array) -> None:
         plgpu.set_max_registers(MULTIPLIER_REGISTERS, action="increase")
@@ -188,7 +187,7 @@ class Program:
             plgpu.barrier_arrive(shared.values.used.at[stage])
             return peak, total, values
 
-        _wait_if(me == 1, shared.turn.at[me])
+        wait_if(me == 1, shared.turn.at[me])
         _, (_, total, values) = self._each_tile(add_tile, _empty_softmax(self.out.shape[-1]))
         pl.when(me == 0)(pass_turn)
 
@@ -210,10 +209,6 @@ class Program:
             )
             for head in range(self.blocks.heads)
         ]
-
-
-def _wait_if(condition: jax.Array, barrier: Ref) -> None:
-    pl.when(condition)(lambda: plgpu.barrier_wait(barrier))
 
 
 def _by_column(each_row: jax.Array, like: jax.Array) -> jax.Array:

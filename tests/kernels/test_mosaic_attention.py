@@ -1,6 +1,5 @@
-"""The Mosaic GPU kernel: on a Hopper GPU, in JAX's interpreter, and assembled for an H100."""
+"""Mosaic GPU attention: on a Hopper GPU, in JAX's interpreter, and assembled for an H100."""
 
-import re
 from functools import partial
 from unittest.mock import patch
 
@@ -9,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.config.gpus import GPUS
-from jaxllm.runtime.absent import compile_only_devices
 from jaxllm.runtime.xla import xla_options
 from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.invariance import batch_invariant
@@ -20,8 +17,7 @@ from tests.kernels.cases import attention_case
 pytest.importorskip("triton", reason="GPU kernels are for Linux only")
 
 from pallas_kernels.attention import mosaic
-from pallas_kernels.attention.mosaic import kernel
-from tests.kernels.mosaic_interpreter import interpreted
+from tests.kernels.mosaic_interpreter import assert_assembles, interpreted
 
 H100 = Gpu(90, 132, mosaic=True)
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3}  # of each token's relative error
@@ -65,21 +61,24 @@ def in_interpreter(arrays, options):
         return jax.jit(partial(mosaic.prefill_attention, **options))(**arrays)
 
 
-def on_hopper(arrays, options):
+def on_hopper(arrays, options, multiprocessors=1):
+    """With many multiprocessors, the decodes are split, and merged into the kernel's result."""
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
-    gpu = Gpu(90, 1, mosaic=True)  # which any batch fills
-    attend = partial(paged_attention, gpu=gpu, **options)
-    with patch.object(mosaic, "MIN_TOKENS", 0):
-        assert mosaic.takes(arrays["queries"], arrays["cache"], gpu)
+    attend = partial(paged_attention, gpu=Gpu(90, multiprocessors, mosaic=True), **options)
+    with patch.object(mosaic, "takes", lambda *_: True):
         return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", SMALL + REAL, ids=name)
-def test_it_matches_the_reference_on_the_gpu(case):
+@pytest.mark.parametrize(
+    ("case", "multiprocessors"),
+    [pytest.param(case, 1, id=name(case)) for case in SMALL + REAL]
+    + [pytest.param(case, 132, id=f"split-{name(case)}") for case in SMALL[:2]],
+)
+def test_it_matches_the_reference_on_the_gpu(case, multiprocessors):
     arrays, options = attention_case(*case)
-    check(on_hopper(arrays, options), arrays, options)
+    check(on_hopper(arrays, options, multiprocessors), arrays, options)
 
 
 @pytest.mark.slow
@@ -106,9 +105,9 @@ def test_e7_a_nan_reaches_only_the_queries_that_see_it(run):
     assert np.flatnonzero(is_nan.any(axis=(1, 2))).tolist() == [3, *range(15, 20)]
 
 
-def abstract(tokens=4096, heads=32, kv_heads=8, dim=128, page=16, dtype="bfloat16", **where):
+def abstract(tokens=4096, heads=32, kv_heads=8, dim=128, page=16, dtype="bfloat16"):
     def array(dtype, *shape):
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), **where)
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
     each = array("int32", tokens)
     return {
@@ -153,15 +152,6 @@ def test_triton_takes_what_the_kernel_is_not_made_for():
     ],
     ids=str,
 )
-def test_it_assembles_with_no_spill_and_no_serialized_product(shape, monkeypatch, capfd):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    (device,) = compile_only_devices(GPUS["h100"], 1)
-    arrays = abstract(2048, *shape, sharding=jax.sharding.SingleDeviceSharding(device))
+def test_it_assembles_with_no_spill_and_no_serialized_product(shape, capfd):
     attend = partial(mosaic.prefill_attention, scale=0.1, window=1024, chunked=False)
-    jax.jit(attend).trace(**arrays).lower().compile(xla_options(on_gpu=True))
-    report = "".join(capfd.readouterr())
-    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]
-    assert "Performance Loss" not in report
-    # With fewer to start from, the warpgroups that ask for more would wait for ever.
-    registers = kernel.COPIER_REGISTERS + 2 * kernel.MULTIPLIER_REGISTERS
-    assert f"Used {registers // 3} registers" in report
+    assert_assembles(attend, abstract(2048, *shape), capfd)
