@@ -38,6 +38,7 @@ WARM_ROUNDS = 3  # in which pools and caches fill
 MAX_GROWTH_BYTES = 16 << 20  # in the rounds after those
 PATIENCE_SECONDS = 120
 COMPILED = "Finished XLA compilation"  # as JAX logs it
+PREEMPTIONS = "vllm:num_preemptions_total"
 HELD = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
 
 
@@ -56,9 +57,8 @@ async def soak(root: Path, requests: int, seed: int) -> Report:
     adapters = [Path(write_adapter(root, number, model).lora_path) for number in (1, 2, 3, 4)]
     environment = {
         "JAXLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-        "JAXLLM_CACHE_DIR": str(
-            root / "cache"
-        ),  # so that the start shows what compiling looks like
+        # Empty, so that the start shows what compiling looks like.
+        "JAXLLM_CACHE_DIR": str(root / "cache"),
         "JAX_LOG_COMPILES": "1",
     }
     async with serving(root, FLAGS, root / "log", environment) as server:
@@ -75,6 +75,8 @@ async def soak(root: Path, requests: int, seed: int) -> Report:
         for first in range(ROUNDS):
             numbers = iter(range(first, requests, ROUNDS))
             await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))
+            if not (await _once_idle(server))[PREEMPTIONS]:  # chance may give a short run none
+                await traffic.overfill()
             metrics = await _once_idle(server)
             resident.append(server.resident_bytes())
         start, _, serving_log = server.log.read_text().partition("Ready")
@@ -85,7 +87,7 @@ async def soak(root: Path, requests: int, seed: int) -> Report:
         f"The log has an error:\n{serving_log[-3000:]}": "Traceback" in serving_log,
     }
     faults = [fault for fault, found in checks.items() if found]
-    return Report(outcomes, int(metrics["vllm:num_preemptions_total"]), resident, faults)
+    return Report(outcomes, int(metrics[PREEMPTIONS]), resident, faults)
 
 
 async def _once_idle(server: Server) -> dict[str, float]:

@@ -67,8 +67,16 @@ class Traffic:
         request = pb.LoadAdapterRequest(name=name, source=str(folder), replace=True)
         await self._server.grpc.LoadAdapter(request)
 
+    async def overfill(self) -> None:
+        """Four answers that start together, and then outgrow the cache."""
+        sampling = {"n": 4, "max_tokens": 60, "ignore_eos": True}
+        await self._complete({"model": MODEL_NAME, "prompt": [1], **sampling})
+
     async def _completion(self, rng: Random) -> str:
         body = {"model": _model(rng), "prompt": _prompt(rng), **_sampling(rng)}
+        return await self._complete(body)
+
+    async def _complete(self, body: dict[str, Any]) -> str:
         async with self._server.http.post("/v1/completions", json=body) as response:
             answer = await response.json()
         if response.status == 404 and body["model"] != MODEL_NAME:
