@@ -62,6 +62,7 @@ def least_seconds(model: Llama, layout: Layout, ceilings: Ceilings, work: Worklo
     head = config.vocab_size * config.hidden_size
     dense, experts = _costs(model, layout)
     share = config.moe.experts_per_token / config.moe.num_experts if config.moe else 0
+    last_dense, last_experts = _costs(model, layout, f"model.layers.{config.num_layers - 1}.mlp.")
     spans = Counter(layer.span for layer in config.layers)
 
     def visible(positions: np.ndarray) -> int:
@@ -70,6 +71,8 @@ def least_seconds(model: Llama, layout: Layout, ceilings: Ceilings, work: Worklo
 
     def step(tokens: int, rows: int, keys_seen: int, keys_read: int) -> float:
         products = tokens * (dense.products + share * experts.products + adapter) + rows * head
+        # Only the rows that are sampled need the last MLP.
+        products -= (tokens - rows) * (last_dense.products + share * last_experts.products)
         read = (
             dense.bytes
             + (1 - (1 - share) ** tokens) * experts.bytes  # if tokens choose at random
@@ -92,10 +95,12 @@ def visible_keys(span: Span | None, positions: np.ndarray) -> int:
     return int((positions + 1).sum()) - firsts
 
 
-def _costs(model: Llama, layout: Layout) -> tuple[Cost, Cost]:
+def _costs(model: Llama, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
     """Of the matrices in the layers that every token takes, and of all the routed experts."""
     totals = np.zeros((2, 2))
     for weight, names in named_weights(model):
+        if not names[0].startswith(prefix):
+            continue
         fp8 = isinstance(weight.get_value(), Fp8)
         for axes, _ in weight.sources:
             if len(axes) > 1 and Axis.VOCAB not in axes and not names[0].startswith(TOWER):

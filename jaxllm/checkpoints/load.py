@@ -24,10 +24,10 @@ from jaxllm.layers.sharding import PADDING, Axis, Layout
 from jaxllm.layers.weight import Weight, named_weights
 from pallas_kernels.fp8 import Fp8, quantize_rows
 
-# Each reader holds one piece in host memory until it has reached its device.
+# Each reader holds one share, or a piece of it, in host memory until that has reached its device.
 MAX_READERS = 8
-# Or one expert, if that is more. A GPU's driver pins host memory for all that is on its way, which
-# takes longer than the copy unless it is little and used again.
+# A piece is whole experts or rows, at least one. A GPU's driver pins host memory for all that is on
+# its way, which takes longer than the copy unless it is little and used again.
 PIECE_BYTES = 64 << 20
 
 type Part = tuple[tuple[Axis, ...], tuple[Any, ...]]  # a source's axes, and each expert's tensor
@@ -66,7 +66,7 @@ def load_weight(
     ]
     if weight.offset:
         parts = [(axes, (Shifted(one, weight.offset),)) for axes, (one,) in parts]
-    # An update may compile nothing, and other formats are stored in chunks of their own.
+    # An update's arrays go whole, so that it compiles nothing. Orbax has chunks of its own.
     by_rows = all(each[0].file.suffix == ".safetensors" for _, each in parts)
     load = partial(_load, layout=layout, by_rows=by_rows)
     if not isinstance(abstract, Fp8):
@@ -83,7 +83,7 @@ def load_weight(
 
 
 def compile_loader(model: nnx.Module, layout: Layout) -> None:
-    """Compile what loading would, for a start that loads nothing but may be given weights later."""
+    """Compile what an update will run, for a start that loads nothing or quantizes in pieces."""
     quantization = layout.model.quantization
     for weight, _ in named_weights(model):
         like = (*jax.tree.leaves(weight)[:2],)

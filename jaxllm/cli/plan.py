@@ -196,7 +196,8 @@ def _programs_text(plan: Plan) -> list[str]:
         return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
     done = "traced" if plan.why_not_compiled else f"compiled, of {plan.program_count}"
-    lines = [f"Programs ({len(plan.programs)} {done}). A step is one forward and one sample."]
+    step = "A step is one forward and one sample, and a large one has a finish between them."
+    lines = [f"Programs ({len(plan.programs)} {done}). {step}"]
     for name, (collectives, kernels, temporary_bytes) in plan.programs.items():
         lines.append(f"  {name}")
         lines.append(f"    collectives  {counted(collectives)}")

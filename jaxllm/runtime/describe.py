@@ -25,7 +25,8 @@ def describe_back_ends(layout: Layout) -> str:
     usual = f"Attention, RoPE with the KV write, small-batch linear layers{extras} and sampling"
     usual += ": Triton"
     if layout.gpu.mosaic:
-        usual += ". Large steps' prefill attention, where shapes and types allow: Pallas Mosaic GPU"
+        usual += ". Large steps' prefill attention and gated products, where shapes and types allow"
+        usual += ": Pallas Mosaic GPU"
     if not layout.model.quantization:
         return f"{usual}. Large-batch linear layers: cuBLAS."
     how = "on FP8 tensor cores" if has_fp8_cores(layout) else "widened in the kernel"

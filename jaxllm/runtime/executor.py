@@ -57,7 +57,7 @@ class DeviceExecutor:
 
     def dispatch(self, plan: StepPlan) -> Callable[[], StepResult]:
         with allocator.explain_exhaustion(EngineError):
-            return self._finish(self._forward(plan)[0])
+            return self._run_head(self._forward(plan)[0])
 
     def begin(self, plan: StepPlan) -> _Begun:
         head = self._head
@@ -84,7 +84,7 @@ class DeviceExecutor:
     def observe(self, plan: StepPlan) -> tuple[StepResult, Residuals]:
         with allocator.explain_exhaustion(EngineError):
             placed, streams = self._forward(plan, "observe")
-            result = self._finish(placed)()
+            result = self._run_head(placed)()
         by_layer = {
             layer: np.asarray(x, np.float32)
             for stage, stream in zip(self.stages, streams, strict=True)
@@ -171,13 +171,13 @@ class DeviceExecutor:
                     results.append(part.run(name, records.pack(tokens)))
                 else:
                     part.run(f"handover_{bucket}")
-            if not (last := self.stages[-1]).programs.finishes(kind, bucket):
+            if (last := self.stages[-1]).programs.needs_finish(kind, bucket):
                 rows = batching.finish_records(placed, tokens)
                 for block in records.in_blocks(rows, FINISHED_ROWS):
                     last.run(last.programs.body("finish", len(block), adapted), records.pack(block))
         return placed, results
 
-    def _finish(self, placed: batching.Placed) -> Callable[[], StepResult]:
+    def _run_head(self, placed: batching.Placed) -> Callable[[], StepResult]:
         if self._head is None:
             return _no_result
         return partial(_read, self._head.sample(placed.sampled), self._head.score(placed))

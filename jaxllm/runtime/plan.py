@@ -27,7 +27,7 @@ from jaxllm.runtime.compiler import Traceable
 from jaxllm.runtime.drafter import draft_capacity, draft_layout
 from jaxllm.runtime.handover import HandoverPrograms
 from jaxllm.runtime.inspection import Collective, Contents
-from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.programs import FINISHED_ROWS, Programs
 from jaxllm.runtime.shares import GIB, Shares
 from jaxllm.runtime.xla import xla_options
 from jaxllm.types.errors import ConfigError
@@ -135,6 +135,7 @@ def _extremes(programs: Programs) -> list[str]:
     sizes, rows = (programs.token_buckets[0], programs.token_buckets[-1]), programs.row_buckets[-1]
     kinds = ["", "_lora"] if programs.layout.lora else [""]
     names = [f"forward{kind}_{size}" for kind in kinds for size in sizes]
+    names += [f"finish{kind}_{FINISHED_ROWS}" for kind in kinds]
     names += [*programs.first_needed, f"sample{kinds[-1] or '_full'}_{rows}", f"score{kinds[-1]}"]
     names.append(f"set_masks_{rows}")
     names += [f"encode_{tiles}" for tiles in programs.tile_buckets[-1:]]
@@ -196,7 +197,8 @@ def _count(collectives: list[Collective]) -> dict[str, int]:
 
 
 def _floor(model: Llama, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Floor:
-    """A token takes neither the embedding nor most experts. A prompt's also skip the head."""
+    """A token takes neither the embedding nor most experts. A prompt's also skip the head
+    and the last MLP."""
     read = layout.local_size(Axis.VOCAB) * layout.model.hidden_size * layout.dtype.itemsize
     saved = packed_bytes / 3  # 12 bits are read for 16
     decode, prefill = (read - saved) / gpu.bytes_per_s, 0.0
@@ -213,5 +215,6 @@ def _floor(model: Llama, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Fl
         # Tensor cores take as many bytes a second in any type that they have.
         itemsize = jax.tree.leaves(weight)[0].dtype.itemsize
         widening = 1 if describe.has_fp8_cores(layout) else layout.dtype.itemsize / itemsize
-        prefill += on_average * size * widening / gpu.flops_per_s
+        if not names[0].startswith(f"model.layers.{layout.model.num_layers - 1}.mlp."):
+            prefill += on_average * size * widening / gpu.flops_per_s
     return Floor(decode, prefill)

@@ -21,7 +21,7 @@ from pallas_kernels.packed import MAX_TOKENS, Packed
 
 # Prompt logprobs take this many rows of logits at a time, however long the prompt.
 MAX_SCORED_ROWS = 256
-# From here on, a step runs its last MLP apart, on so many rows at a time.
+# From this bucket on, a step runs its last MLP apart, on so many rows at a time.
 MIN_UNFINISHED_TOKENS, FINISHED_ROWS = 2048, 256
 _ON_REQUEST = ("observe", "mark")  # for `check`, and for a worker
 _NOT_FOR_A_DRAFT = (*_ON_REQUEST, "sample_full", "score", "set_masks", "set_penalties")
@@ -116,9 +116,9 @@ class Programs:
         """The name of the program for a step of this bucket, with or without adapters in it."""
         return f"{kind}_lora_{tokens}" if adapted or self._always_adapted else f"{kind}_{tokens}"
 
-    def finishes(self, kind: str, tokens: int) -> bool:
-        """Whether such a step leaves nothing to `finish`."""
-        return kind == "observe" or tokens < MIN_UNFINISHED_TOKENS or not self.layout.is_last
+    def needs_finish(self, kind: str, bucket: int) -> bool:
+        """Whether such a step leaves its last MLP to `finish`."""
+        return kind == "forward" and bucket >= MIN_UNFINISHED_TOKENS and self.layout.is_last
 
     @property
     def mesh(self) -> Mesh:
@@ -146,10 +146,10 @@ class Programs:
                 step.forward, layout=self.layout, groups=self.groups, observed=kind == "observe"
             )
             for tokens in self.token_buckets:
-                body = partial(forward, finished=self.finishes(kind, tokens))
+                body = partial(forward, finished=not self.needs_finish(kind, tokens))
                 plain, adapted = (self.body(kind, tokens, each) for each in (False, True))
                 self._add(body, token, tokens, plain, adapted, "body")
-        if not self.finishes("forward", self.token_buckets[-1]):
+        if self.needs_finish("forward", self.token_buckets[-1]):
             plain, adapted = (self.body("finish", FINISHED_ROWS, each) for each in (False, True))
             self._add(step.finish, records.FINISH, FINISHED_ROWS, plain, adapted, "last layer")
         pages = np.zeros((len(self.groups), self.state.page_tables[0].shape[1]), np.int32)

@@ -74,7 +74,7 @@ def load(
         capacity = memory.fit(config, layout, model, measure())
         route = _route(config, model, layouts, capacity)
         stages, adapters = [part for part in route if isinstance(part, Stage)], None
-        if checkpoint is None:
+        if checkpoint is None or options.quantization:
             for stage in stages:
                 compile_loader(stage.model, stage.layout)
         if layout.lora:

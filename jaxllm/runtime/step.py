@@ -35,7 +35,8 @@ class State(NamedTuple):
     caches: list[jax.Array]  # one for each layer of a group
     page_tables: list[jax.Array]  # for each group, int32 [slots, pages per sequence]
     # [max tokens + slots, hidden]: the body's output in the last step, then a row that each slot
-    # keeps for a sample that was put off. In a pipeline, a stage also finds its input here.
+    # keeps for a sample that was put off. After a large step, only rows for the head are finished.
+    # In a pipeline, a stage also finds its input here.
     hidden: jax.Array
     last_tokens: jax.Array  # int32 [slots]
     # In a stage that does not sample, these two have one row: XLA crashes on none.

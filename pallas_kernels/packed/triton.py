@@ -83,7 +83,9 @@ def packed_linear(
     )
     squares = tl.full((1, TILES.columns), 0.0, tl.float32)
     begin, end = splits.bounds(QUARTER, SPAN)
-    for start in tl.range(begin, end, TILES.columns, TILES.stages, loop_unroll_factor=TILES.unroll):
+    for start in tl.range(
+        begin, end, TILES.columns, num_stages=TILES.stages, loop_unroll_factor=TILES.unroll
+    ):
         columns = start + tl.arange(0, TILES.columns)[None, :]
         a = _load(words, columns, QUARTER, whole, "evict_first")
         b = _load(words + QUARTER, columns, QUARTER, whole, "evict_first")

@@ -49,6 +49,9 @@ def test_the_shares_add_up_and_the_cache_holds_the_tokens(plan):
     # All but the embedding is read for each token, in 12 bits for 16.
     read = 0.75 * (WEIGHT_BYTES - 2 * 128256 * 4096)
     assert report["floor_seconds_per_token"]["decode"] == pytest.approx(read / 3.35e12, rel=0.01)
+    multiplied = WEIGHT_BYTES - 2 * 4096 * (2 * 128256 + 3 * 14336)  # no tables, or last MLP
+    least = multiplied / GPUS["h100"].flops_per_s
+    assert report["floor_seconds_per_token"]["prefill"] == pytest.approx(least, rel=1e-3)
     assert not report["compiled"] and "Kernels were not checked" in report["notes"][0]
 
 

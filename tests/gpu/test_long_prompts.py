@@ -1,4 +1,4 @@
-"""Large steps at Llama-3.1-8B's shapes, whose attention on Hopper is the Mosaic GPU kernel."""
+"""Large steps at Llama-3.1-8B's shapes, which on Hopper use the Mosaic GPU kernels."""
 
 import numpy as np
 import pytest

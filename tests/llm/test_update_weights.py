@@ -117,6 +117,13 @@ def test_a_start_with_dummy_weights_has_compiled_the_loader(tiny, monkeypatch, q
 
 
 @slow
+def test_so_has_a_start_that_quantized_its_matrices_in_pieces(tiny, monkeypatch):
+    monkeypatch.setattr(load, "PIECE_BYTES", 20_000)
+    load._programs.cache_clear()
+    assert_updates(tiny(), tiny(edit=trained), quantization="fp8")
+
+
+@slow
 @pytest.mark.parametrize("scheme", [("tensor", "static"), ((16, 16),)])
 def test_an_fp8_checkpoint_takes_another(tiny, tmp_path, scheme):
     old = write_fp8(tiny("mixtral"), tmp_path / "old", *scheme).folder

@@ -36,7 +36,7 @@ def finishes(monkeypatch):
         ("llama", {}),
         pytest.param("gemma3_text", {"tensor_parallel_size": 2}, marks=SLOW),
         pytest.param("maverick", {"pipeline_parallel_size": 2}, marks=SLOW),
-        pytest.param("mixtral", {"batch_invariant": True}, marks=SLOW),
+        pytest.param("mixtral", {}, marks=SLOW),
     ],
 )
 def test_sampled_and_scored_rows_match(tiny, finishes, family, options):
@@ -46,6 +46,18 @@ def test_sampled_and_scored_rows_match(tiny, finishes, family, options):
     for output in outputs:
         assert_matches(output, model)
     assert 3 * 190 < sum(finishes) < 3 * 197 + 2 * len(PROMPTS)
+
+
+@SLOW
+def test_batch_invariance_holds_between_large_steps_and_small_ones(tiny, finishes):
+    def bits(output):
+        return output.outputs[0].logprobs, output.prompt_logprobs
+
+    with LLM(tiny(), batch_invariant=True, enable_prefix_caching=False, **LIMITS) as llm:
+        alone = [bits(*llm.generate(*each)) for each in zip(PROMPTS, PARAMS, strict=True)]
+        assert not finishes
+        assert list(map(bits, llm.generate(PROMPTS, PARAMS))) == alone
+    assert finishes
 
 
 @SLOW
