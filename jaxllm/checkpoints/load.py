@@ -26,8 +26,7 @@ from pallas_kernels.fp8 import Fp8, quantize_rows
 
 # Each reader holds one share, or a piece of it, in host memory until that has reached its device.
 MAX_READERS = 8
-# A piece is whole experts or rows, at least one. A GPU's driver pins host memory for all that is on
-# its way, which takes longer than the copy unless it is little and used again.
+# A piece is whole experts or rows, at least one. On an H100, smaller and larger ones were slower.
 PIECE_BYTES = 64 << 20
 
 type Part = tuple[tuple[Axis, ...], tuple[Any, ...]]  # a source's axes, and each expert's tensor
@@ -132,7 +131,6 @@ def _load(
     experts = experts_by_device(parts[0][0], layout)
     count, step = _pieces(like[0], dtype, by_rows)
     programs = _programs((*like,), dtype, count, step)
-
     starts = np.cumsum([0, *(layout.local_size(axes[-2:][0]) for axes, _ in parts)]).tolist()
 
     def share(first: int, rank: int) -> np.ndarray:

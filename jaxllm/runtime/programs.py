@@ -181,7 +181,7 @@ class Programs:
         self._all[name] = Program(function, idle, part, packed=count <= MAX_TOKENS)
         if name_with_adapters and self.layout.lora:
             adapted = step.with_adapters(function, record, self.layout)
-            self._all[name_with_adapters] = Program(adapted, idle, part, count <= MAX_TOKENS)
+            self._all[name_with_adapters] = self._all[name]._replace(function=adapted)
 
     def encodings(self, tiles: dict[int, Tile]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """The programs, each with its inputs, that put the features of tiles in their slots."""

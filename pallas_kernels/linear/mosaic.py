@@ -19,6 +19,7 @@ from pallas_kernels.gate import Activation
 from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.mosaic import (
     COPIER_REGISTERS,
+    MIN_TOKENS,
     MULTIPLIER_REGISTERS,
     MULTIPLIERS,
     ROWS,
@@ -28,7 +29,6 @@ from pallas_kernels.mosaic import (
 )
 from pallas_kernels.target import Gpu
 
-MIN_TOKENS = 4096  # each bucket slows a cold start
 CLUSTER = 2
 TOKENS, OUTPUTS, DEPTH = MULTIPLIERS * ROWS, 128, 64  # of a block's tile
 STAGES = 4

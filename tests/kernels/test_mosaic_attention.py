@@ -66,6 +66,8 @@ def on_hopper(arrays, options, multiprocessors=1):
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
     attend = partial(paged_attention, gpu=Gpu(90, multiprocessors, mosaic=True), **options)
+    with patch.object(mosaic, "MIN_TOKENS", 0):  # any batch fills one multiprocessor
+        assert mosaic.takes(arrays["queries"], arrays["cache"], Gpu(90, 1, mosaic=True))
     with patch.object(mosaic, "takes", lambda *_: True):
         return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
 

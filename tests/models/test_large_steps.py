@@ -75,7 +75,6 @@ def test_each_row_keeps_its_adapter(tiny, tmp_path, finishes):
 
 @SLOW
 def test_guesses_are_checked_beside_a_long_prompt(tiny, finishes):
-
     guessing = {"model": str(tiny()), "num_speculative_tokens": 3}
     with LLM(tiny(), dtype="float32", speculative_config=guessing, **LIMITS) as llm:
         outputs = llm.generate(PROMPTS, scored(6))

@@ -9,12 +9,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.batch import RaggedBatch
 from pallas_kernels.attention.mosaic import kernel
 from pallas_kernels.attention.mosaic.blocks import by_row, choose_blocks, run_ends, sight_of
-from pallas_kernels.mosaic import MULTIPLIERS, Ref
+from pallas_kernels.mosaic import MIN_TOKENS, MULTIPLIERS, Ref
 from pallas_kernels.target import Gpu
 
 HEAD_SIZES = (64, 128, 256)
-# It gains on long prompts, which come in large steps, and each bucket slows a cold start.
-MIN_TOKENS = 4096
 MIN_PAGE_SIZE = 16  # a tile's page numbers must fit the copier's few registers
 
 
