@@ -19,6 +19,7 @@ from tests.tiny_adapters import reference_with_adapter, write_adapter
 from tests.tiny_models import reference_model
 
 LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 128, "block_size": 4}
+LIMITS |= {"dtype": "float32", "num_gpu_blocks_override": 400}  # so that they also run on a GPU
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 NGRAM |= {"prompt_lookup_min": 1}
 

@@ -11,6 +11,7 @@ from jaxllm.config.options import EngineOptions
 from jaxllm.engine.guide import Guide
 from jaxllm.launch import Client
 from jaxllm.sampling_params import StructuredOutputsParams
+from tests.conftest import ON_GPU
 from tests.matching import log_softmax, random_prompt, reference_logits
 from tests.tiny_adapters import LINEARS, reference_with_adapter, write_adapter
 from tests.tiny_models import EOS, byte_token, reference_model
@@ -79,7 +80,8 @@ def test_masks_on_time_or_late_give_the_references_tokens(
         folder,
         max_model_len=48,
         block_size=4,
-        tensor_parallel_size=devices,
+        dtype="float32",
+        tensor_parallel_size=1 if ON_GPU else devices,
         enable_lora=lora,
         **limits,
     ) as llm:
