@@ -145,6 +145,7 @@ class SimulatedExecutor:
         tiles=None,
         stages=1,
         speculation=None,
+        quick_tokens=0,
     ):
         self.capacity = Capacity(
             num_pages=num_pages,
@@ -156,6 +157,7 @@ class SimulatedExecutor:
             tiles=tiles,
             stage_starts=tuple(range(stages)),
             speculation=speculation,
+            quick_tokens=quick_tokens,
         )
         self.features = {}  # the key of the tile in each slot
         self.pages = [[0] * page_size for _ in range(num_pages)]
@@ -328,7 +330,7 @@ class Rig:
         **capacity,
     ):
         """At each step, `load_ends()` says whether the oldest load ends, and `mask_ends()` the
-        same for each mask."""
+        same for each mask. With no `depth`, it follows each step's size, as in the engine."""
         self.load_ends, self.mask_ends = load_ends, mask_ends
         self.lane = grammars.Lane()
         self.executor = SimulatedExecutor(**capacity)
@@ -353,7 +355,10 @@ class Rig:
         if plan:
             self._check_holdings(plan)
             self.in_flight.append((self._guided if plan.guided else self.executor.dispatch)(plan))
-        if self.in_flight and (not plan or len(self.in_flight) == self.depth):
+            depth = self.depth or self.executor.capacity.steps_in_flight(plan)
+        else:
+            depth = len(self.in_flight)
+        while self.in_flight and len(self.in_flight) >= depth:
             self._record(self.scheduler.absorb(self.in_flight.popleft()()))
 
     def _guided(self, plan):
