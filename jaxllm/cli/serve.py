@@ -81,6 +81,7 @@ def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
     engine_options = EngineOptions(**flags.given(args, flags.served_engine_flags()))
     options = ServerOptions(**flags.given(args, flags.server_flags()))
     _check_parsers(options)
+    _review_grpc(args, options)
     _check_local_replicas(getattr(args, "data_parallel_size_local", None), engine_options)
     if options.lora_modules and not engine_options.enable_lora:
         raise UsageError("--lora-modules needs --enable-lora. Add it.")
@@ -144,6 +145,16 @@ def _check_parsers(options: ServerOptions) -> None:
     ):
         if name is not None and name not in known:
             raise UsageError(f"{flag} must be one of {', '.join(known)}, not {name!r}.")
+
+
+def _review_grpc(args: Namespace, options: ServerOptions) -> None:
+    if not options.grpc and options.grpc_port_is_named:
+        log.info("--grpc-port has no effect with --no-grpc.")
+    if getattr(args, "grpc", False):
+        log.warning(
+            "--grpc serves jaxllm's own .proto file on --grpc-port, and --port stays HTTP's. "
+            "Clients that were built from vLLM's .proto file cannot call it."
+        )
 
 
 def _check_local_replicas(local: int | None, options: EngineOptions) -> None:

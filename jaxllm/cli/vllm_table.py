@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from jaxllm.types.sampling import MAX_LOGPROBS
-
 
 @dataclass(frozen=True)
 class Values:
@@ -153,7 +151,7 @@ GROUPS = [
         "The log has a fixed form and never holds answers. JAXLLM_LOGGING_LEVEL sets its level.",
         switches="""enable_log_outputs enable_log_deltas log_error_stack aggregate_engine_logging
             enable_logging_iteration_details fail_on_environ_validation""",
-        values="max_log_len log_config_file",
+        values="log_config_file",
     ),
     _idle(
         "/metrics has a fixed set of metrics, and nothing else is measured or traced.",
@@ -253,11 +251,7 @@ GROUPS = [
         lists="logits_processors",
     ),
     _refused("Requests are served in the order of arrival.", scheduling_policy=_only("fcfs")),
-    _refused(
-        f"Log probabilities are the model's raw ones, up to {MAX_LOGPROBS} for a token.",
-        logprobs_mode=_only("raw_logprobs"),
-        max_logprobs=Values(f"up to {MAX_LOGPROBS}", range(MAX_LOGPROBS + 1).__contains__),
-    ),
+    _refused("Log probabilities are the model's raw ones.", logprobs_mode=_only("raw_logprobs")),
     _refused(
         "An adapter is applied whole, in the model's type, to the language model of the requests "
         "that name it.",
@@ -284,10 +278,6 @@ GROUPS = [
         ssl_cert_reqs=_only(0),
         switches="enable_ssl_refresh",
         values="ssl_ciphers uds",
-    ),
-    _refused(
-        "gRPC is always served, on --grpc-port, with jaxllm's own .proto file and not vLLM's.",
-        switches="grpc",
     ),
     _refused(
         "The server's own chat template renders every request, with all of its tools.",

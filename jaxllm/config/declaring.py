@@ -55,6 +55,8 @@ class OptionField:
 def option_fields(options: type[Any]) -> list[OptionField]:
     described = []
     for each in fields(options):
+        if not each.init:  # derived from the options
+            continue
         hint: Any = each.type
         if get_origin(hint) in (Union, UnionType):
             hint = get_args(hint)[0]

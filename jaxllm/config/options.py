@@ -9,6 +9,7 @@ from jaxllm.config import image_options, speculation
 from jaxllm.config.declaring import check_fields, option, spelled
 from jaxllm.types import neutral
 from jaxllm.types.errors import ConfigError
+from jaxllm.types.sampling import MAX_LOGPROBS
 
 type DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 type QuantizationMethod = Literal["fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"]
@@ -144,6 +145,12 @@ class EngineOptions:
         None,
         "The hosts that images may be downloaded from; `*` is all. By default none for a server, "
         "and otherwise all.",
+    )
+    max_logprobs: int | None = option(
+        None,
+        "The highest `logprobs`, `top_logprobs` or `prompt_logprobs` that a request may have. By "
+        f"default, and at most, {MAX_LOGPROBS}.",
+        span=range(MAX_LOGPROBS + 1),
     )
     speculative_config: dict[str, Any] | None = option(
         None,

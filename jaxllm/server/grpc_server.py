@@ -7,6 +7,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from jaxllm.progress import log
 from jaxllm.server import grpc_calls
 from jaxllm.server.address import free_addresses, join_host_port, log_listening
 from jaxllm.server.grpc_service import InferenceService
@@ -60,10 +61,20 @@ class GrpcServer:
 
     @classmethod
     async def listen(cls, options: ServerOptions, service: Service) -> Self:
-        ips = free_addresses(options.host, options.grpc_port, "--grpc-port")
         credentials = grpc_credentials(options)
         self = cls(service)
-        self._bind(ips, options.grpc_port, credentials)
+        try:
+            self._bind(options.host, options.grpc_port, credentials)
+        except ConfigError:
+            if options.grpc_port_is_named:
+                raise
+            # The default is among the ports that the system hands to outgoing connections.
+            self._bind(options.host, 0, credentials)
+            log.warning(
+                "gRPC's default port, %d, is busy, so it takes a free one. --grpc-port names "
+                "another, and --no-grpc turns gRPC off.",
+                options.grpc_port,
+            )
         service.on_health_change(self._health_changed)
         await self._update_health()
         await self._server.start()
@@ -77,8 +88,8 @@ class GrpcServer:
             await asyncio.sleep(_LINGER_SECONDS)
         await self._server.stop(grace_seconds)
 
-    def _bind(self, ips: list[str], port: int, credentials: grpc.ServerCredentials | None) -> None:
-        for ip in ips:
+    def _bind(self, host: str, port: int, credentials: grpc.ServerCredentials | None) -> None:
+        for ip in free_addresses(host, port, "--grpc-port"):
             address = join_host_port(ip, port)
             try:
                 if credentials is None:

@@ -37,12 +37,13 @@ class Server:
 
     service: Service
     http: HttpServer
-    grpc: GrpcServer
+    grpc: GrpcServer | None
     run: _Run
 
     def start(self, client: Client, *, allow_adapter_updates: bool) -> None:
         self.run(self.service.start(client, allow_adapter_updates=allow_adapter_updates))
-        log.info("Ready: serving %s over HTTP and gRPC", self.service.model_names[0])
+        protocols = "HTTP and gRPC" if self.grpc else "HTTP"
+        log.info("Ready: serving %s over %s", self.service.model_names[0], protocols)
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
@@ -71,8 +72,9 @@ def listening(options: ServerOptions) -> Iterator[Server]:
     with _event_loop_thread() as run, ExitStack() as stack:
         http = run(HttpServer.listen(options, service))
         stack.callback(lambda: run(http.stop(FLUSH_SECONDS)))
-        grpc = run(GrpcServer.listen(options, service))
-        stack.callback(lambda: run(grpc.stop(FLUSH_SECONDS)))
+        grpc = run(GrpcServer.listen(options, service)) if options.grpc else None
+        if grpc is not None:
+            stack.callback(lambda: run(grpc.stop(FLUSH_SECONDS)))
         try:
             yield Server(service, http, grpc, run)
         finally:

@@ -4,16 +4,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxllm import environment
-from jaxllm.config.declaring import check_fields, option, spelled
+from jaxllm.config.declaring import INT32_MAX, check_fields, option, spelled
 from jaxllm.types.errors import ConfigError
 
 UPDATE_VARIABLES = environment.ALLOW_RUNTIME_LORA_UPDATING.names
 
 HTTP_PORT, GRPC_PORT = 8000, 50051
+MAX_LOG_LEN = 4096
 _PORTS = range(65536)
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 
@@ -39,13 +40,15 @@ class ServerOptions:
     port: int = option(
         HTTP_PORT, "The HTTP port. 0 picks a free one, which the log gives.", span=_PORTS
     )
+    grpc: bool = option(True, "Serve gRPC beside HTTP. `--no-grpc` opens only the HTTP port.")
     grpc_port: int = option(
         None,
         f"The gRPC port; 0 picks a free one. By default it moves with `--port`: {GRPC_PORT} for "
-        f"{HTTP_PORT}, {GRPC_PORT + 1} for {HTTP_PORT + 1}, and a free one for 0 or above "
-        f"{_PORTS[-1] - GRPC_PORT + HTTP_PORT}.",
+        f"{HTTP_PORT}, {GRPC_PORT + 1} for {HTTP_PORT + 1}, and a free one if that is busy, or "
+        f"for 0 or above {_PORTS[-1] - GRPC_PORT + HTTP_PORT}.",
         span=_PORTS,
     )
+    grpc_port_is_named: bool = field(init=False, default=False, compare=False)
     served_model_name: Sequence[str] = option(
         (), "The names that requests may give as `model`. By default the value of `--model`."
     )
@@ -116,7 +119,14 @@ class ServerOptions:
     return_tokens_as_token_ids: bool = option(
         False, "Write the tokens in HTTP log probabilities as `token_id:42`."
     )
-    enable_log_requests: bool = option(False, "Log each request.")
+    enable_log_requests: bool = option(
+        False, "Log each request's id and settings. Its prompt is logged only at the level DEBUG."
+    )
+    max_log_len: int | None = option(
+        None,
+        f"The most characters or token ids of a prompt that are logged. By default {MAX_LOG_LEN}.",
+        span=range(INT32_MAX + 1),
+    )
     disable_log_stats: bool = option(False, "Log no periodic status line.")
 
     def __post_init__(self) -> None:
@@ -152,12 +162,13 @@ class ServerOptions:
         object.__setattr__(self, "api_key", tuple(keys))
 
     def _settle_ports(self) -> None:
+        object.__setattr__(self, "grpc_port_is_named", self.grpc_port is not None)
         if self.grpc_port is None:
             following = self.port + GRPC_PORT - HTTP_PORT
             object.__setattr__(
                 self, "grpc_port", following if self.port and following in _PORTS else 0
             )
-        if self.port and self.port == self.grpc_port:
+        if self.grpc and self.port and self.port == self.grpc_port:
             raise ConfigError(f"--port and --grpc-port are both {self.port}. Give each its own.")
 
 

@@ -34,7 +34,6 @@ ENGINE: Table = {
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
-    "max_logprobs": (20,),
     "model_impl": ("auto", "vllm"),
     "offload_group_size": (0,),
     "offload_num_in_group": (1,),

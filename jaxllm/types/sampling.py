@@ -163,6 +163,15 @@ _NAMES = [setting.name for setting in fields(SamplingParams)]
 _SWITCHES = [setting.name for setting in fields(SamplingParams) if setting.type is bool]
 
 
+def check_max_logprobs(name: str, count: int | None, max_logprobs: int | None) -> None:
+    """Refuse a request for more log probabilities than the operator allows."""
+    if count is not None and max_logprobs is not None and count > max_logprobs:
+        raise RequestError(
+            f"{name} must be at most {max_logprobs}, which is what --max-logprobs allows; "
+            f"got {count}."
+        )
+
+
 def _seed(value: Any) -> int | None:
     if value is None:
         return None

@@ -185,6 +185,7 @@ def test_steps_are_counted_by_their_tokens(client):
 
 def test_prompts_are_logged_only_on_request_and_then_quoted(client, call, logged):
     prompt = "private\n\x1b[2J"
+    log.setLevel(logging.DEBUG)
     with in_process(client) as server:
         call(server, prompt, max_tokens=1).outcome()
     assert not [line for line in logged if "private" in line]

@@ -18,7 +18,6 @@ def test_neutral_values_change_nothing():
         tokenizer_revision=None,
         enable_chunked_prefill=True,
         kv_cache_dtype="auto",
-        max_logprobs=20,
         cpu_offload_gb=0.0,
         swap_space=4,
         offload_num_in_group=np.int64(1),
@@ -37,7 +36,6 @@ def test_neutral_values_change_nothing():
     [
         ("cpu_offload_gb", 4),
         ("enable_chunked_prefill", False),
-        ("max_logprobs", 50),
         ("lora_dtype", "float32"),
         ("offload_num_in_group", np.ones(2)),
     ],
