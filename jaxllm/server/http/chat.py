@@ -11,7 +11,7 @@ from jaxllm.server.http.reply import Json, Output, Reply
 from jaxllm.server.service import Service
 from jaxllm.types import checks
 from jaxllm.types.outputs import Delta
-from jaxllm.types.sampling import MAX_LOGPROBS
+from jaxllm.types.sampling import MAX_LOGPROBS, check_max_logprobs
 
 
 class ChatReply(Reply):
@@ -25,6 +25,7 @@ class ChatReply(Reply):
         frontend, options = service.frontend, service.options
         service.adapter_for(asked.model)  # to refuse before any image is fetched
         self._top_logprobs = checks.integer("top_logprobs", asked.top_logprobs, 0, MAX_LOGPROBS)
+        check_max_logprobs("top_logprobs", self._top_logprobs, frontend.config.options.max_logprobs)
         if asked.top_logprobs and not asked.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         max_tokens = asked.max_tokens

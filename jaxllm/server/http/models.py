@@ -1,5 +1,8 @@
-"""GET /v1/models."""
+"""GET /v1/models, and one model of that list."""
 
+import reprlib
+
+from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.reply import Json
 from jaxllm.server.service import Service
 
@@ -28,3 +31,11 @@ def listing(service: Service, *, created: int) -> Json:
     for name, source in service.client.adapters.list():
         cards.append(card(name, source, parents.get((name, source), names[0])))
     return {"object": "list", "data": cards}
+
+
+def named(service: Service, name: str, *, created: int) -> Json:
+    for card in listing(service, created=created)["data"]:
+        if card["id"] == name:
+            return card
+    message = f"The model {reprlib.repr(name)} does not exist. GET /v1/models lists those that do."
+    raise HttpError(404, message, param="model")

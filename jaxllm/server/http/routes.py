@@ -45,6 +45,7 @@ class Routes:
             web.post(f"{prefix}/v1/completions", self._completions),
             web.post(f"{prefix}/v1/chat/completions", self._chat),
             web.get(f"{prefix}/v1/models", self._models),
+            web.get(f"{prefix}/v1/models/{{name:.+}}", self._model),
             web.post(f"{prefix}/v1/load_lora_adapter", self._load_adapter),
             web.post(f"{prefix}/v1/unload_lora_adapter", self._unload_adapter),
             web.post(f"{prefix}/tokenize", self._tokenize),
@@ -98,6 +99,11 @@ class Routes:
     async def _models(self, request: web.Request) -> web.Response:
         self._service.check_ready()
         return _json(models.listing(self._service, created=self._started))
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._service.check_ready()
+        name = request.match_info["name"]
+        return _json(models.named(self._service, name, created=self._started))
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
         with closing(Body(self._room)) as body:

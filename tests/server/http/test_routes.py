@@ -6,7 +6,7 @@ import jaxllm
 from jaxllm.server.options import LoraModule
 from tests.launch.parrot import Parrot, write_adapter
 from tests.server.harness import in_process
-from tests.server.http.support import COMPLETIONS, engine_for, post, send
+from tests.server.http.support import COMPLETIONS, engine_for, post, send, served
 from tests.server.reciter import tokens
 from tests.tiny_models import BOS
 
@@ -17,6 +17,14 @@ def test_models_and_the_version(api, reciter_model):
     cards = [(each.id, each.root, each.max_model_len) for each in api.openai.models.list()]
     assert cards == [(name, str(reciter_model), 4096) for name in ("m", "alias")]
     assert send(api, "GET", "/version").json == {"version": jaxllm.__version__}
+
+
+def test_one_model_is_retrieved_as_it_is_listed(reciter_model):
+    names = ["small", "org/name", "/models/a b"]
+    with served(reciter_model, served_model_name=names) as api:
+        assert list(map(api.openai.models.retrieve, names)) == list(api.openai.models.list())
+        assert send(api, "GET", "/v1/models/org/name").json["id"] == "org/name"
+        assert send(api, "GET", "/v1/models/org").refused(404)["param"] == "model"
 
 
 def test_text_to_tokens_and_back(api):
