@@ -21,20 +21,41 @@ class Calls:
     markers: tuple[str, ...]
     # With no marker before it, only the name of a tool tells a call from other JSON or code.
     only_names: Container[str] | None
+    allowed: Container[str] | None = None
+    in_call: bool = False
+    in_arguments: bool = False
 
     def check_name(self, name: str) -> None:
         expect(name if self.only_names is None else name in self.only_names)
+        expect(self.allowed is None or name in self.allowed)
 
     def begin(self, name: str) -> None:
         """There is no way back from here: the client is told of the call."""
         self.check_name(name)
         self.reader.release()
         self.writer.call(name)
+        self.in_call = self.in_arguments = True
 
     def arguments(self, text: str) -> None:
         """`text` stands for all that has been read."""
         self.reader.release()
         self.writer.arguments(text)
+
+    def end(self) -> None:
+        self.reader.release()
+        self.in_call = self.in_arguments = False
+
+
+class _Begins(Exception):
+    pass
+
+
+class _Lookahead(Calls):
+    """Stops where a call begins, with all that was read still held."""
+
+    def begin(self, name: str) -> None:
+        self.check_name(name)
+        raise _Begins
 
 
 type Syntax = Callable[[Calls], Reading[None]]
@@ -57,24 +78,48 @@ class CallFormat:
     def markers(self) -> tuple[str, ...]:
         return self.openers + self.closers + self.inner_markers
 
-    def read(self, reader: Reader, writer: Writer, names: Container[str]) -> Reading[None]:
-        """Content and calls, to the end of the text."""
-        starts = self.openers + self.unmarked_starts
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return self.openers + self.unmarked_starts
+
+    def leads_to_call(self, reader: Reader, writer: Writer, names: Container[str]) -> Reading[bool]:
+        """Reads from one of the `starts` until that is known. All is held, and nothing written."""
+        marked = yield from reader.take(*self.openers)
+        only_names = None if marked else names
+        try:
+            with suppress(Malformed):
+                yield from self.syntax(_Lookahead(reader, writer, self.markers, only_names))
+        except _Begins:
+            return True
+        return False
+
+    def read(
+        self,
+        reader: Reader,
+        writer: Writer,
+        names: Container[str],
+        allowed: Container[str] | None = None,
+    ) -> Reading[None]:
+        """Content and calls, to the end of the text. A call that is not `allowed` is content."""
         owed: tuple[str, ...] = ()  # the closers, after a call that went wrong before its own
-        while marker := (yield from reader.until(starts + owed, writer.content)):
+        while marker := (yield from reader.until(self.starts + owed, writer.content)):
             if marker in owed:
                 yield from reader.take(marker)
                 reader.release()
                 owed = ()
                 continue
             marked = yield from reader.take(*self.openers)
-            calls = Calls(reader, writer, self.markers, None if marked else names)
+            calls = Calls(reader, writer, self.markers, None if marked else names, allowed)
             calls_before, closed = writer.num_calls, ""
             with suppress(Malformed):
                 yield from self.syntax(calls)
                 closed = yield from reader.take_after_space(*self.closers)
+                if not closed and writer.num_calls > calls_before:
+                    closed = reader.take_cut_off(self.closers)
             unused = reader.release()
-            if not closed:
+            if calls.in_call and not (yield from reader.peek()):
+                reader.ended_in_arguments = calls.in_arguments
+            elif not closed:
                 writer.content(unused)
             if writer.num_calls > calls_before:
                 owed = () if closed else self.closers

@@ -10,22 +10,26 @@ _LLAMA_CLOSERS = ("<|python_end|>",)
 _LLAMA_JSON = CallFormat(
     json_calls.objects, _LLAMA_OPENERS, _LLAMA_CLOSERS, unmarked_starts=("{", "[")
 )
-_PYTHONIC = CallFormat(
-    python_calls.call_list, _LLAMA_OPENERS, _LLAMA_CLOSERS, unmarked_starts=("[",)
-)
 
 TOOL_CALL_PARSERS = {
-    "hermes": CallFormat(json_calls.objects, ("<tool_call>",), ("</tool_call>",)),
+    "hermes": CallFormat(json_calls.objects_with_arguments, ("<tool_call>",), ("</tool_call>",)),
     "llama3_json": _LLAMA_JSON,
     "llama4_json": _LLAMA_JSON,
-    "llama4_pythonic": _PYTHONIC,
+    "llama4_pythonic": CallFormat(
+        python_calls.call_list_or_objects,
+        _LLAMA_OPENERS,
+        _LLAMA_CLOSERS,
+        unmarked_starts=("{", "["),
+    ),
     "mistral": CallFormat(
         json_calls.mistral,
         ("[TOOL_CALLS]",),
         inner_markers=("[CALL_ID]", "[ARGS]"),
         new_id=new_mistral_id,
     ),
-    "pythonic": _PYTHONIC,
+    "pythonic": CallFormat(
+        python_calls.call_list, _LLAMA_OPENERS, _LLAMA_CLOSERS, unmarked_starts=("[",)
+    ),
 }
 
 REASONING_PARSERS = {

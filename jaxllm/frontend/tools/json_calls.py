@@ -1,4 +1,4 @@
-"""Calls whose arguments are written as JSON. Those are passed on as the model wrote them."""
+"""Calls whose arguments are written as JSON. Those are passed on as the model spelled them."""
 
 import json
 import re
@@ -10,23 +10,32 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
 _OPENERS = ("{", "[")
 _CLOSERS = ("}", "]")
-_ARGUMENT_KEYS = ('"arguments"', '"parameters"')
-_IGNORED_KEYS = ('"type"', '"id"')
+_SCALAR = re.compile(r"[\w.+-]*")
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_KEYS_BESIDE_A_CALL = ("type", "id")
+# Models write these into strings as they are, which JSON does not allow.
+_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
-def objects(calls: Calls) -> Reading[None]:
+def objects(calls: Calls, keys: tuple[str, ...] = _ARGUMENT_KEYS) -> Reading[None]:
     """`{"name": ..., "arguments": {...}}`: one or several, in an array or not."""
     reader = calls.reader
     in_array = yield from reader.take_after_space("[")
-    yield from _object(calls)
+    yield from _object(calls, keys)
     while True:
         yield from reader.take_after_space(",", ";")
         yield from reader.stream(SPACE)
         if (yield from reader.peek()) != "{":
             break
-        yield from _object(calls)
+        yield from _object(calls, keys)
     if in_array and (yield from reader.take("]")):
         reader.release()
+
+
+def objects_with_arguments(calls: Calls) -> Reading[None]:
+    """For models that write "arguments", and may repeat the tool's "parameters" before them."""
+    yield from objects(calls, ("arguments",))
 
 
 def mistral(calls: Calls) -> Reading[None]:
@@ -34,7 +43,7 @@ def mistral(calls: Calls) -> Reading[None]:
     reader = calls.reader
     yield from reader.stream(SPACE)
     if (yield from reader.peek()) in _OPENERS:
-        yield from objects(calls)
+        yield from objects_with_arguments(calls)
         return
     name = yield from reader.word(NAME_CHARACTERS)
     if (yield from reader.take("[CALL_ID]")):
@@ -44,40 +53,62 @@ def mistral(calls: Calls) -> Reading[None]:
     expect((yield from reader.peek()) == "{")
     calls.begin(name)
     yield from _copy_object(calls, calls.arguments)
+    calls.end()
 
 
-def _object(calls: Calls) -> Reading[None]:
+def _object(calls: Calls, keys: tuple[str, ...]) -> Reading[None]:
+    """Arguments under one of `keys` flow. Those under another name count only if none come."""
     reader = calls.reader
     name: str | None = None
-    arguments: str | None = None
-    begun = False
+    held: dict[str, str] = {}  # arguments, by their key
+    has_unknown_key = False
+    depth = 1
     expect((yield from reader.take_after_space("{")))
-    while True:
-        key = yield from reader.take_after_space('"name"', *_ARGUMENT_KEYS, *_IGNORED_KEYS)
-        expect(key and (yield from reader.take_after_space(":")))
-        yield from reader.stream(SPACE)
-        if key in _IGNORED_KEYS:
-            yield from _string(reader)
-        elif key not in _ARGUMENT_KEYS:
-            expect(name is None)
-            name = yield from _string(reader)
-            calls.check_name(name)
+    while depth:
+        if (yield from reader.take_after_space("}")):
+            depth -= 1
         else:
-            expect(arguments is None and not begun)
-            if name is not None and (yield from reader.peek()) == "{":
-                begun = True
+            key = yield from _string(reader)
+            expect((yield from reader.take_after_space(":")))
+            yield from reader.stream(SPACE)
+            is_object = (yield from reader.peek()) == "{"
+            if calls.in_call or key in _KEYS_BESIDE_A_CALL:
+                yield from _skip_value(calls)
+            elif key == "function" and is_object and name is None:  # as OpenAI's API nests it
+                yield from reader.take("{")
+                depth += 1
+                continue
+            elif key == "name":
+                expect(name is None)
+                name = yield from _string(reader)
+                calls.check_name(name)
+            elif key in keys and is_object and name is not None:
                 calls.begin(name)
                 yield from _copy_object(calls, calls.arguments)
+                calls.in_arguments = False
+            elif key in _ARGUMENT_KEYS:
+                held[key] = yield from _held_arguments(calls)
             else:
-                arguments = yield from _held_arguments(calls)
-        if not (yield from reader.take_after_space(",")):
-            break
-    expect((yield from reader.take("}")))
-    if not begun:
-        expect(arguments is not None or calls.only_names is None)
+                has_unknown_key = True
+                yield from _skip_value(calls)
+        if depth and not (yield from reader.take_after_space(",")):
+            expect((yield from reader.peek()) == "}")
+    if not calls.in_call:
+        # An unknown key may hold the arguments, and a call without them would be a wrong one.
+        expect(held or (calls.only_names is None and not has_unknown_key))
         calls.begin(name or "")
-        calls.arguments(arguments or "{}")
-    reader.release()
+        calls.arguments(held.get("arguments") or held.get("parameters") or "{}")
+    calls.end()
+
+
+def _skip_value(calls: Calls) -> Reading[None]:
+    reader = calls.reader
+    if (yield from reader.peek()) in _OPENERS:
+        yield from _copy_object(calls, None)
+    elif (yield from reader.take('"')):
+        yield from _copy_rest_of_string(reader, None)
+    else:
+        expect((yield from reader.word(_SCALAR)))
 
 
 def _held_arguments(calls: Calls) -> Reading[str]:
@@ -90,7 +121,7 @@ def _held_arguments(calls: Calls) -> Reading[str]:
     expect((yield from reader.peek()) == "{")
     start = reader.mark()
     yield from _copy_object(calls, None)
-    return reader.since(start)
+    return _STRING.sub(lambda found: found[0].translate(_CONTROL_ESCAPES), reader.since(start))
 
 
 def _string(reader: Reader) -> Reading[str]:
@@ -98,7 +129,7 @@ def _string(reader: Reader) -> Reading[str]:
     expect((yield from reader.take('"')))
     yield from _copy_rest_of_string(reader, None)
     try:
-        return json.loads(reader.since(start)).encode().decode()
+        return json.loads(reader.since(start), strict=False).encode().decode()
     except ValueError:  # a bad escape, or half of a surrogate pair
         raise Malformed from None
 
@@ -120,8 +151,9 @@ def _copy_object(calls: Calls, sink: Sink | None) -> Reading[None]:
 
 
 def _copy_rest_of_string(reader: Reader, sink: Sink | None) -> Reading[None]:
+    escaping = sink and (lambda text: sink(text.translate(_CONTROL_ESCAPES)))
     while True:
-        yield from reader.stream(_IN_STRING, sink)
+        yield from reader.stream(_IN_STRING, escaping)
         character = yield from reader.next(sink)
         if character == '"':
             return

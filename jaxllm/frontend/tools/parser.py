@@ -22,11 +22,12 @@ class AnswerParser:
         """What this text adds, which may be nothing yet. The last text has a `finish_reason`."""
         if self._reading is None:
             return Answer(content=text, finish_reason=finish_reason)
-        self._reader.add(text, last=finish_reason is not None)
+        self._reader.add(text, finish_reason)
         next(self._reading, None)
         piece = self._writer.take()
         called = finish_reason == "stop" and self._writer.num_calls
-        piece.finish_reason = self._reason_after_calls if called else finish_reason
+        is_whole = called and not self._reader.ended_in_arguments
+        piece.finish_reason = self._reason_after_calls if is_whole else finish_reason
         return piece
 
 

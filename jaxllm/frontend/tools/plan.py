@@ -74,7 +74,10 @@ def plan_answers(
             if constraint is not None:
                 constraint = replace(constraint, start_after=reasoning.closer)
                 is_open = True  # text that the constraint has not seen must not pass for content
-            stages.insert(0, partial(reasoning.read, is_open=bool(is_open)))
+            ending = call_format if choice == "auto" else None
+            stages.insert(
+                0, partial(reasoning.read, is_open=bool(is_open), call_format=ending, names=by_name)
+            )
             markers += (reasoning.opener, reasoning.closer)
 
     def new_parser() -> AnswerParser:

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Callable
 from functools import partial
 
+from jaxllm.frontend.tools import json_calls
 from jaxllm.frontend.tools.calls import NAME_CHARACTERS, Calls
 from jaxllm.frontend.tools.reader import SPACE, Malformed, Reader, Reading, expect
 
@@ -37,6 +38,13 @@ def call_list(calls: Calls) -> Reading[None]:
         yield from _call(calls)
 
 
+def call_list_or_objects(calls: Calls) -> Reading[None]:
+    """Llama 4 also writes calls as JSON, whatever its prompt asks for."""
+    yield from calls.reader.stream(SPACE)
+    is_json = yield from calls.reader.sees(("{", "[{"))
+    yield from (json_calls.objects if is_json else call_list)(calls)
+
+
 def _call(calls: Calls) -> Reading[None]:
     reader = calls.reader
     yield from reader.stream(SPACE)
@@ -57,6 +65,7 @@ def _call(calls: Calls) -> Reading[None]:
     else:
         calls.begin(name)
         calls.arguments("{}")
+    calls.end()
 
 
 def _items(

@@ -1,7 +1,8 @@
 """Lets a parser read text that is still arriving as if it were all there.
 
 A parser is a generator that yields when it has to wait. It cannot see where the text was cut, so
-its result cannot depend on that. It never goes back, so its time is linear.
+its result cannot depend on that. It goes back only over a call in the reasoning, so its time is
+linear.
 """
 
 import re
@@ -25,24 +26,36 @@ def expect(condition: object) -> None:
 class Reader:
     """What is read without a sink is held, since it is content if it turns out to be no call."""
 
-    __slots__ = ("_at", "_ended", "_held", "_text")
+    __slots__ = ("_at", "_ended", "_held", "_text", "ended_in_arguments", "hit_limit")
 
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
         self._ended = False
         self._held: list[str] = []
+        self.hit_limit = False  # the text ended only because it may have no more tokens
+        self.ended_in_arguments = False
 
-    def add(self, text: str, *, last: bool) -> None:
+    def add(self, text: str, finish_reason: str | None) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0
-        self._ended = last
+        self._ended = finish_reason is not None
+        self.hit_limit = finish_reason == "length"
 
     def release(self) -> str:
         """The held text, which is now the caller's."""
         held = "".join(self._held)
         self._held.clear()
         return held
+
+    def rewind(self, mark: int, keep: int = 0) -> None:
+        """Read again all that has been held since the mark, but its first `keep` characters."""
+        read = self.since(mark)
+        self._held[mark:], again = [read[:keep]], read[keep:]
+        if len(again) <= self._at:
+            self._at -= len(again)
+        else:
+            self._text, self._at = again + self._text[self._at :], 0
 
     def mark(self) -> int:
         return len(self._held)
@@ -81,6 +94,15 @@ class Reader:
         yield from self.stream(SPACE)
         return (yield from self.take(*literals))
 
+    def take_cut_off(self, literals: Iterable[str]) -> str:
+        """The start of one of these, if the text ends with it. For use once `take` has failed."""
+        for literal in literals:
+            rest = self._text[self._at : self._at + len(literal)]
+            if self._ended and literal.startswith(rest):
+                self._advance(rest, None)
+                return rest
+        return ""
+
     def stream(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[None]:
         """Pass on a run of characters as they come. The pattern is a repeated class: `[...]*`."""
         while True:
@@ -95,7 +117,7 @@ class Reader:
         yield from self.stream(characters)
         return self.since(start)
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink | None) -> Reading[str]:
         """Pass on the text before the next marker. Returns that, unread, or nothing at the end."""
         starts = re.escape("".join(marker[0] for marker in markers))
         plain = re.compile(f"[^{starts}]*" if markers else "(?s).*")

@@ -1,8 +1,10 @@
 """Reasoning that a model writes between two markers, before its answer."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
+from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.reader import Reader, Reading
 from jaxllm.frontend.tools.writer import Writer
 
@@ -27,8 +29,21 @@ class ReasoningFormat:
             return False
         return True if self.opener_is_implied or end.endswith(self.opener) else None
 
-    def read(self, reader: Reader, writer: Writer, *, is_open: bool) -> Reading[None]:
-        """Newlines beside the markers are dropped, as chat templates write them back."""
+    def read(
+        self,
+        reader: Reader,
+        writer: Writer,
+        *,
+        is_open: bool,
+        call_format: CallFormat | None = None,
+        names: Container[str] = (),
+    ) -> Reading[None]:
+        """Newlines beside the markers are dropped, as chat templates write them back.
+
+        Reasoning that the model never closes ends at its first call in `call_format`, which is
+        left unread. A call in reasoning that is closed was only a thought, so until the one or
+        the other is known, the text waits.
+        """
         if (yield from reader.take_after_space(self.opener)):
             reader.release()
             yield from reader.stream(_NEWLINES)
@@ -38,10 +53,29 @@ class ReasoningFormat:
         else:
             writer.content(reader.release())
             return
-        while (yield from reader.until((self.closer, "\n"), writer.reasoning)):
+        starts = call_format.starts if call_format else ()
+        while (yield from reader.until((self.closer, "\n", *starts), writer.reasoning)):
             yield from reader.stream(_NEWLINES)
             if (yield from reader.take(self.closer)):
                 yield from reader.stream(_NEWLINES)
                 reader.release()
                 return
+            if call_format and (yield from reader.sees(starts)):
+                start = reader.mark()
+                is_call = yield from call_format.leads_to_call(reader, writer, names)
+                read = reader.since(start)
+                if is_call or self.closer in read:
+                    reader.rewind(start)
+                    if (yield from self._is_never_closed(reader)):
+                        reader.release()
+                        return
+                    starts = ()
+                else:
+                    reader.rewind(start, keep=len(read.rstrip("\n")))
             writer.reasoning(reader.release())
+
+    def _is_never_closed(self, reader: Reader) -> Reading[bool]:
+        start = reader.mark()
+        closer = yield from reader.until((self.closer,), None)
+        reader.rewind(start)
+        return not closer and not reader.hit_limit

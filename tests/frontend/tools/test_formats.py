@@ -59,7 +59,7 @@ def test_text_that_only_looks_like_a_call_is_content(parser, text):
             ['f{"a": [1}', "f{}"],
         ),
         ("hermes", '<tool_call>{"name": "f", "arguments": {}\n</tool_call>', "", ["f{}"]),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {}, "b": 1}', ', "b": 1}', ["f{}"]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {}, b: 1}', ", b: 1}", ["f{}"]),
         ("hermes", '<tool_call>{"name": "f", "arguments": {}}}</tool_call>', "}", ["f{}"]),
         ("mistral", '[TOOL_CALLS]f{"a": 1[TOOL_CALLS]f{}', "", ['f{"a": 1', "f{}"]),
         ("pythonic", "[f(a=1 + 2)]", " + 2)]", ['f{"a": 1']),

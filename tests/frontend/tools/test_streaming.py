@@ -171,6 +171,8 @@ def work(new_parser, deltas):
         ("", '{"parameters": '),
         ("", "[f"),
         ("<think>", "\n"),
+        ("<think>", '<tool_call>{"a": [\\"'),
+        ("<think>", '<tool_call>{"name": "f"}[TOOL_CALLS]f{}[f()]'),
         ("[TOOL_CALLS]", "name"),
         ('[TOOL_CALLS]<tool_call>{"name": "f", "arguments": {"a": "', "x\\n"),
         ('[TOOL_CALLS]{"arguments": {"a": [', "1, "),
