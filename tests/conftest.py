@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,9 @@ gc.set_threshold(100_000)
 IN_A_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 if IN_A_WORKER:  # torch's idle threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# For a test that the GPU's run includes, and that is slow on a CPU.
+gpu_or_slow = pytest.mark.gpu if ON_GPU else pytest.mark.slow
 
 
 def pytest_addoption(parser):
@@ -74,6 +78,28 @@ def unlimited_logprobs(monkeypatch, tmp_path_factory):
         monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path_factory.mktemp("unlimited")))
 
     return lift
+
+
+@pytest.fixture
+def on_ranks(monkeypatch):
+    """`on_ranks(folder, warm_up=False, **options)` is an `LLM` with a process for each device."""
+    from jaxllm import LLM
+    from tests import ranks
+
+    with ExitStack() as stack:
+
+        def start(folder, *, warm_up=False, **options):
+            def create(config, **_):
+                group = stack.enter_context(closing(ranks.Ranks(config.options.num_devices)))
+                executor = ranks.start(group, config, warm_up=warm_up)
+                platform = "gpu" if ON_GPU else "cpu"
+                assert group.devices() == [(platform, rank) for rank in range(len(group.names))]
+                return executor
+
+            monkeypatch.setattr("jaxllm.runtime.start.create_executor", create)
+            return stack.enter_context(LLM(folder, **options))
+
+        yield start
 
 
 @pytest.fixture(scope="session")

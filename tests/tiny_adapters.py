@@ -2,6 +2,9 @@
 
 import warnings
 
+import numpy as np
+
+from tests.matching import log_softmax, reference_logits
 from tests.tiny_models import reference_model
 
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -54,3 +57,29 @@ def reference_with_adapter(base_folder, adapter_folder, dtype="float32"):
         warnings.simplefilter("ignore")
         model = PeftModel.from_pretrained(reference_model(base_folder, dtype), str(adapter_folder))
     return model.eval().requires_grad_(False)
+
+
+def reference_for(base_folder, request, dtype="float32"):
+    """The model that a `LoRARequest`, or None, asks for."""
+    if request is None:
+        return reference_model(base_folder, dtype)
+    return reference_with_adapter(base_folder, request.lora_path, dtype)
+
+
+def assert_as_close_as_peft(outputs, base_folder, requests, dtype):
+    """Logprobs in 16 bits are about as far from peft's in float32 as peft's own in that type."""
+    ours, theirs = [], []
+    for output, request in zip(outputs, requests, strict=True):
+        (answer,) = output.outputs
+        ids = [*output.prompt_token_ids, *answer.token_ids[:-1]]
+        exact, rounded = (
+            log_softmax(reference_logits(reference_for(base_folder, request, each), ids))
+            for each in ("float32", dtype)
+        )
+        for position, top in enumerate(answer.logprobs, len(output.prompt_token_ids) - 1):
+            ours += [abs(entry.logprob - exact[position, token]) for token, entry in top.items()]
+            theirs += [abs(rounded[position, token] - exact[position, token]) for token in top]
+    print(f"Mean error: {np.mean(ours):.4f}, and peft's {np.mean(theirs):.4f}.")
+    print(f"Largest: {max(ours):.4f}, and peft's {max(theirs):.4f}.")
+    assert np.mean(ours) <= 1.5 * np.mean(theirs)
+    assert max(ours) <= 2 * max(theirs)

@@ -184,7 +184,7 @@ def _memory_text(shares: Shares, total: int, options: EngineOptions) -> list[str
         ("Other state", shares.state, "page tables, penalties, masks"),
         ("Working memory", shares.working, "an upper bound"),
         ("CUDA driver", shares.driver, "an estimate"),
-        ("NCCL", shares.nccl, "an estimate" if shares.nccl else "one device"),
+        ("NCCL", shares.nccl, "an estimate of the collectives' scratch" * bool(shares.nccl)),
         ("Left free", total - sum(shares), utilization),
         ("Total", total, "varies a little with the driver"),
     ]

@@ -6,10 +6,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import ray
 from msgspec import msgpack
 
-from jaxllm.cluster.fleet import Fleet, Replies
+from jaxllm.cluster.group import Replies, WorkerGroup
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
@@ -29,23 +28,25 @@ class _Begun(NamedTuple):
 class ClusterExecutor:
     """Every host is sent every call. The last has the output head, and so a step's result."""
 
-    def __init__(self, fleet: Fleet, capacity: Capacity, reservation: ExitStack) -> None:
-        self.capacity, self._fleet, self._reservation = capacity, fleet, reservation
-        self.on_failure = fleet.on_failure
+    def __init__(self, workers: WorkerGroup, capacity: Capacity, reservation: ExitStack) -> None:
+        self.capacity, self._workers, self._reservation = capacity, workers, reservation
+        self.on_failure = workers.on_failure
         self._adapters: set[AdapterRef] = set()
         # As on each host, where a slow check holds up no install.
         self._checks = ThreadPoolExecutor(1, "jaxllm-adapter-checks")
         self._installs = ThreadPoolExecutor(1, "jaxllm-adapter-installs")
 
     def dispatch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        return partial(self._read, self._fleet.send("dispatch", msgpack.encode(plan)))
+        return partial(self._read, self._workers.send("dispatch", msgpack.encode(plan)))
 
     def begin(self, plan: StepPlan) -> _Begun:
-        begun = self._fleet.send("begin", msgpack.encode(plan))
-        return _Begun(lambda masks: partial(self._read, begun, self._fleet.send("sample", masks)))
+        begun = self._workers.send("begin", msgpack.encode(plan))
+        return _Begun(lambda masks: partial(self._read, begun, self._workers.send("sample", masks)))
 
     def observe(self, plan: StepPlan) -> tuple[StepResult, Residuals]:
-        each = self._fleet.results(self._fleet.send("observe", msgpack.encode(plan)), is_step=True)
+        each = self._workers.results(
+            self._workers.send("observe", msgpack.encode(plan)), is_step=True
+        )
         result, merged = each[-1]
         for _, residuals in each[:-1]:
             merged = {slot: residuals[slot] | layers for slot, layers in merged.items()}
@@ -53,21 +54,21 @@ class ClusterExecutor:
 
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[None]:
         self._adapters.add(adapter)
-        replies = self._fleet.send("load_adapter", adapter, slot)
+        replies = self._workers.send("load_adapter", adapter, slot)
         thread = self._checks if slot is None else self._installs
         return thread.submit(self._await_load, adapter, replies)
 
     def offer_adapter(self, adapter: AdapterRef, arrays: AdapterArrays) -> None:
-        self._fleet.send("relay", "offer_adapter", adapter, ray.put(arrays))
+        self._workers.send("relay", "offer_adapter", adapter, self._workers.share(arrays))
 
     def trim_adapters(self, awaited: Container[AdapterRef]) -> None:
-        self._fleet.send(
+        self._workers.send(
             "relay", "trim_adapters", set(filter(awaited.__contains__, self._adapters))
         )
 
     def forget_adapter(self, adapter: AdapterRef) -> None:
         self._adapters.discard(adapter)
-        self._fleet.send("relay", "forget_adapter", adapter)
+        self._workers.send("relay", "forget_adapter", adapter)
 
     def prepare_update(self, arrays: Mapping[str, Any]) -> Callable[[], None]:
         from jaxllm.checkpoints.arrays import as_tensor  # whoever has arrays has imported JAX
@@ -76,37 +77,37 @@ class ClusterExecutor:
             on_host = {name: as_tensor(name, array).read() for name, array in arrays.items()}
         except ConfigError as error:
             raise RequestError(f"No weight was updated. {error}") from None
-        self._fleet.ask("prepare_update", ray.put(on_host))
+        self._workers.ask("prepare_update", self._workers.share(on_host))
         return self._apply_update
 
     def sleep(self, *, keep_weights: bool) -> None:
-        self._fleet.ask("sleep", keep_weights)
+        self._workers.ask("sleep", keep_weights)
 
     def wake_up(self, tags: Collection[str]) -> None:
-        self._fleet.ask("relay", "wake_up", tags)
+        self._workers.ask("relay", "wake_up", tags)
 
     def why_not_ready(self) -> str | None:
-        return next(filter(None, self._fleet.ask("relay", "why_not_ready")), None)
+        return next(filter(None, self._workers.ask("relay", "why_not_ready")), None)
 
     def close(self) -> None:
-        self._fleet.close()  # first, as that ends the threads' waits
+        self._workers.close()  # first, as that ends the threads' waits
         for thread in (self._checks, self._installs):
             thread.shutdown(cancel_futures=True)
         self._reservation.close()
 
     def _read(self, *calls: Replies) -> StepResult:
-        results = [self._fleet.results(replies, is_step=True) for replies in calls]
+        results = [self._workers.results(replies, is_step=True) for replies in calls]
         return _RESULTS.decode(results[-1][-1])
 
     def _apply_update(self) -> None:
-        self._fleet.ask("apply_update")
+        self._workers.ask("apply_update")
 
     def _await_load(self, adapter: AdapterRef, replies: Replies) -> None:
-        first, *others = self._fleet.results(replies)
-        for member, digest in zip(self._fleet.members[1:], others, strict=True):
+        first, *others = self._workers.results(replies)
+        for name, digest in zip(self._workers.names[1:], others, strict=True):
             if first and digest and digest != first:  # it has none if it was forgotten meanwhile
                 raise RequestError(
-                    f"The adapter {adapter.name!r} has other weights on {member.name} than on "
-                    f"{self._fleet.members[0].name}. Put the same files in {adapter.folder} on "
+                    f"The adapter {adapter.name!r} has other weights on {name} than on "
+                    f"{self._workers.names[0]}. Put the same files in {adapter.folder} on "
                     "every host."
                 )

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from jaxllm.cluster.group import Replies
 from jaxllm.cluster.worker import Failure, Report
 from jaxllm.progress import log, phase_watchers
 from jaxllm.types.errors import EngineError, RequestError
@@ -17,8 +18,6 @@ from jaxllm.types.errors import EngineError, RequestError
 TICK_SECONDS = 0.5
 STARTING_SECONDS = 120.0  # of silence: importing and starting CUDA can hold the GIL for long
 BLAME_SECONDS = 3.0  # a host's collectives fail a moment before its peer's death is known
-
-type Replies = list[Future[Any]]  # one for each host
 
 
 @dataclass
@@ -42,6 +41,13 @@ class Fleet:
         self._closed = threading.Event()
         self._watch = threading.Thread(target=self._keep_watch, name="jaxllm-hosts", daemon=True)
         self._watch.start()
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    def share(self, value: object) -> object:
+        return ray.put(value)
 
     def send(self, method: str, *arguments: Any) -> Replies:
         return self.send_each(method, [arguments] * len(self.members))

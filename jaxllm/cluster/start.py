@@ -12,6 +12,7 @@ from jaxllm.cluster import likeness
 from jaxllm.cluster.connection import connected
 from jaxllm.cluster.executor import ClusterExecutor
 from jaxllm.cluster.fleet import STARTING_SECONDS, Fleet, Member
+from jaxllm.cluster.group import load_model
 from jaxllm.cluster.placement import Place, reserved
 from jaxllm.cluster.worker import Worker
 from jaxllm.config.engine import EngineConfig
@@ -102,11 +103,8 @@ def _start_worker(place: Place, arguments: tuple[object, ...]) -> Member:
 def _load(
     fleet: Fleet, places: list[Place], config: EngineConfig, warm_up: bool | None
 ) -> Capacity:
-    addresses = fleet.results(fleet.send_each("free_address", [(place.ip,) for place in places]))
-    counts = [place.gpus for place in places]
-    members = [(config, addresses[0], rank, counts, place.ip) for rank, place in enumerate(places)]
-    memories = fleet.results(fleet.send_each("join", members))
-    capacity, *_ = fleet.ask("load", *map(min, zip(*memories, strict=True)), warm_up)
+    ips, counts = [place.ip for place in places], [place.gpus for place in places]
+    capacity = load_model(fleet, config, ips=ips, device_counts=counts, warm_up=warm_up)
     with fleet.within(WARM_UP_SECONDS, _UNCONNECTED):
         fleet.ask("warm")
     return capacity

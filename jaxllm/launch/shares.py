@@ -1,11 +1,11 @@
 """Gives each replica its own devices."""
 
-import ctypes
 import os
 from dataclasses import replace
 from typing import NamedTuple
 
 from jaxllm.config.engine import EngineConfig
+from jaxllm.config.gpus import count_gpus
 from jaxllm.config.options import EngineOptions
 from jaxllm.types.errors import ConfigError
 
@@ -37,21 +37,10 @@ def _visible_gpus() -> list[str]:
     """By the names that CUDA_VISIBLE_DEVICES takes."""
     if os.environ.get("JAX_PLATFORMS", "").startswith("cpu"):
         return []
-    count = _count_gpus()
+    count = count_gpus()
     if _VISIBLE in os.environ:  # the driver counts its entries up to the first that names no GPU
         return [name.strip() for name in os.environ[_VISIBLE].split(",")][:count]
     return [str(index) for index in range(count)]
-
-
-def _count_gpus() -> int:
-    """The driver is asked, not JAX: this makes no context, and so takes no memory on a GPU."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int()
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.pointer(count))
-    return 0 if failed else count.value
 
 
 def _too_few(options: EngineOptions, found: int) -> str:

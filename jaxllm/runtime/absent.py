@@ -13,6 +13,8 @@ from jaxllm.layers.sharding import Layout
 from jaxllm.runtime.devices import choose_kernels, lay_out
 from pallas_kernels.target import Gpu
 
+_CUDA_VERSION = "13.0.0"  # decides what XLA may put in a CUDA graph
+
 
 def abstract_layout(config: EngineConfig, gpu: Gpu | None) -> Layout:
     """On no devices at all, which is enough to count bytes and to trace."""
@@ -27,7 +29,7 @@ def target_of(gpu: GpuModel) -> Gpu:
 def compile_only_devices(gpu: GpuModel, devices: int) -> list[Any]:
     """Raises ImportError if the CUDA extra is not installed."""
     major, minor = divmod(gpu.compute_capability, 10)
-    # The figures that are the same for every GPU only guide XLA's choice of fusions.
+    threads, fpus = 1536 if minor else 2048, 64 if gpu.compute_capability == 80 else 128
     description = f"""
         gpu_device_info {{
             cuda_compute_capability {{ major: {major} minor: {minor} }}
@@ -35,10 +37,12 @@ def compile_only_devices(gpu: GpuModel, devices: int) -> list[Any]:
             memory_bandwidth: {int(gpu.bytes_per_s)}
             shared_memory_per_block_optin: {gpu.shared_bytes}
             shared_memory_per_core: {gpu.shared_bytes + 1024} shared_memory_per_block: 49152
-            threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+            threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: {threads}
             block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
             registers_per_core_limit: 65536 registers_per_block_limit: 65536
-            fpus_per_core: 128 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+            fpus_per_core: {fpus} l2_cache_size: {gpu.l2_bytes} clock_rate_ghz: {gpu.clock_ghz}
+            device_interconnect_info {{ active_links: {gpu.nvlinks} }}
+            driver_version: "{_CUDA_VERSION}" runtime_version: "{_CUDA_VERSION}"
         }}
         platform_name: "CUDA"
     """

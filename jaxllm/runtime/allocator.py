@@ -15,6 +15,7 @@ from jaxllm.types.errors import JaxllmError
 
 # Bytes and count: room for the inputs and results of the steps in flight, at any batch size.
 _HOLES = ((512, 64), (4096, 32), (65536, 16))
+SPACER_BYTES = sum(size * count for size, count in _HOLES)  # what `steady` keeps on a GPU
 _LIMIT_MARGIN = 0.05  # JAX's limit is a little under the share that it was given
 _LOWER_LIMITS = (
     "Lower --gpu-memory-utilization, which leaves more room beside the KV cache, or "

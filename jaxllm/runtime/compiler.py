@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxllm import installation
 from jaxllm.progress import phase
 from jaxllm.runtime.executable_cache import ExecutableCache, default_folder
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.xla import compile_program, xla_options
 
 MAX_THREADS = 16
 QUIET_SECONDS = 0.1  # a shorter wait is not worth a line in the log
@@ -67,7 +67,7 @@ class Compiler:
     def _compile(self, name: str) -> jax.stages.Compiled:
         with self._tracing:  # it holds the GIL, so threads would only slow each other down
             traced = self._programs.trace(name)
-        compiled = traced.lower().compile(self._options)
+        compiled = compile_program(traced.lower(), self._options)
         # What JAX's own cache returns can be serialized again, but then lacks its kernels.
         if not jax.config.values["jax_compilation_cache_dir"]:
             self._cache.store(name, compiled)

@@ -7,19 +7,21 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.gpus import has_nvidia_gpu
+from jaxllm.config.gpus import count_gpus, has_nvidia_gpu
 from jaxllm.config.precision import gpu_dtype
 from jaxllm.layers.mesh import stage_meshes
 from jaxllm.layers.sharding import Layout
 from jaxllm.progress import log, muted
-from jaxllm.runtime import allocator
+from jaxllm.runtime import allocator, nccl
 from jaxllm.runtime.describe import describe_back_ends, describe_types
 from jaxllm.types.errors import ConfigError
 from pallas_kernels.target import MIN_COMPUTE_CAPABILITY, Gpu
 
+_VISIBLE = "jax_cuda_visible_devices"
 _INSTALL = (
     'Install the CUDA extra from the checkout, `pip install ".[cuda13]"` (`cuda12` for a driver '
     "before 580), or set JAX_PLATFORMS=cpu to run on the CPU."
@@ -38,6 +40,7 @@ def choose_layouts(config: EngineConfig) -> list[Layout]:
     """The whole model on the mesh of each stage, from this host's devices."""
     options = config.options
     count, needed = options.devices_per_replica, options.num_devices
+    _open_only(needed)
     devices = start_jax(needed)
     gpu = describe_gpu(devices[0])
     if len(devices) < needed:
@@ -45,7 +48,8 @@ def choose_layouts(config: EngineConfig) -> list[Layout]:
             f"{options.describe_devices()}, but JAX has {len(devices)} "
             f"{devices[0].device_kind} device(s). Lower it, or "
             + (_MORE_GPUS if gpu else f"start with JAX_NUM_CPU_DEVICES={needed}.")
-            + " JAX counts its devices once, so a notebook's kernel must be restarted."
+            + " JAX opens its devices once, for the first model, so a notebook's kernel must be "
+            "restarted."
         )
     return layouts_on(devices[config.replica * count :][:count], config, gpu)
 
@@ -70,9 +74,19 @@ def lay_out(config: EngineConfig, mesh: Mesh, gpu: Gpu | None) -> Layout:
     return Layout(config.model, mesh, choose_dtype(config, gpu), gpu, config.lora, *modes)
 
 
+def _open_only(count: int) -> None:
+    """JAX makes a context, which takes memory, on every GPU that it is not told to leave alone."""
+    is_chosen = jax.config.values[_VISIBLE] != "all"
+    if is_chosen or xla_bridge.backends_are_initialized() or _asked_for_cpu():
+        return
+    if count < count_gpus():
+        jax.config.update(_VISIBLE, ",".join(map(str, range(count))))
+
+
 def start_jax(count: int) -> list[jax.Device]:
     """This host's devices. On a CPU, `count` are simulated, unless it is too late for that."""
     allocator.configure()
+    nccl.configure()
     if count > max(1, jax.config.values["jax_num_cpu_devices"]):
         with suppress(RuntimeError):  # too late; the caller counts what there is
             jax.config.update("jax_num_cpu_devices", count)
@@ -83,10 +97,13 @@ def start_jax(count: int) -> list[jax.Device]:
         is_full = "OUT_OF_MEMORY" in str(error) or "DEVICE_UNAVAILABLE" in str(error)
         cure = _FREE_GPU if is_full else _INSTALL
         raise ConfigError(f"JAX could not start: {error}. {cure}") from error
-    asked_for_cpu = (jax.config.values["jax_platforms"] or "").startswith("cpu")
-    if devices[0].platform == "cpu" and not asked_for_cpu and has_nvidia_gpu():
+    if devices[0].platform == "cpu" and not _asked_for_cpu() and has_nvidia_gpu():
         raise ConfigError(f"This machine has an NVIDIA GPU that JAX cannot use. {_INSTALL}")
     return devices
+
+
+def _asked_for_cpu() -> bool:
+    return (jax.config.values["jax_platforms"] or "").startswith("cpu")
 
 
 def _is_about_absent_gpu(message: str) -> bool:

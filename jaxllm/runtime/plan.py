@@ -29,7 +29,7 @@ from jaxllm.runtime.handover import HandoverPrograms
 from jaxllm.runtime.inspection import Collective, Contents
 from jaxllm.runtime.programs import FINISHED_ROWS, Programs
 from jaxllm.runtime.shares import GIB, Shares
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.xla import compile_program, xla_options
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
 
@@ -150,7 +150,8 @@ def _compile(jobs: dict[str, _Job], *, cuda_graphs: bool) -> dict[str, Contents]
         with phase("Compiling", 2 * len(names), "stage") as advance:
             for name in names:
                 with _explain_failure(name):
-                    compiling[name] = pool.submit(jobs[name].trace().lower().compile, options)
+                    lowered = jobs[name].trace().lower()
+                compiling[name] = pool.submit(compile_program, lowered, options)
                 advance(1)
             for name in names:
                 with _explain_failure(name):

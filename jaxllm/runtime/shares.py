@@ -1,6 +1,7 @@
 """Divides a device's memory: weights and working memory first, the KV cache in what is left."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,13 +9,13 @@ from msgspec import structs
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.layers.adapters import abstract_bank, staging_bytes
-from jaxllm.layers.groups import count_arrays, group_layers, one_group, within
+from jaxllm.layers.groups import Group, count_arrays, group_layers, one_group, within
 from jaxllm.layers.kv_cache import abstract_cache
 from jaxllm.layers.packed import abstract_packed
 from jaxllm.layers.sharding import Layout, bytes_per_device
 from jaxllm.models.llama import Llama
-from jaxllm.runtime import step
-from jaxllm.runtime.allocator import Memory
+from jaxllm.runtime import nccl, step
+from jaxllm.runtime.allocator import SPACER_BYTES, Memory
 from jaxllm.runtime.drafter import draft_capacity
 from jaxllm.runtime.limits import batch_limits, quick_tokens
 from jaxllm.runtime.working import working_bytes
@@ -24,7 +25,6 @@ from jaxllm.types.step import Capacity
 GIB = 2**30
 # Estimates of what is not allocated through JAX.
 DRIVER_BYTES = GIB  # the CUDA context, compiled code, graphs and cuBLAS
-NCCL_BYTES = GIB  # its buffers and kernels, on each of several GPUs
 CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
@@ -38,10 +38,10 @@ class Shares(NamedTuple):
     packed_weights: int
     adapters: int
     kv_cache: int
-    state: int  # the rest of `step.State`
+    state: int  # the rest of `step.State`, and the allocator's spacers
     working: int  # a program's temporaries, and an adapter on its way to a slot
     driver: int
-    nccl: int
+    nccl: int  # the collectives' scratch
 
 
 class Fit(NamedTuple):
@@ -110,10 +110,10 @@ def _divide(
                 packed_weights=packed * packs,
                 adapters=adapters,
                 kv_cache=0,
-                state=bytes_per_device(step.abstract_state(part, capacity, own, length)),
+                state=_state_bytes(part, capacity, own, length),
                 working=working_bytes(part, capacity) + staging,
                 driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
-                nccl=NCCL_BYTES if layout.gpu and devices > 1 else 0,
+                nccl=nccl.scratch_bytes(part),
             )
         )
         # What users call a page is a row of them: one for each group.
@@ -158,16 +158,20 @@ def _divide(
     )
 
 
+def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], length: int) -> int:
+    state = step.abstract_state(layout, capacity, groups, length)
+    return bytes_per_device(state) + (SPACER_BYTES if layout.gpu else 0)
+
+
 def _with_draft(
     shares: Shares, draft: StageBytes, main: Capacity, length: int
 ) -> tuple[Shares, int]:
     """Also returns the bytes of one page of its cache."""
     layout, capacity = draft.layout, draft_capacity(main)
-    state = step.abstract_state(layout, capacity, one_group(layout.model), length)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, main.page_size))
     return shares._replace(
         weights=shares.weights + draft.weights,
-        state=shares.state + bytes_per_device(state),
+        state=shares.state + _state_bytes(layout, capacity, one_group(layout.model), length),
         working=max(shares.working, working_bytes(layout, capacity)),
     ), page_bytes * layout.model.num_layers
 

@@ -103,11 +103,14 @@ def await_compiler(executor: DeviceExecutor, everything: bool) -> None:
 
 
 def warm(executor: DeviceExecutor, everything: bool) -> None:
-    """Run each program once. Several hosts do so together, which also connects their devices."""
+    """Run each program. Several hosts do so together, which also connects their devices."""
     runs = [(part, name) for part in executor.parts for name in _names(part, everything)]
+    on_gpus = executor.stages[0].layout.gpu is not None
     with phase("Warming up", len(runs), "program") as advance:
         for part, name in runs:
-            part.warm_up(name)
+            # With collectives, a first run only connects the GPUs, and a second records the graph.
+            for _ in range(2 if on_gpus and part.programs.mesh.size > 1 else 1):
+                part.warm_up(name)
             advance(1)
 
 

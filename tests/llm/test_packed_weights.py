@@ -15,19 +15,24 @@ from jaxllm.runtime.absent import abstract_layout, target_of
 from jaxllm.runtime.allocator import Memory
 from jaxllm.runtime.memory import DoesNotFitError, share_out
 from jaxllm.runtime.shares import GIB
+from tests.conftest import ON_GPU, gpu_or_slow
 from tests.layouts import config_of, layout_of
 from tests.matching import random_prompt, scored
 from tests.runtime.test_gpu_programs import LLAMA_8B
 from tests.runtime.test_on_a_mesh import held_bytes
-from tests.tiny_adapters import write_adapter
+from tests.tiny_adapters import assert_as_close_as_peft, write_adapter
 from tests.tiny_models import reference_model
 
 OPTIONS = {"dtype": "bfloat16", "max_model_len": 64, "num_gpu_blocks_override": 8}
 
 
-def logprobs(llm, **options):
+def logprobs(llm):
     """A prompt too long for the packed copy, and then single tokens."""
-    [output] = llm.generate(random_prompt(40), scored(6), **options)
+    [output] = llm.generate(random_prompt(40), scored(6))
+    return values(output)
+
+
+def values(output):
     return [[each.logprob for each in top.values()] for top in output.outputs[0].logprobs]
 
 
@@ -52,8 +57,9 @@ def update(tiny):
             weight *= -1 if "down_proj" in name or "lm_head" in name else 1
 
     folder = tiny(edit=other)
-    with LLM(folder, **OPTIONS) as plain:
-        expected = logprobs(plain)
+    # On a GPU, the kernels for the two forms round differently.
+    with LLM(folder, packed_weights="on" if ON_GPU else "off", **OPTIONS) as fresh:
+        expected = logprobs(fresh)
     return {k: v.numpy() for k, v in reference_model(folder).state_dict().items()}, expected
 
 
@@ -72,7 +78,7 @@ def holds_a_copy():
     return any(array.dtype == np.int16 for array in jax.live_arrays())
 
 
-@pytest.mark.slow
+@gpu_or_slow
 def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, update):
     arrays, expected = update
     options, folder, before = OPTIONS | {"packed_weights": "on"}, tiny(), held_bytes()
@@ -84,6 +90,11 @@ def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, up
         assert held_bytes() - before == {0: held}
         logprobs(llm)
         llm.update_weights(arrays)
+        np.testing.assert_allclose(logprobs(llm), expected, atol=0.02)
+        llm.sleep(level=1)
+        assert not holds_a_copy()
+        llm.wake_up()
+        assert holds_a_copy()
         np.testing.assert_allclose(logprobs(llm), expected, atol=0.02)
         llm.sleep(level=2)
         assert not holds_a_copy()
@@ -111,17 +122,22 @@ def test_every_stage_has_an_update_after_which_the_cache_found_no_room(tiny, upd
         np.testing.assert_allclose(logprobs(llm), expected, atol=0.02)
 
 
-@pytest.mark.slow
+@gpu_or_slow
 def test_adapters_and_a_draft_model_run_beside_the_copy(tiny, tmp_path):
-    adapter = LoRARequest("a", 1, write_adapter(tmp_path, tiny()))
+    adapters = [None, LoRARequest("a", 1, str(write_adapter(tmp_path, tiny())))]
     draft = {"model": str(tiny()), "num_speculative_tokens": 2}
 
-    def answers(**options):
+    def answers(packed_weights):
         """Always with guesses: in bfloat16, a step of another size rounds differently."""
-        with LLM(tiny(), enable_lora=True, speculative_config=draft, **OPTIONS | options) as llm:
-            return [logprobs(llm, lora_request=each) for each in (None, adapter)]
+        options = OPTIONS | {"speculative_config": draft, "packed_weights": packed_weights}
+        with LLM(tiny(), enable_lora=True, **options) as llm:
+            return [llm.generate(random_prompt(40), scored(6), lora_request=a)[0] for a in adapters]
 
-    np.testing.assert_allclose(answers(packed_weights="on"), answers(), atol=0.02)
+    packed = answers("on")
+    assert_as_close_as_peft(packed, tiny(), adapters, "bfloat16")
+    if not ON_GPU:  # there the copy has a kernel of its own, which sums in another order
+        plain = answers("off")
+        np.testing.assert_allclose([*map(values, packed)], [*map(values, plain)], atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -53,3 +53,25 @@ def test_a_gpu_before_ampere_is_refused(tiny, monkeypatch):
     monkeypatch.setattr(devices, "start_jax", lambda _: [t4])
     with pytest.raises(ConfigError, match=r"sm_80.*T4"):
         layout_of(tiny())
+
+
+@pytest.mark.parametrize(
+    ("size", "has_started", "chosen", "opened"),
+    [
+        (1, False, "all", "0"),
+        (2, False, "all", "0,1"),
+        (4, False, "all", "all"),
+        (1, True, "all", "all"),
+        (1, False, "2,3", "2,3"),
+    ],
+)
+def test_only_the_gpus_in_use_are_opened(tiny, monkeypatch, size, has_started, chosen, opened):
+    settings = {"jax_cuda_visible_devices": chosen, "jax_platforms": None}
+    config = SimpleNamespace(values=settings, update=settings.__setitem__)
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(config=config))
+    monkeypatch.setattr(devices, "count_gpus", lambda: 4)
+    bridge = SimpleNamespace(backends_are_initialized=lambda: has_started)
+    monkeypatch.setattr(devices, "xla_bridge", bridge)
+    monkeypatch.setattr(devices, "start_jax", lambda _: jax.devices())
+    layout_of(tiny(), tensor_parallel_size=size)
+    assert settings["jax_cuda_visible_devices"] == opened
