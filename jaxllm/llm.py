@@ -123,7 +123,8 @@ class LLM:
         """
         frontend = self._client.frontend
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        known = [*inspect.signature(frontend.render_chat).parameters][1:]
+        _, *known = inspect.signature(frontend.render_chat).parameters
+        known.remove("overflow")  # for a server, which can truncate
         if unknown := chat_options.keys() - known:
             raise RequestError(
                 f"stream has no argument {min(unknown)!r}. Sampling settings go in SamplingParams, "

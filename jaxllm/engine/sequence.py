@@ -30,7 +30,7 @@ class Sequence:
         self._tile_starts = [tile.start for tile in request.tiles]
         # Each key is chained to the one before. Whatever else decides the contents of the pages
         # belongs in the first link.
-        self._keys = [sha256(repr(request.adapter).encode()).digest()]
+        self._keys = [sha256(repr((request.adapter, request.cache_scope)).encode()).digest()]
 
     @property
     def lacks_prompt_logprobs(self) -> bool:

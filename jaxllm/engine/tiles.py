@@ -9,12 +9,14 @@ from jaxllm.types.step import FIRST_FEATURE, Chunk, TileCapacity
 # With these, a sequence without tiles needs no other path.
 NO_TILES = TileCapacity(slots=0, tokens=1, per_step=0, whole=False)
 
+type _Key = tuple[bytes, bytes]  # a request's cache scope, and the hash of a tile's pixels
+
 
 class StepTiles:
     """The tiles of one step."""
 
     def __init__(self) -> None:
-        self.used: set[bytes] = set()
+        self.used: set[_Key] = set()
         self.to_encode: dict[int, Tile] = {}  # by slot
 
 
@@ -23,7 +25,7 @@ class TileCache:
 
     def __init__(self, capacity: TileCapacity) -> None:
         self._capacity, self._length = capacity, capacity.tokens
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # by key, least recently used first
+        self._slots: OrderedDict[_Key, int] = OrderedDict()  # least recently used first
 
     def clear(self) -> None:
         self._slots.clear()
@@ -39,9 +41,9 @@ class TileCache:
         """How far towards `end` a chunk from `start` can go. It may be nowhere."""
         end = self.whole_around(sequence, end).start
         used, new = set(step.used), len(step.to_encode)
-        for tile in sequence.tiles_in(start, end, self._length):
-            new += tile.key not in self._slots and tile.key not in used
-            used.add(tile.key)
+        for key, tile in self._tiles_in(sequence, start, end):
+            new += key not in self._slots and key not in used
+            used.add(key)
             if new > self._capacity.per_step or len(used) > self._capacity.slots:
                 return max(start, tile.start)
         return end
@@ -49,16 +51,20 @@ class TileCache:
     def feed(self, sequence: Sequence, chunk: Chunk, step: StepTiles) -> None:
         """Make a chunk's tokens name their features, within what `reach` allowed."""
         start, end = chunk.start, chunk.start + len(chunk.token_ids)
-        tiles = sequence.tiles_in(start, end, self._length)
-        for tile in tiles:  # first, so that none of them makes way for another
-            step.used.add(tile.key)
-            if tile.key in self._slots:
-                self._slots.move_to_end(tile.key)
-        for tile in tiles:
-            if (slot := self._slots.get(tile.key)) is None:
+        tiles = self._tiles_in(sequence, start, end)
+        for key, _ in tiles:  # first, so that none of them makes way for another
+            step.used.add(key)
+            if key in self._slots:
+                self._slots.move_to_end(key)
+        for key, tile in tiles:
+            if (slot := self._slots.get(key)) is None:
                 if (slot := len(self._slots)) == self._capacity.slots:
                     _, slot = self._slots.popitem(last=False)
-                self._slots[tile.key], step.to_encode[slot] = slot, tile
+                self._slots[key], step.to_encode[slot] = slot, tile
             for position in range(max(start, tile.start), min(end, tile.start + self._length)):
                 row = slot * self._length + position - tile.start
                 chunk.token_ids[position - start] = FIRST_FEATURE - row
+
+    def _tiles_in(self, sequence: Sequence, start: int, end: int) -> list[tuple[_Key, Tile]]:
+        scope = sequence.request.cache_scope
+        return [((scope, tile.key), tile) for tile in sequence.tiles_in(start, end, self._length)]

@@ -15,6 +15,7 @@ from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import image_limit
 from jaxllm.frontend.chat import ChatTemplate
 from jaxllm.frontend.detokenizer import Pieces
+from jaxllm.frontend.encoding import Overflow, TextEncoder
 from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
 from jaxllm.frontend.images.prompts import ImagePrompts
@@ -25,11 +26,13 @@ from jaxllm.progress import phase
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef, Constraint, EngineRequest, SamplerSettings
-from jaxllm.types.sampling import GREEDY_BELOW, MAX_STOP_TOKEN_IDS, SamplingParams
+from jaxllm.types.sampling import (
+    GREEDY_BELOW,
+    MAX_STOP_TOKEN_IDS,
+    SamplingParams,
+    check_max_logprobs,
+)
 
-# Longer text than both of these allow is refused without being tokenized.
-MAX_CHARACTERS = 2**20
-MAX_CHARACTERS_PER_TOKEN = 32
 # Each of a request's `n` sequences carries the prompt to the engine.
 MAX_PROMPT_TOKENS_OF_ALL_SAMPLES = 2**25
 
@@ -44,12 +47,14 @@ class Frontend:
         self.config = config
         self._vocab_size = config.model.vocab_size
         self._tokenizer: Tokenizer | None = None
+        self._encoder: TextEncoder | None = None
         self._chat: ChatTemplate | None = None
         self._eos_token_id: int | None = None
         if not config.options.skip_tokenizer_init:
             with phase("Loading the tokenizer"):
                 self._tokenizer = Tokenizer(config.options)
                 self._chat = ChatTemplate(self._tokenizer, config.options.chat_template)
+            self._encoder = TextEncoder(self._tokenizer, config.max_model_len)
             self._eos_token_id = self._tokenizer.eos_token_id
         self._images: ImagePrompts | None = None
         if config.images is not None:
@@ -89,22 +94,17 @@ class Frontend:
     def shorten_context(self, max_model_len: int) -> None:
         """To what the engine has found room for, before any request is started."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)
-        if self._images:
-            self._images.max_model_len = max_model_len
+        for part in filter(None, (self._encoder, self._images)):
+            part.max_model_len = max_model_len
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**self.config.sampling_defaults | overrides)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        tokenizer = _needed_for("A text prompt", self._tokenizer)
-        max_model_len = self.config.max_model_len
-        limit = max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * max_model_len)
-        if isinstance(text, str) and len(text) > limit:
-            raise RequestError(
-                f"The prompt has {len(text)} characters, and the limit is {limit}: it cannot fit "
-                f"max_model_len, which is {max_model_len} tokens. Shorten it."
-            )
-        return tokenizer.encode(checks.text("prompt", text), add_special_tokens=add_special_tokens)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, overflow: Overflow = Overflow.KEEP_ALL
+    ) -> list[int]:
+        encoder = _needed_for("A text prompt", self._encoder)
+        return encoder.encode(text, add_special_tokens=add_special_tokens, overflow=overflow)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
@@ -121,8 +121,10 @@ class Frontend:
         if extras.get("mm_processor_kwargs") is not None:
             mm_processor_kwargs = extras["mm_processor_kwargs"]
         if token_ids is None:
-            return self.from_text(text or "", images, mm_processor_kwargs)
-        return self.from_token_ids(Prompt(token_ids, text), images, mm_processor_kwargs)
+            ready = self.from_text(text or "", images, mm_processor_kwargs)
+        else:
+            ready = self.from_token_ids(Prompt(token_ids, text), images, mm_processor_kwargs)
+        return dataclasses.replace(ready, cache_salt=extras.get("cache_salt"))
 
     def from_text(
         self,
@@ -131,10 +133,13 @@ class Frontend:
         mm_processor_kwargs: Any,
         *,
         add_special_tokens: bool = True,
+        overflow: Overflow = Overflow.REFUSE,
     ) -> Prompt:
         """An image is a PIL image, an array, a file's bytes, a `Path` or a URL."""
         _needed_for("A text prompt", self._tokenizer)
-        encode = partial(self.encode, add_special_tokens=add_special_tokens)
+        if images and overflow is not Overflow.KEEP_ALL:  # a prompt with images is never cut
+            overflow = Overflow.REFUSE
+        encode = partial(self.encode, add_special_tokens=add_special_tokens, overflow=overflow)
         if self._images is None and not images and not mm_processor_kwargs:
             return Prompt(encode(text), text)
         prompts = self._image_prompts(len(images))
@@ -165,6 +170,7 @@ class Frontend:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        overflow: Overflow = Overflow.KEEP_ALL,
     ) -> Prompt:
         """A conversation as a prompt. `chat_template` is never taken for a file's name."""
         chat = _needed_for("Chat", self._chat)
@@ -184,7 +190,9 @@ class Frontend:
             extras=chat_template_kwargs,
         )
         # The template writes its own special tokens.
-        return self.from_text(text, images, mm_processor_kwargs, add_special_tokens=False)
+        return self.from_text(
+            text, images, mm_processor_kwargs, add_special_tokens=False, overflow=overflow
+        )
 
     def start(
         self, prompt: Prompt, params: SamplingParams, adapter: AdapterRef | None = None
@@ -193,7 +201,7 @@ class Frontend:
         params = params.clone()
         token_ids = self._engine_token_ids(prompt, params.n)
         if not prompt.tiles:
-            prompt = Prompt(token_ids, prompt.text)
+            prompt = dataclasses.replace(prompt, token_ids=token_ids)
         endings = self._endings(params)
         constraint = self._constraint(params)
         passes_eos = params.ignore_eos and constraint is None  # a finished grammar must end
@@ -226,7 +234,7 @@ class Frontend:
             )
             for index in range(params.n)
         ]
-        return Generation(
+        generation = Generation(
             prompt,
             params,
             requests,
@@ -234,6 +242,8 @@ class Frontend:
             pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
             eos_token_id=None if passes_eos else self._eos_token_id,
         )
+        generation.use_cache_salt(prompt.cache_salt)
+        return generation
 
     def _constraint(self, params: SamplingParams) -> Constraint | None:
         if params.structured_outputs is None:
@@ -299,6 +309,7 @@ class Frontend:
         checked_token_ids("logit_bias", logit_bias, self._vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name)) is not None:
+                check_max_logprobs(name, count, self.config.options.max_logprobs)
                 checks.integer(name, count, 0, self._vocab_size)
         greedy = SamplerSettings(
             presence_penalty=params.presence_penalty,

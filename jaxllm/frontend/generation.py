@@ -1,13 +1,16 @@
 """One request in flight: turns the engine's token ids into text, deltas and a final output."""
 
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from math import inf
 from typing import Self
+
+from msgspec import structs
 
 from jaxllm.frontend.detokenizer import Detokenizer, Pieces
 from jaxllm.frontend.prompt import Prompt
 from jaxllm.frontend.stop_strings import StopStrings
-from jaxllm.types.errors import GenerationError
+from jaxllm.types.errors import GenerationError, RequestError
 from jaxllm.types.outputs import (
     CompletionOutput,
     Delta,
@@ -18,6 +21,8 @@ from jaxllm.types.outputs import (
 )
 from jaxllm.types.requests import EngineOutput, EngineRequest, TokenLogprobs
 from jaxllm.types.sampling import SamplingParams
+
+MAX_SALT_CHARACTERS = 1024
 
 
 @dataclass(kw_only=True)
@@ -144,6 +149,21 @@ class Generation:
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    def narrow_cache_scope(self, name: str) -> None:
+        """Share cached prompts only with requests that get the same names, in the same order."""
+        outer = sha256(self.requests[0].cache_scope).digest()
+        scope = sha256(outer + name.encode(errors="surrogatepass")).digest()
+        self.requests = [structs.replace(each, cache_scope=scope) for each in self.requests]
+
+    def use_cache_salt(self, salt: object) -> None:
+        if salt is None:
+            return
+        if not isinstance(salt, str) or not 1 <= len(salt) <= MAX_SALT_CHARACTERS:
+            raise RequestError(  # without the salt, which is a secret
+                f"cache_salt must be a string of 1 to {MAX_SALT_CHARACTERS} characters, or unset."
+            )
+        self.narrow_cache_scope(salt)
 
     def update(self, output: EngineOutput) -> Delta | None:
         """What this output adds. None if its answer has already ended at a stop string."""

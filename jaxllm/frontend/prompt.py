@@ -10,7 +10,7 @@ from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import Tile
 
 # Images are known by their pixels, so their uuids add nothing.
-_IMAGE_KEYS = ("multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids")
+_EXTRA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids", "cache_salt")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None
     tiles: list[Tile] = field(default_factory=list, repr=False)
+    cache_salt: str | None = field(default=None, repr=False)
 
 
 def split_prompt(prompt: Any) -> tuple[str | None, list[Any] | None]:
@@ -27,13 +28,14 @@ def split_prompt(prompt: Any) -> tuple[str | None, list[Any] | None]:
     if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], str | Mapping)):
         return None, prompt
     if isinstance(prompt, Mapping):
-        given = {key: value for key, value in prompt.items() if key not in _IMAGE_KEYS}
+        given = {key: value for key, value in prompt.items() if key not in _EXTRA_KEYS}
         text, token_ids = given.pop("prompt", None), given.pop("prompt_token_ids", None)
         if not given and not (text is None and token_ids is None):
             return (
                 None if text is None else checks.text("prompt", text),
                 None if token_ids is None else _as_list(token_ids),
             )
+        prompt = {key: "..." if key == "cache_salt" else value for key, value in prompt.items()}
     raise RequestError(
         'A prompt must be a string, {"prompt": text} or {"prompt_token_ids": ids}; got '
         f"{reprlib.repr(prompt)}. Messages go to chat."

@@ -90,4 +90,5 @@ class Balancer:
 
 def _prompt_of(request: EngineRequest) -> object:
     """Equal for the samples of one prompt, which share its list, and is then hashed only once."""
-    return id(request.prompt_token_ids), request.adapter, [tile.key for tile in request.tiles]
+    tile_keys = [tile.key for tile in request.tiles]
+    return id(request.prompt_token_ids), request.adapter, request.cache_scope, tile_keys

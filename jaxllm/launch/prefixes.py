@@ -16,13 +16,13 @@ BLOCK_GROWTH = 16
 
 
 class Block(NamedTuple):
-    key: int  # a hash of the adapter, and of the tokens and images up to its end
+    key: int  # a hash of the adapter, the cache scope, and the tokens and images up to its end
     length: int
 
 
 def blocks_of(request: EngineRequest) -> list[Block]:
     tokens, tiles = request.prompt_token_ids, request.tiles[::-1]
-    blocks, key, start = [], hash(request.adapter), 0
+    blocks, key, start = [], hash((request.adapter, request.cache_scope)), 0
     # The last token is never a hit, since its logits are needed.
     while (end := start + max(BLOCK_TOKENS, start // BLOCK_GROWTH)) < len(tokens):
         while tiles and tiles[-1].start < end:

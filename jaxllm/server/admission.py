@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from jaxllm.frontend import Generation
-from jaxllm.frontend.off_loop import OffLoop
+from jaxllm.frontend.off_loop import Lane, OffLoop, lanes_for
 from jaxllm.launch import Client
 from jaxllm.progress import log
 from jaxllm.server.answers import Answers
 from jaxllm.server.errors import OverloadedError, SlowClientError
+from jaxllm.server.keys import ApiKeys
 from jaxllm.server.metrics import Metrics
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.request_log import log_request
 
 MAX_STALL_SECONDS = 600.0  # for which a client may read nothing of an answer that waits for it
@@ -26,12 +28,12 @@ class Admissions:
     """
 
     def __init__(
-        self, client: Client, metrics: Metrics, *, max_queued: int, log_requests: bool
+        self, client: Client, metrics: Metrics, keys: ApiKeys, options: ServerOptions
     ) -> None:
-        self.client, self.metrics, self.log_requests = client, metrics, log_requests
+        self.client, self.metrics, self.keys, self.options = client, metrics, keys, options
         self.off_loop = OffLoop()
         max_num_seqs = sum(engine.stats.max_num_seqs for engine in metrics.engines)
-        self.num_places = max_num_seqs + max_queued
+        self.num_places = max_num_seqs + options.max_queued_requests
         self.most_for_one = max(1, self.num_places // 2)
         self.window = 2 * max_num_seqs  # a batch that runs, and one to follow it
         self.num_taken = 0
@@ -117,21 +119,29 @@ class Admitted:
         self._hold(1)
 
     async def prepare[T](
-        self, work: Callable[[], T], *, has_images: bool = False, has_grammar: bool = False
+        self,
+        work: Callable[[], T],
+        lanes: Sequence[Lane] = (),
+        *,
+        has_images: bool = False,
+        has_grammar: bool = False,
     ) -> T:
         """Run templates, the tokenizer and checks off the event loop."""
-        off_loop = self._admissions.off_loop
-        return await off_loop.run(work, has_images=has_images, has_grammar=has_grammar)
+        lanes = lanes or lanes_for(0, [""] * has_images, has_grammar)
+        return await self._admissions.off_loop.run(work, lanes)
 
-    def stream(self, generations: Sequence[Generation]) -> Answers:
-        """Submit these, once. A refusal is raised here and now, before a response has begun."""
+    def stream(self, generations: Sequence[Generation], authorization: str | None) -> Answers:
+        """Submit these, once. A refusal is raised here and now, before a response has begun.
+
+        They share cached prompts only with requests whose `authorization` has the same API key.
+        """
         for generation in generations:
             generation.keeps_result = False
-        return self._submit(generations)
+        return self._submit(generations, authorization)
 
-    async def complete(self, generations: Sequence[Generation]) -> None:
+    async def complete(self, generations: Sequence[Generation], authorization: str | None) -> None:
         """Run these to their ends. Each then has its `result()`."""
-        async for _ in self._submit(generations):
+        async for _ in self._submit(generations, authorization):
             pass
 
     def stalled_for(self, now: float) -> float:
@@ -152,14 +162,17 @@ class Admitted:
             self.answers = None
         self._hold(0)
 
-    def _submit(self, generations: Sequence[Generation]) -> Answers:
+    def _submit(self, generations: Sequence[Generation], authorization: str | None) -> Answers:
         admissions = self._admissions
         size = sum(len(generation.requests) for generation in generations)
         places = min(size, admissions.most_for_one)
         admissions.check_room(places, held=self.places)
-        if admissions.log_requests:
+        if (key_number := admissions.keys.check(authorization)) is not None:
             for generation in generations:
-                log_request(self._request_id, generation)
+                generation.narrow_cache_scope(f"API key {key_number}")
+        if admissions.options.enable_log_requests:
+            for generation in generations:
+                log_request(self._request_id, generation, admissions.options.max_log_len)
         self.answers = Answers(
             admissions.client,
             generations,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -44,7 +44,18 @@ _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     EngineError: grpc.StatusCode.UNAVAILABLE,
 }
 
-type _Method = Callable[[Any, ServicerContext], Awaitable[Message | None]]
+
+class Call(NamedTuple):
+    """What a method is given beside its request."""
+
+    context: ServicerContext
+    size: int  # of the request, in bytes
+
+    def metadata(self, name: str) -> str | None:
+        return dict(self.context.invocation_metadata() or ()).get(name)
+
+
+type _Method = Callable[[Any, Call], Awaitable[Message | None]]
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):
@@ -111,7 +122,7 @@ async def _call(
     try:
         service.check_ready()
         with room.holding(len(data)):
-            return await method(_decoded(request_type, data), context)
+            return await method(_decoded(request_type, data), Call(context, len(data)))
     except tuple(_STATUS_CODES) as error:
         code = next(_STATUS_CODES[kind] for kind in type(error).mro() if kind in _STATUS_CODES)
         details = str(error)

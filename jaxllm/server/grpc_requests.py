@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
 from google.protobuf import json_format
@@ -10,14 +10,15 @@ from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from jaxllm.frontend import Frontend, Generation, Prompt
+from jaxllm.frontend import Frontend, Generation, Overflow, Prompt
 from jaxllm.frontend.messages import MAX_MESSAGES
+from jaxllm.frontend.off_loop import Lane, lanes_for
 from jaxllm.frontend.tools import AnswerParser
 from jaxllm.frontend.tools.definitions import MAX_TOOLS, MAX_TOOLS_CHARACTERS
 from jaxllm.server import chats
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.service import MAX_DETOKENIZED_IDS, Service
-from jaxllm.server.truncation import truncated
+from jaxllm.server.truncation import overflow_for, truncated
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef
@@ -49,7 +50,9 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
     frontend, options, chat = service.frontend, service.options, request.chat
     params = sampling_params(frontend, request.sampling)  # first, as these are quicker to refuse
     _adapter(service, request)
-    tokenized, new_parser = prompt(frontend, options, request), None
+    keep_first = request.truncation_side == pb.TRUNCATION_SIDE_RIGHT
+    overflow = overflow_for(_if_set(request, "truncate_prompt_tokens"), keep_first=keep_first)
+    tokenized, new_parser = prompt(frontend, options, request, overflow), None
     if request.HasField("chat"):
         params, new_parser = chats.plan(
             options,
@@ -63,13 +66,19 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
     tokenized = _truncated(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.
     generation = frontend.start(tokenized, params, _adapter(service, request))
+    generation.use_cache_salt(_if_set(request, "cache_salt"))
     hides = bool(options.reasoning_parser) and _if_set(chat, "include_reasoning") is False
     return Started(generation, new_parser, hides)
 
 
-def may_have_images(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
+def lanes(request: pb.GenerateRequest | pb.TokenizeRequest, size: int) -> list[Lane]:
     messages = islice(request.chat.messages, MAX_MESSAGES)
-    return bool(request.images) or any(message.HasField("parts") for message in messages)
+    parts = islice(chain.from_iterable(message.parts.parts for message in messages), MAX_PARTS)
+    images = chain(request.images, (part.image for part in parts if part.HasField("image")))
+    has_grammar = isinstance(request, pb.GenerateRequest) and (
+        request.sampling.HasField("structured_outputs") or bool(request.chat.tools)
+    )
+    return lanes_for(size, [image.url for image in islice(images, MAX_PARTS)], has_grammar)
 
 
 def sampling_params(frontend: Frontend, message: pb.SamplingParams) -> SamplingParams:
@@ -82,7 +91,10 @@ def sampling_params(frontend: Frontend, message: pb.SamplingParams) -> SamplingP
 
 
 def prompt(
-    frontend: Frontend, options: ServerOptions, request: pb.GenerateRequest | pb.TokenizeRequest
+    frontend: Frontend,
+    options: ServerOptions,
+    request: pb.GenerateRequest | pb.TokenizeRequest,
+    overflow: Overflow = Overflow.REFUSE,
 ) -> Prompt:
     refuse_unknown_fields(request)
     kind = request.WhichOneof("prompt")
@@ -94,7 +106,9 @@ def prompt(
     settings = _as_dict("mm_processor_kwargs", request.mm_processor_kwargs)
     if kind == "text":
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        return frontend.from_text(request.text, images, settings, add_special_tokens=special)
+        return frontend.from_text(
+            request.text, images, settings, add_special_tokens=special, overflow=overflow
+        )
     if request.add_special_tokens:
         raise RequestError(f"add_special_tokens applies to a text prompt, not to {kind}.")
     if kind == "chat":

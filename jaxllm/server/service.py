@@ -4,14 +4,13 @@ A protocol handles a request like this, and maps the errors of `server.errors` t
 
     service.check_key(authorization)
     async with service.admit() as request:
-        generations = await request.prepare(work_that_calls_the_frontend)
-        async for updates in request.stream(generations):  # or: await request.complete(...)
+        generations = await request.prepare(work_that_calls_the_frontend, lanes_for(size))
+        async for updates in request.stream(generations, authorization):  # or request.complete
             for index, delta in updates:
                 ...
 """
 
 import asyncio
-import hmac
 import reprlib
 import time
 from collections.abc import Callable
@@ -26,7 +25,8 @@ from jaxllm.progress import log
 from jaxllm.server.adapters import ServedAdapters
 from jaxllm.server.admission import Admissions, Admitted
 from jaxllm.server.chats import check_defaults
-from jaxllm.server.errors import UnauthenticatedError, UnavailableError, UnknownModelError
+from jaxllm.server.errors import UnavailableError, UnknownModelError
+from jaxllm.server.keys import ApiKeys
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.status_line import StatusLine
@@ -57,7 +57,7 @@ class Service:
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
-        self._keys = [_as_bytes(key) for key in options.api_key]
+        self._keys = ApiKeys(options.api_key)
         self._loaded: _Loaded | None = None
         self._draining = False
         self._health_watchers: list[Callable[[], object]] = []
@@ -75,13 +75,7 @@ class Service:
 
     def check_key(self, authorization: str | None) -> None:
         """Takes the value of the Authorization header, or of that gRPC metadata."""
-        if not self._keys:
-            return
-        scheme, _, key = (authorization or "").partition(" ")
-        matches = [hmac.compare_digest(_as_bytes(key.strip()), each) for each in self._keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            problem = "The API key is wrong" if authorization else "This server needs an API key"
-            raise UnauthenticatedError(f"{problem}. Send it as `Authorization: Bearer KEY`.")
+        self._keys.check(authorization)
 
     def check_ready(self) -> None:
         """For a call that needs no place in the queue. `admit` includes it."""
@@ -142,12 +136,7 @@ class Service:
             client,
             ServedAdapters(client, allow_updates=allow_adapter_updates, model_names=names),
             metrics,
-            Admissions(
-                client,
-                metrics,
-                max_queued=options.max_queued_requests,
-                log_requests=options.enable_log_requests,
-            ),
+            Admissions(client, metrics, self._keys, options),
             [
                 EngineWatch(client, replica, engine, options.step_timeout)
                 for replica, engine in enumerate(metrics.engines)
@@ -206,10 +195,6 @@ class Service:
 
 def _model_names(options: ServerOptions, client: Client) -> list[str]:
     return list(options.served_model_name) or [client.config.options.model]
-
-
-def _as_bytes(key: str) -> bytes:
-    return key.encode(errors="surrogatepass")
 
 
 async def _until(condition: Callable[[], object], seconds: float) -> None:

@@ -63,6 +63,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     adapter: AdapterRef | None = None
     tiles: list[Tile] = []  # in the order of their positions
     constraint: Constraint | None = None
+    cache_scope: bytes = b""  # only requests with the same one share pages and images' features
 
 
 class TokenLogprobs(Struct, array_like=True):

@@ -5,7 +5,7 @@ import pytest
 
 from jaxllm import RequestError, SamplingParams
 from jaxllm.frontend import Prompt
-from jaxllm.frontend.frontend import MAX_CHARACTERS
+from jaxllm.frontend.encoding import MAX_CHARACTERS
 from jaxllm.types.requests import SamplerSettings
 from jaxllm.types.sampling import MAX_SAMPLES, MAX_STOP_TOKEN_IDS
 from tests.frontend.support import feed, frontend_of

@@ -150,6 +150,20 @@ def test_e8_the_advertised_length_is_the_enforced_one(llm):
             llm.generate({"prompt_token_ids": [9] * length}, params)
 
 
+def test_only_prompts_with_the_same_cache_salt_share_pages(llm):
+    def cached(**extras):
+        prompts = [TokensPrompt(prompt_token_ids=[9] * 40), TextPrompt(prompt="salt" * 10)]
+        outputs = llm.generate([prompt | extras for prompt in prompts], GREEDY)
+        return [output.num_cached_tokens for output in outputs]
+
+    assert [cached(cache_salt=salt) for salt in ("a", "b", None)] == [[0, 0]] * 3
+    assert [cached(cache_salt="a"), cached()] == [[32, 32]] * 2
+    for wrong in ({"cache_salt": ["secret"]}, {"cache_salt": "secret", "a": 1}):
+        with pytest.raises(RequestError) as refusal:
+            cached(**wrong)
+        assert "cache_salt" in str(refusal.value) and "secret" not in str(refusal.value)
+
+
 def test_cached_tokens_are_reported_until_the_cache_is_reset(llm):
     def cached():
         return llm.generate({"prompt_token_ids": [7] * 40}, GREEDY)[0].num_cached_tokens

@@ -3,6 +3,7 @@ import math
 import pytest
 from grpc import StatusCode
 
+from jaxllm.frontend.off_loop import lanes_for
 from jaxllm.server import grpc_requests
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import RequestError
@@ -34,7 +35,7 @@ def test_t4_every_kind_of_prompt_gives_what_python_gives(tiny):
         request = pb.GenerateRequest(mm_processor_kwargs=SCAN, **fields)
         prompt = grpc_requests.prompt(frontend, ServerOptions(), request)
         assert (prompt.token_ids, prompt.tiles) == (expected.token_ids, expected.tiles)
-        assert grpc_requests.may_have_images(request)
+        assert grpc_requests.lanes(request, 0) == lanes_for(0, [""])
     for fields, message in [
         ({"chat": chat({"text": MARK}), "images": [{"data": data}]}, "not for a chat"),
         ({"chat": chat({})}, "part of a message is empty"),

@@ -4,8 +4,9 @@ import binascii
 import io
 import os
 import reprlib
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from jaxllm.config.image_options import ANY_DOMAIN
 from jaxllm.config.options import EngineOptions
@@ -61,6 +62,14 @@ class Urls:
                 "the image there, and give its absolute path."
             )
         return path
+
+
+def host_of(url: str) -> str | None:
+    """The host and port that an image would be downloaded from, if any."""
+    if len(url) <= MAX_URL_CHARACTERS and url[:8].lower().startswith(("http://", "https://")):
+        with suppress(ValueError):  # reading it will say what is wrong
+            return urlsplit(url).netloc.lower()
+    return None
 
 
 def _read_file(path: os.PathLike[str]) -> bytes:

@@ -9,6 +9,7 @@ from jaxllm.server.http import fields, logprobs, settings
 from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.reply import Json, Output, Reply
 from jaxllm.server.service import Service
+from jaxllm.server.truncation import overflow_for
 from jaxllm.types.outputs import Delta, PromptLogprobs
 from jaxllm.types.sampling import MAX_SAMPLES, SamplingParams
 
@@ -111,11 +112,15 @@ def _prompts(frontend: Frontend, asked: fields.Completion, params: SamplingParam
     given = _listed(asked.prompt)
     if len(given) * params.n > MAX_SAMPLES:
         raise _too_many(f"The number of prompts times n may be at most {MAX_SAMPLES}")
+    keep_first = asked.truncation_side == "right"
+    overflow = overflow_for(asked.truncate_prompt_tokens, keep_first=keep_first)
     prompts, num_tokens = [], 0
     for each in given:
         prompt = Prompt(each)
         if isinstance(each, str):
-            prompt = frontend.from_text(each, [], None, add_special_tokens=asked.add_special_tokens)
+            prompt = frontend.from_text(
+                each, [], None, add_special_tokens=asked.add_special_tokens, overflow=overflow
+            )
         prompt = settings.fitted(prompt, asked, asked.max_tokens, frontend.config)
         prompts.append(prompt)
         num_tokens += params.n * len(prompt.token_ids)

@@ -32,6 +32,8 @@ class Reply(ABC):
     def __init__(
         self, service: Service, asked: fields.Generate, generations: list[Generation]
     ) -> None:
+        for generation in generations:
+            generation.use_cache_salt(getattr(asked, "cache_salt", None))
         self.generations = generations
         self.streamed = asked.stream
         options, adapter = service.options, generations[0].requests[0].adapter

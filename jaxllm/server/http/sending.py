@@ -23,6 +23,7 @@ class Sender:
 
     def __init__(self, request: web.BaseRequest) -> None:
         self._request = request
+        self._authorization = request.headers.get("Authorization")
         self._response = web.StreamResponse()
         self._in_stream = False
 
@@ -30,7 +31,7 @@ class Sender:
         if reply.streamed:
             await self._stream(admitted, reply)
         else:
-            await admitted.complete(reply.generations)
+            await admitted.complete(reply.generations, self._authorization)
             body = (
                 await asyncio.to_thread(reply.whole) if reply.is_whole_costly() else reply.whole()
             )
@@ -52,7 +53,7 @@ class Sender:
         return self._response
 
     async def _stream(self, admitted: Admitted, reply: Reply) -> None:
-        answers, response = admitted.stream(reply.generations), self._response
+        answers, response = admitted.stream(reply.generations, self._authorization), self._response
         response.headers.update(_STREAM_HEADERS)
         await response.prepare(self._request)
         self._in_stream = True

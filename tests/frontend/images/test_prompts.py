@@ -9,7 +9,7 @@ from msgspec import msgpack
 from jaxllm import RequestError, SamplingParams
 from jaxllm.engine.messages import Submit
 from jaxllm.frontend.images import prompts
-from jaxllm.frontend.off_loop import MAX_IMAGE_REQUESTS_AT_ONCE, OffLoop
+from jaxllm.frontend.off_loop import MAX_IMAGE_REQUESTS_AT_ONCE, OffLoop, lanes_for
 from tests.frontend.support import frontend_of
 from tests.pictures import noise, user, with_images
 
@@ -148,12 +148,14 @@ def test_text_does_not_wait_for_images_and_a_cancelled_one_keeps_its_place():
 
     async def scenario():
         off_loop, most = OffLoop(), MAX_IMAGE_REQUESTS_AT_ONCE
-        calls = [asyncio.create_task(off_loop.run(slow, has_images=True)) for _ in range(most + 1)]
+        calls = [
+            asyncio.create_task(off_loop.run(slow, lanes_for(0, [""]))) for _ in range(most + 1)
+        ]
         try:
             while len(begun) < most:
                 await asyncio.sleep(0.01)
             calls.pop(0).cancel()
-            assert await off_loop.run(lambda: "text", has_images=False) == "text"
+            assert await off_loop.run(lambda: "text", lanes_for(0)) == "text"
             await asyncio.sleep(0.1)
             assert len(begun) == most
         finally:

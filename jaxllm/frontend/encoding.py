@@ -1,0 +1,123 @@
+"""Tokenizes text of any length, with time and memory that the model's context bounds."""
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from itertools import islice
+
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types import checks
+from jaxllm.types.errors import RequestError
+
+# Longer text than both of these allow is never tokenized.
+MAX_CHARACTERS = 2**20
+MAX_CHARACTERS_PER_TOKEN = 32
+# The tokenizer needs 100 to 400 bytes for each byte of text.
+MAX_BYTES_AT_ONCE = 2**22
+SHORT_TEXT_BYTES = 2**16  # is tokenized whole, and never waits
+
+_BYTES_PER_TOKEN = 6  # more than most text has, so that the first window is usually the last
+_TOKENS_NEAR_A_CUT = 256  # may differ from those of the whole text
+_CHARACTERS_AROUND_A_CUT = 256
+_CUTS_TO_TRY = 8
+_END_OF_WORD = re.compile(r"(?<=\w)(?=\W)")
+
+
+class PromptTooLongError(RequestError):
+    """Its text cannot fit the context, which was known before all of it was tokenized."""
+
+
+class Overflow(Enum):
+    """What becomes of a text that is far longer than the context."""
+
+    REFUSE = auto()
+    # More than a context's worth of tokens is kept, for the caller to truncate.
+    KEEP_FIRST = auto()
+    KEEP_LAST = auto()
+    KEEP_ALL = auto()
+
+
+class TextEncoder:
+    """Safe to use from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, max_model_len: int) -> None:
+        self.max_model_len = max_model_len
+        self._tokenizer = tokenizer
+        self._bytes_in_use = 0
+        self._freed = threading.Condition()
+
+    def encode(self, text: str, *, add_special_tokens: bool, overflow: Overflow) -> list[int]:
+        limit = max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.max_model_len)
+        if len(text) > limit and overflow in (Overflow.REFUSE, Overflow.KEEP_ALL):
+            raise self._too_long(f"{len(text)} characters, and the limit is {limit}")
+        enough = self.max_model_len + _TOKENS_NEAR_A_CUT
+        size = max(SHORT_TEXT_BYTES, _BYTES_PER_TOKEN * enough)
+        while len(window := _window(text, size, overflow is Overflow.KEEP_LAST)) < len(text):
+            if overflow is Overflow.KEEP_ALL:
+                return self._in_pieces(checks.text("prompt", text), add_special_tokens)
+            token_ids = self._encode(window, add_special_tokens)
+            if len(token_ids) >= enough:
+                if overflow is Overflow.REFUSE:
+                    raise self._too_long(f"{len(token_ids)} in its first {len(window)} characters")
+                return token_ids
+            if len(window) > limit:
+                raise self._too_long(f"{len(text)} characters, and the limit is {limit}")
+            size *= 2
+        return self._encode(window, add_special_tokens)
+
+    def _too_long(self, amount: str) -> PromptTooLongError:
+        # Libraries recognize this error by its first words, which are OpenAI's.
+        return PromptTooLongError(
+            f"This model's maximum context length is {self.max_model_len} tokens, but the prompt "
+            f"has {amount}. Shorten the prompt or raise --max-model-len."
+        )
+
+    def _in_pieces(self, text: str, add_special_tokens: bool) -> list[int]:
+        token_ids, start = [], 0
+        for near in range(SHORT_TEXT_BYTES, len(text), SHORT_TEXT_BYTES):
+            ends = _END_OF_WORD.finditer(text, near, near + SHORT_TEXT_BYTES // 2)
+            cuts = (match.start() for match in islice(ends, _CUTS_TO_TRY))
+            if cut := next((cut for cut in cuts if self._changes_no_token(text, cut)), None):
+                token_ids += self._encode(text[start:cut])
+                start = cut
+        token_ids += self._encode(text[start:])
+        before, after = self._special_tokens() if add_special_tokens else ([], [])
+        token_ids[:0] = before
+        token_ids += after
+        return token_ids
+
+    def _changes_no_token(self, text: str, cut: int) -> bool:
+        before = text[cut - _CHARACTERS_AROUND_A_CUT : cut]
+        after = text[cut : cut + _CHARACTERS_AROUND_A_CUT]
+        return self._encode(before) + self._encode(after) == self._encode(before + after)
+
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that the tokenizer adds before a text, and after it."""
+        plain, wrapped = self._encode("a"), self._encode("a", add_special_tokens=True)
+        start = wrapped.index(plain[0])
+        return wrapped[:start], wrapped[start + len(plain) :]
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        with self._room_for(len(text.encode())):
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    @contextmanager
+    def _room_for(self, size: int) -> Iterator[None]:
+        with self._freed:
+            if size > SHORT_TEXT_BYTES:
+                self._freed.wait_for(lambda: self._bytes_in_use < MAX_BYTES_AT_ONCE)
+            self._bytes_in_use += size
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._bytes_in_use -= size
+                self._freed.notify_all()
+
+
+def _window(text: str, size: int, at_end: bool) -> str:
+    """The whole characters in the first or the last `size` bytes."""
+    part = slice(-size, None) if at_end else slice(size)
+    return checks.text("prompt", text[part]).encode()[part].decode(errors="ignore")

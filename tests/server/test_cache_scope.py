@@ -1,0 +1,104 @@
+"""What one API key or salt has sent never shows in what another finds cached."""
+
+import logging
+
+import grpc
+import pytest
+
+from jaxllm.progress import log
+from tests.server.harness import refused, request
+from tests.server.http.support import served
+
+PROMPT = list(range(10, 140))
+CACHED = 128
+
+
+def by_grpc(server, key, salt=None):
+    asked = request(PROMPT, max_tokens=1)
+    if salt is not None:
+        asked.cache_salt = salt
+    metadata = [("authorization", f"Bearer {key}")]
+    return server.stub.Generate(asked, metadata=metadata).usage.cached_tokens
+
+
+def by_grpc_stream(server, key, salt=None):
+    asked = request(PROMPT, max_tokens=1)
+    if salt is not None:
+        asked.cache_salt = salt
+    *_, last = server.stub.GenerateStream(asked, metadata=[("authorization", f"bearer  {key}")])
+    return last.usage.cached_tokens
+
+
+def by_completion(server, key, salt=None):
+    answer = server.openai.with_options(api_key=key).completions.create(
+        model="m", prompt=PROMPT, max_tokens=1, extra_body={"cache_salt": salt}
+    )
+    return answer.usage.prompt_tokens_details.cached_tokens
+
+
+def by_chat_stream(server, key, salt=None):
+    *_, last = server.openai.with_options(api_key=key).chat.completions.create(
+        model="m",
+        messages=[{"role": "user", "content": "a" * 120}],
+        max_tokens=1,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"cache_salt": salt},
+    )
+    return last.usage.prompt_tokens_details.cached_tokens
+
+
+WAYS = [by_grpc, by_grpc_stream, by_completion, by_chat_stream]
+
+
+@pytest.fixture(scope="module")
+def keyed(reciter_model):
+    options = {"enable_prompt_tokens_details": True, "enable_log_requests": True}
+    with served(reciter_model, api_key=["key-one", "key-two"], **options) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(keyed):
+    assert keyed.client.reset_prefix_cache()
+
+
+@pytest.mark.parametrize("cached", WAYS)
+def test_a_key_hits_its_own_prompts_and_no_others(keyed, cached):
+    keys = ["key-one", "key-two", "key-one", "key-two"]
+    assert [cached(keyed, key) for key in keys] == [0, 0, CACHED, CACHED]
+
+
+@pytest.mark.parametrize("cached", WAYS[:2])
+def test_only_the_same_salt_with_the_same_key_hits(keyed, cached):
+    # The last would name the other key's scope, if a salt could.
+    salts = [None, "a", "b", "API key 1"]
+    senders = [(key, salt) for key in ("key-two", "key-one") for salt in salts]
+    assert [cached(keyed, *each) for each in senders] == [0] * len(senders)
+    assert [cached(keyed, *each) for each in senders] == [CACHED] * len(senders)
+
+
+def test_a_key_shares_its_prompts_between_the_protocols(keyed):
+    assert [by_grpc(keyed, "key-one"), by_completion(keyed, "key-one")] == [0, CACHED]
+
+
+def test_without_keys_any_placeholder_key_hits(reciter_model):
+    with served(reciter_model) as server:
+        assert [by_grpc(server, key) for key in ("EMPTY", "none")] == [0, CACHED]
+        assert by_grpc(server, "EMPTY", "a") == 0
+
+
+@pytest.mark.parametrize("salt", ["", "secret" * 200])
+def test_a_bad_salt_is_refused_and_not_repeated(keyed, salt):
+    details = refused(grpc.StatusCode.INVALID_ARGUMENT, by_grpc, keyed, "key-one", salt)
+    assert "cache_salt" in details and "secret" not in details
+
+
+def test_no_key_or_salt_is_logged_or_reaches_the_engine(keyed, caplog, monkeypatch):
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    caplog.set_level(logging.DEBUG, log.name)
+    for cached in WAYS[:2]:
+        cached(keyed, "key-one", "secret")
+    assert "Request" in caplog.text
+    for text in (caplog.text, repr(keyed.model.requests)):
+        assert "secret" not in text and "key-one" not in text
