@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxllm.frontend import Frontend, Prompt
-from jaxllm.frontend.tools import AnswerParser, plan_answers
+from jaxllm.frontend import Frontend, Overflow, Prompt
+from jaxllm.frontend.tools import REASONING_PARSERS, AnswerParser, plan_answers
 from jaxllm.frontend.tools.definitions import checked_tools
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import ConfigError, RequestError
@@ -33,6 +33,7 @@ def render(
     tools: Any,
     variables: dict[str, Any],
     mm_processor_kwargs: dict[str, Any] | None,
+    overflow: Overflow = Overflow.KEEP_ALL,
 ) -> Prompt:
     checked_tools(tools)  # a template would fail on them less clearly
     return frontend.render_chat(
@@ -43,7 +44,14 @@ def render(
         tools=tools,
         chat_template_kwargs=(options.default_chat_template_kwargs or {}) | variables,
         mm_processor_kwargs=mm_processor_kwargs,
+        overflow=overflow,
     )
+
+
+def must_reason(options: ServerOptions, prompt: Prompt) -> bool:
+    """Whether the template has opened the model's reasoning."""
+    reasoning = REASONING_PARSERS.get(options.reasoning_parser or "")
+    return reasoning is not None and (prompt.text or "").rstrip().endswith(reasoning.opener)
 
 
 def plan(

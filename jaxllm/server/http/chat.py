@@ -9,6 +9,7 @@ from jaxllm.server.http import conversations, fields, logprobs, settings
 from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.reply import Json, Output, Reply
 from jaxllm.server.service import Service
+from jaxllm.server.truncation import overflow_for
 from jaxllm.types import checks
 from jaxllm.types.outputs import Delta
 from jaxllm.types.sampling import MAX_LOGPROBS, check_max_logprobs
@@ -28,16 +29,19 @@ class ChatReply(Reply):
         check_max_logprobs("top_logprobs", self._top_logprobs, frontend.config.options.max_logprobs)
         if asked.top_logprobs and not asked.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        max_tokens = asked.max_tokens
-        if asked.max_completion_tokens is not None:
-            max_tokens = checks.integer("max_completion_tokens", asked.max_completion_tokens, 1)
+        max_tokens = settings.named_max_tokens(asked)
         params = settings.sampling_params(
             frontend,
             asked,
             max_tokens=max_tokens,
             logprobs=asked.top_logprobs if asked.logprobs else None,
         )
-        prompt = conversations.prompt(service, conversation)
+        keep_first = asked.truncation_side == "right"
+        overflow = overflow_for(asked.truncate_prompt_tokens, keep_first=keep_first)
+        prompt = conversations.prompt(service, conversation, overflow)
+        if conversation.reasoning_effort == "none" and chats.must_reason(options, prompt):
+            message = 'reasoning_effort cannot be "none": the chat template opens the reasoning.'
+            raise HttpError(400, message, param="reasoning_effort")
         params, self._new_parser = chats.plan(
             options,
             params,

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any
 
-from jaxllm.frontend import Prompt
+from jaxllm.frontend import Overflow, Prompt
 from jaxllm.frontend.messages import MAX_MESSAGES, image_key
 from jaxllm.server import chats
 from jaxllm.server.http.errors import HttpError
@@ -11,20 +11,25 @@ from jaxllm.server.http.fields import Conversation
 from jaxllm.server.service import Service
 
 
-def has_images(conversation: Conversation) -> bool:
+def image_urls(conversation: Conversation) -> list[str]:
     """Also refuses the one kind of image that is for Python callers only."""
-    found = False
+    urls = []
     for message in islice(conversation.messages, MAX_MESSAGES):
         content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():
             key = image_key(part)
             if key == "image_pil":
                 raise HttpError(400, "image_pil is for Python. Use image_url.", param="messages")
-            found |= key is not None
-    return found
+            if key is not None:
+                given = part.get(key)
+                url = given.get("url") if isinstance(given, dict) else given
+                urls.append(url if isinstance(url, str) else "")
+    return urls
 
 
-def prompt(service: Service, conversation: Conversation) -> Prompt:
+def prompt(
+    service: Service, conversation: Conversation, overflow: Overflow = Overflow.KEEP_ALL
+) -> Prompt:
     if conversation.chat_template:
         raise HttpError(
             400,
@@ -41,17 +46,23 @@ def prompt(service: Service, conversation: Conversation) -> Prompt:
         tools=conversation.tools,
         variables=_variables(conversation),
         mm_processor_kwargs=conversation.mm_processor_kwargs,
+        overflow=overflow,
     )
     if not conversation.add_special_tokens:
         return rendered
     if rendered.tiles:
         message = "add_special_tokens does not work with images. Leave it to the chat template."
         raise HttpError(400, message, param="add_special_tokens")
-    return service.frontend.from_text(rendered.text or "", [], None, add_special_tokens=True)
+    return service.frontend.from_text(
+        rendered.text or "", [], None, add_special_tokens=True, overflow=overflow
+    )
 
 
 def _variables(conversation: Conversation) -> dict[str, Any]:
-    variables = dict(conversation.chat_template_kwargs)
+    given = conversation.chat_template_kwargs
+    variables = {name: value for name, value in given.items() if value is not None}
+    if conversation.enable_thinking is not None:
+        variables.setdefault("enable_thinking", conversation.enable_thinking)
     if conversation.documents is not None:
         variables["documents"] = conversation.documents
     if (effort := conversation.reasoning_effort) is not None:

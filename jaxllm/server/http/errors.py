@@ -4,6 +4,7 @@ import json
 
 from aiohttp import web
 
+from jaxllm.frontend.encoding import PromptTooLongError
 from jaxllm.progress import log
 from jaxllm.server.adapters import UpdatesForbiddenError
 from jaxllm.server.errors import OverloadedError, UnauthenticatedError, UnknownModelError
@@ -50,6 +51,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 def described(error: Exception) -> tuple[int, bytes]:
     """A status and a line of JSON. An error that nobody expected is told only to the log."""
     message, param = str(error), "model" if isinstance(error, UnknownModelError) else None
+    if isinstance(error, PromptTooLongError):
+        param = "input_tokens"
     status = next((_STATUSES[kind] for kind in type(error).mro() if kind in _STATUSES), None)
     if isinstance(error, HttpError):
         status, param = error.status, error.param

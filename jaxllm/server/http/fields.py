@@ -3,7 +3,7 @@
 import re
 import reprlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, Literal
 
@@ -22,7 +22,6 @@ _UNSUPPORTED: neutral.Table = {
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
-    "cache_salt": (),
     "ec_transfer_params": ({},),
     "function_call": ("none",),
     "functions": ([],),
@@ -31,12 +30,16 @@ _UNSUPPORTED: neutral.Table = {
     "logprob_token_ids": ([],),
     "media_io_kwargs": ({},),
     "modalities": (["text"],),
+    "moderation": (),
     "priority": (0,),
     "prompt_embeds": ([],),
     "repetition_detection": (),
+    "return_assistant_tokens_mask": (False,),
+    "return_token_offsets": (False,),
     "suffix": ("",),
     "thinking_token_budget": (),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
@@ -44,14 +47,25 @@ _WAYS_OUT = {
     "allowed_token_ids": "Use logit_bias, or structured_outputs with a choice.",
     "bad_words": "Use logit_bias.",
     "best_of": "Use n with logprobs, and pick an answer.",
-    "cache_salt": "To keep clients' prompts apart, serve with --no-enable-prefix-caching.",
     "function_call": "Use tool_choice.",
     "functions": "Use tools.",
+    "verbosity": "Ask for that in a message.",
+}
+# Settings under another server's name, each with the field that it means.
+# A client that speaks to many servers may send both.
+_MISNAMED = {
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    **dict.fromkeys(("grammar", "json_schema", "regex", "structural_tag"), "structured_outputs"),
 }
 # Whatever their values, these change no answer of vLLM's either.
 _WITHOUT_EFFECT = {
     *("length_penalty", "lora_int_id", "spaces_between_special_tokens", "user"),
     "is_3d_lora_weight",  # a hint about the layout of experts, which the weights show themselves
+    # OpenAI's records, billing and hints for speed.
+    *("metadata", "prediction", "safety_identifier", "service_tier", "store"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 _KNOWN = _UNSUPPORTED.keys() | _WITHOUT_EFFECT
 
@@ -86,12 +100,14 @@ class Sampling(msgspec.Struct, kw_only=True):
 class Generate(Sampling, kw_only=True):
     model: str = ""
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     echo: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     request_id: str = ""
+    cache_salt: Any = None  # Reply checks it, with a message that does not repeat it
     return_tokens_as_token_ids: bool | None = None
     return_token_ids: bool = False
     response_format: Any = None
@@ -119,6 +135,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
+    enable_thinking: bool | None = None  # where Qwen's own API has it
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -128,7 +145,6 @@ class Conversation(msgspec.Struct, kw_only=True):
 
 
 class Chat(Generate, kw_only=True):
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: Any = None
@@ -181,6 +197,21 @@ def refuse_unsupported(document: Mapping[str, Any]) -> None:
             way_out = _WAYS_OUT.get(name, "Leave it out.")
             message = f"{name} is not supported; got {reprlib.repr(value)}. {way_out}"
             raise HttpError(400, message, param=name)
+
+
+def refuse_misnamed(document: Mapping[str, Any]) -> None:
+    if document.get("extra_body"):
+        message = "extra_body is an argument of the openai package. Put its fields in the request."
+        raise HttpError(400, message, param="extra_body")
+    for name, meant in _MISNAMED.items():
+        if document.get(name) and document.get(meant) is None:
+            raise HttpError(400, f"There is no field {name}. Use {meant}.", param=name)
+
+
+def refuse_misplaced(document: Mapping[str, Any], names: Iterable[str], way_out: str) -> None:
+    for name in names:
+        if document.get(name):
+            raise HttpError(400, f"{name} would be ignored here. {way_out}", param=name)
 
 
 class UnknownFields:

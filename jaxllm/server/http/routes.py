@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 import jaxllm
+from jaxllm.frontend.off_loop import Lane, lanes_for
 from jaxllm.server import metrics
 from jaxllm.server.http import conversations, fields, models, settings, tokens
 from jaxllm.server.http.body import Body, Room
@@ -23,14 +24,18 @@ from jaxllm.server.service import Service
 
 REQUEST_ID = web.RequestKey("request_id", str)
 MAX_REQUEST_ID_CHARACTERS = 256  # every chunk repeats it
+_OF_A_CHAT = ("messages", "tools", "documents", "top_logprobs")
 
 
 class _Work[T](NamedTuple):
     """What is left to do off the event loop, once a request's fields have been read."""
 
     run: Callable[[], T]
-    has_images: bool = False
+    image_urls: Sequence[str] = ()
     has_grammar: bool = False
+
+    def lanes(self, request: web.Request) -> list[Lane]:
+        return lanes_for(request.content.total_bytes, self.image_urls, self.has_grammar)
 
 
 class Routes:
@@ -61,6 +66,8 @@ class Routes:
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         def read(document: Json) -> _Work[Reply]:
             asked = fields.take(fields.Completion, document)
+            fields.refuse_misplaced(document, _OF_A_CHAT, "It is for /v1/chat/completions.")
+            asked.max_tokens = settings.named_max_tokens(asked)
             reply = partial(CompletionReply, self._service, asked)
             return _Work(reply, has_grammar=settings.may_be_constrained(asked))
 
@@ -70,9 +77,10 @@ class Routes:
         def read(document: Json) -> _Work[Reply]:
             asked = fields.take(fields.Chat, document)
             conversation = fields.take(fields.Conversation, document)
+            fields.refuse_misplaced(document, ["prompt"], "Put it in messages.")
             return _Work(
                 partial(ChatReply, self._service, asked, conversation),
-                conversations.has_images(conversation),
+                conversations.image_urls(conversation),
                 settings.may_be_constrained(asked) or bool(conversation.tools),
             )
 
@@ -83,9 +91,11 @@ class Routes:
             asked = fields.take(fields.Tokenize, document)
             work = partial(tokens.tokenize, self._service, asked)
             if document.get("messages") is None:
+                fields.refuse_misplaced(document, _OF_A_CHAT, "It needs messages.")
                 return _Work(partial(work, fields.take(fields.Text, document)))
             conversation = fields.take(fields.Conversation, document)
-            return _Work(partial(work, conversation), conversations.has_images(conversation))
+            fields.refuse_misplaced(document, ["prompt"], "Send a prompt or messages.")
+            return _Work(partial(work, conversation), conversations.image_urls(conversation))
 
         return await self._compute(request, read)
 
@@ -133,6 +143,7 @@ class Routes:
         self, request: web.Request, read: Callable[[Json], _Work[Reply]]
     ) -> web.StreamResponse:
         def identified(document: Json) -> tuple[str, _Work[Reply]]:
+            fields.refuse_misnamed(document)
             document["request_id"] = request[REQUEST_ID] = _request_id(request, document)
             return request[REQUEST_ID], read(document)
 
@@ -144,9 +155,7 @@ class Routes:
             with closing(Body(self._room)) as body:
                 request_id, work = await self._read(request, body, identified)
                 async with self._service.admit(request_id) as admitted:
-                    reply = await admitted.prepare(
-                        work.run, has_images=work.has_images, has_grammar=work.has_grammar
-                    )
+                    reply = await admitted.prepare(work.run, work.lanes(request))
                     del work
                     body.close()
                     return await sender.send(admitted, reply)
@@ -159,12 +168,10 @@ class Routes:
         with closing(Body(self._room)) as body:
             work = await self._read(request, body, read)
             async with self._service.admit() as admitted:
-                return await admitted.prepare(lambda: _json(work.run()), has_images=work.has_images)
+                return await admitted.prepare(lambda: _json(work.run()), work.lanes(request))
 
     async def _read[T](self, request: web.Request, body: Body, take: Callable[[Json], T]) -> T:
         def checked(document: Json) -> T:
-            if not self._service.client.config.options.enable_prefix_caching:
-                document.pop("cache_salt", None)  # nothing is shared anyway
             fields.refuse_unsupported(document)
             taken = take(document)
             self._unknown_fields.log_once(document)

@@ -1,5 +1,7 @@
 """What completions and chats share: their sampling settings, and how a prompt must fit."""
 
+import reprlib
+from itertools import chain
 from typing import Any
 
 from jaxllm.config.engine import EngineConfig
@@ -10,7 +12,7 @@ from jaxllm.server.truncation import truncated
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.sampling import SamplingParams
-from jaxllm.types.structured import StructuredOutputsParams
+from jaxllm.types.structured import StructuredOutputsParams, json_document
 
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 
@@ -32,6 +34,12 @@ def sampling_params(frontend: Frontend, asked: fields.Generate, **own: Any) -> S
     default = frontend.config.sampling_defaults.get("max_tokens")
     given["max_tokens"] = frontend.config.capped(given.get("max_tokens", default))
     return frontend.default_sampling_params(**given)
+
+
+def named_max_tokens(asked: fields.Generate) -> int | None:
+    if asked.max_completion_tokens is None:
+        return asked.max_tokens
+    return checks.integer("max_completion_tokens", asked.max_completion_tokens, 1)
 
 
 def fitted(
@@ -74,13 +82,22 @@ def may_be_constrained(asked: fields.Generate) -> bool:
 
 def _constraint(asked: fields.Generate) -> StructuredOutputsParams | None:
     guided = {name: getattr(asked, f"guided_{name}") for name in _GUIDED}
-    given = {
-        name: value
-        for source in (guided, asked.structured_outputs or {})
-        for name, value in source.items()
-        if value is not None
-    }
+    sources = [guided, asked.structured_outputs or {}]
     response_format = None if asked.response_format == {} else asked.response_format
     if formatted := StructuredOutputsParams.from_response_format(response_format):
-        given |= {name: value for name, value in vars(formatted).items() if value or value == {}}
+        sources.append({name: each for name, each in vars(formatted).items() if each or each == {}})
+    given: dict[str, Any] = {}
+    for name, value in chain.from_iterable(source.items() for source in sources):
+        if value is not None and _as_meant(name, given.setdefault(name, value)) != _as_meant(
+            name, value
+        ):
+            raise RequestError(
+                f"The request has two different constraints of the kind {reprlib.repr(name)}. Keep "
+                "one of response_format, structured_outputs and the guided_ fields."
+            )
     return StructuredOutputsParams.of(given) if given else None
+
+
+def _as_meant(name: str, value: Any) -> Any:
+    """A schema may come as text or as an object."""
+    return json_document(name, value) if name == "json" and isinstance(value, str) else value

@@ -81,7 +81,7 @@ def test_a_call_that_was_cut_off_can_be_sent_back(agent):
 )
 def test_every_form_of_image_takes_the_lane_for_images(part, is_image):
     conversation = fields.Conversation(messages=[{"role": "user", "content": [part]}])
-    assert conversations.has_images(conversation) is is_image
+    assert conversations.image_urls(conversation) == ["data:,"] * is_image
 
 
 def test_blank_settings_are_unset(api):
