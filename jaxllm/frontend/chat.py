@@ -5,24 +5,34 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from jaxllm.config.text import read_text
+from jaxllm.frontend.histories import arrangements
 from jaxllm.frontend.messages import Message, joined, use_mistral_ids
-from jaxllm.frontend.template import render
+from jaxllm.frontend.template import Refusal, render
+from jaxllm.frontend.template_probe import (
+    BARE_TOOL,
+    Content,
+    Render,
+    Shapes,
+    left_out,
+    probed_shapes,
+    whole_tool,
+)
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.progress import log
 from jaxllm.types import checks
 from jaxllm.types.errors import ConfigError, RequestError
 
 _JINJA = re.compile(r"\{[{%]")
-_LOOP_OVER_CONTENT = re.compile(
-    r"""\bfor\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])\s*(\||-?%\})"""
-)
+_CONTENT_FORMATS = {"string": Content.STRING, "openai": Content.PARTS}
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "tools", "documents"}
 
 
@@ -39,6 +49,7 @@ class ChatTemplate:
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "messages"} - _TEMPLATE_ARGUMENTS
         self._warned_of_tools = False
+        self._usual_shapes = lru_cache(64)(self._probed_shapes)
 
     @property
     def exists(self) -> bool:
@@ -58,25 +69,42 @@ class ChatTemplate:
         if arguments["add_generation_prompt"] and arguments["continue_final_message"]:
             raise RequestError("continue_final_message needs add_generation_prompt=False.")
         source = self._source(template, arguments["tools"])
-        wants_parts = _wants_parts(source, content_format)
-        for message in conversation:
-            # Templates that loop over a user's parts still print a tool's result as it is.
-            is_result = message["role"] == "tool" and all("text" in p for p in message["content"])
-            if is_result or not wants_parts:
-                message["content"] = joined(message["content"], placeholder)
+        if arguments.get("documents") and "documents" not in source:
+            raise RequestError(
+                "The chat template has no place for documents. Put their text in a message."
+            )
+        if content_format not in ("auto", *_CONTENT_FORMATS):
+            raise RequestError(
+                "chat_template_content_format must be auto, string or openai; "
+                f"got {reprlib.repr(content_format)}."
+            )
         if "[TOOL_CALLS]" in source:
             use_mistral_ids(conversation)
         if '"developer"' not in source and "'developer'" not in source:
             for message in conversation:
                 if message["role"] == "developer":  # OpenAI's newer name for it
                     message["role"] = "system"
+        special_tokens = self._tokenizer.pretrained.special_tokens_map
+        write = partial(render, source, **special_tokens | arguments)
         try:
-            special_tokens = self._tokenizer.pretrained.special_tokens_map
-            return render(source, conversation, **special_tokens | arguments)
+            shapes = self._usual_shapes(source, bool(arguments["tools"])) or probed_shapes(write)
+            shapes = _overridden(shapes or Shapes(), content_format)
+            if shapes.whole_tools and arguments["tools"]:
+                write = partial(write, tools=list(map(whole_tool, arguments["tools"])))
+            candidates = (_shaped(each, shapes, placeholder) for each in arrangements(conversation))
+            return _first_accepted(candidates, write)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(
                 f"The chat template failed on these messages: {str(error)[:500]!r}."
             ) from error
+
+    def _probed_shapes(self, source: str, with_tools: bool) -> Shapes | None:
+        """With no variable of any request, so that the result holds for all."""
+        variables = self._tokenizer.pretrained.special_tokens_map
+        tools = [whole_tool(BARE_TOOL)] if with_tools else None
+        return probed_shapes(partial(render, source, tools=tools, **variables))
 
     def checked_extras(self, extras: Mapping[str, Any] | None) -> dict[str, Any]:
         if extras is None:
@@ -110,15 +138,61 @@ class ChatTemplate:
         return source
 
 
-def _wants_parts(source: str, content_format: str) -> bool:
-    if content_format not in ("auto", "string", "openai"):
-        raise RequestError(
-            "chat_template_content_format must be auto, string or openai; "
-            f"got {reprlib.repr(content_format)}."
-        )
+def _overridden(shapes: Shapes, content_format: str) -> Shapes:
     if content_format == "auto":
-        return _LOOP_OVER_CONTENT.search(source) is not None
-    return content_format == "openai"
+        return shapes
+    content = {"user": _CONTENT_FORMATS[content_format]}
+    if content_format == "openai":
+        content["tool"] = shapes.content_of("tool")
+    return replace(shapes, content=content)
+
+
+def _shaped(
+    conversation: list[Message], shapes: Shapes, placeholder: Callable[[], str]
+) -> list[Message]:
+    shaped = []
+    for message in conversation:
+        content: Any = message["content"]
+        has_image = any("text" not in part for part in content)
+        is_result = message["role"] == "tool"
+        form = shapes.content_of("user" if has_image and is_result else message["role"])
+        if form is Content.STRING:
+            content = joined(content, placeholder)
+        elif form is Content.ONE_PART and not has_image:
+            content = [{"type": "text", "text": joined(content, placeholder)}]
+        changes = {"content": content}
+        if calls := message.get("tool_calls"):
+            if shapes.null_beside_calls:
+                changes["content"] = None
+            if shapes.arguments_as_text:
+                changes["tool_calls"] = list(map(_with_text_arguments, calls))
+        shaped.append(message | changes)
+    return shaped
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _first_accepted(candidates: Iterable[list[Message]], write: Render) -> str:
+    """The prompt for the first that the template takes whole. Else its objection to the last."""
+    objection: Exception | None = None
+    for conversation in candidates:
+        try:
+            text = write(conversation)
+        except Refusal as refusal:
+            objection = refusal
+            continue
+        if (lost := left_out(write, conversation)) is None:
+            return text
+        objection = RequestError(
+            f"The chat template would leave out a message with the role "
+            f"{reprlib.repr(lost['role'])}. Send its text as a user's message, or give the server "
+            "a template that has this role with --chat-template."
+        )
+    assert objection is not None
+    raise objection
 
 
 def _from_option(option: str, pretrained: Any) -> str:

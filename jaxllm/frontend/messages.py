@@ -68,22 +68,44 @@ def _message(name: str, given: Any) -> Message:
     # Templates test `"tool_calls" in message`, so a null or empty one must not be there.
     message = {key: value for key, value in _dict(name, given).items() if value is not None}
     calls = _list(f"{name}.tool_calls", message.pop("tool_calls", []))
-    if not checks.text(f"{name}.role", message.get("role")):
+    if not (role := checks.text(f"{name}.role", message.get("role"))):
         raise RequestError(f"{name}.role is empty. Use system, user, assistant or tool.")
-    reasoning = next((key for key in _REASONING_KEYS if key in message), None)
-    if reasoning:
-        text = checks.text(f"{name}.{reasoning}", message[reasoning])
-        message |= dict.fromkeys(_REASONING_KEYS, text)
+    # OpenAI's earlier names for a call and its result.
+    if (function := message.pop("function_call", None)) and not calls:
+        calls = [{"function": function}]
+    if role == "function":
+        message["role"] = "tool"
+    if message.get("audio"):
+        raise RequestError(f"{name}.audio is not supported. Send its transcript as the content.")
     if "tool_call_id" in message:
         checks.text(f"{name}.tool_call_id", message["tool_call_id"])
-    if "content" not in given and not calls and not reasoning:
+
+    content = message.get("content", [])
+    if message.get("refusal") and not content:
+        content = checks.text(f"{name}.refusal", message["refusal"])
+    parts = _parts(f"{name}.content", content)
+    message["content"] = [part for part in parts if "thought" not in part]
+    thoughts = [part["thought"] for part in parts if "thought" in part]
+    if (reasoning := _reasoning(name, message, thoughts)) is not None:
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+    # A client that drops nulls sends an empty answer back as its role alone.
+    is_empty_answer = role == "assistant" and not any(given[key] for key in given if key != "role")
+    if "content" not in given and not (parts or calls or reasoning or is_empty_answer):
         raise RequestError(f"{name} has no content; its keys are {reprlib.repr(list(given))}.")
-    message["content"] = _parts(f"{name}.content", message.get("content", []))
+    if thoughts and role != "assistant":
+        raise RequestError(f"{name} has a part with reasoning, which only an assistant's may have.")
     if calls:
         message["tool_calls"] = [
             _tool_call(f"{name}.tool_calls[{index}]", call) for index, call in enumerate(calls)
         ]
     return message
+
+
+def _reasoning(name: str, message: Message, thoughts: list[str]) -> str | None:
+    """Clients that send it in several places leave the others empty, or repeat it."""
+    keys = [key for key in _REASONING_KEYS if key in message]
+    texts = [checks.text(f"{name}.{key}", message[key]) for key in keys]
+    return next(filter(None, texts), "\n".join(thoughts)) if keys or thoughts else None
 
 
 def _parts(name: str, content: Any) -> list[dict[str, Any]]:
@@ -99,12 +121,20 @@ def _part(name: str, part: Any) -> dict[str, Any]:
     kind = _dict(name, part).get("type")
     if isinstance(kind, str) and (key := _TEXT_KEYS.get(kind)):
         return {"type": "text", "text": checks.text(f"{name}.{key}", part.get(key))}
+    if kind in ("thinking", "reasoning"):
+        return {"thought": _thought(f"{name}.{kind}", part.get(kind, part.get("text")))}
     if key := image_key(part):
         return {"type": "image", "image": _image(name, key, part.get(key))}
     raise RequestError(
         f"{name} has type {reprlib.repr(kind)}, but jaxllm takes only text and images. Send parts "
         'like {"type": "text", "text": ...} and {"type": "image_url", "image_url": {"url": ...}}.'
     )
+
+
+def _thought(name: str, given: Any) -> str:
+    if isinstance(given, list):  # as Mistral's API has it
+        return "".join(checks.text(name, _dict(name, part).get("text")) for part in given)
+    return checks.text(name, given)
 
 
 def _image(name: str, key: str, given: Any) -> Any:
@@ -128,13 +158,15 @@ def _tool_call(name: str, call: Any) -> dict[str, Any]:
     checks.text(f"{name}.function.name", function.get("name"))
     if call.get("id") is not None:
         checks.text(f"{name}.id", call["id"])
-    return {**call, "function": {**function, "arguments": arguments}}
+    # Templates print this whole, so it gets the order that models know, and no key of a client's.
+    function = {"name": function["name"], "arguments": arguments}
+    return {**call, "type": call.get("type") or "function", "function": function}
 
 
 def _parsed(arguments: str) -> dict[str, Any]:
     """Templates need a mapping, even for a call that the model botched or max_tokens cut off."""
     with suppress(ValueError, RecursionError):
-        parsed = json.loads(arguments)
+        parsed = json.loads(arguments.strip() or "{}", strict=False)
         json.dumps(parsed, ensure_ascii=False).encode()  # half of an escaped pair is not text
         if isinstance(parsed, dict | None):
             return parsed or {}

@@ -17,6 +17,10 @@ MAX_SOURCE_CHARACTERS = 2**18
 _END = "JAXLLM_CONTINUES_HERE "
 
 
+class Refusal(TemplateError):
+    """The template itself objects to a conversation."""
+
+
 def render(
     source: str,
     messages: list[Message],
@@ -82,7 +86,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 
 def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise Refusal(message)
 
 
 @lru_cache(64)

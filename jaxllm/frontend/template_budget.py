@@ -23,6 +23,10 @@ _PADDERS = {"batch", "center", "expandtabs", "ljust", "rjust", "slice", "tojson"
 _WIDE_FIELD = re.compile(r"(%|\{[^{}]*:)\D{0,4}\d{8}")
 
 
+class OverBudget(TemplateRuntimeError):
+    """A template has passed one of the limits."""
+
+
 @dataclass(slots=True)
 class _Budget:
     left: int
@@ -70,7 +74,7 @@ class BudgetedSandbox(ImmutableSandboxedEnvironment):
             bits = left.bit_length()
             bits = bits * right if operator == "**" else bits + right.bit_length()
             if bits > _MAX_INTEGER_BITS:
-                raise TemplateRuntimeError(f"it makes a number of over {_MAX_INTEGER_BITS} bits")
+                raise OverBudget(f"it makes a number of over {_MAX_INTEGER_BITS} bits")
         elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
             _check_size(count * _whole_size(repeated))
@@ -168,11 +172,9 @@ def _spend(steps: int) -> None:
     remaining = _budget.get()
     remaining.left -= steps
     if remaining.left < 0:
-        raise TemplateRuntimeError(
-            f"it takes over {MAX_TEMPLATE_STEPS} steps. Send fewer messages or tools"
-        )
+        raise OverBudget(f"it takes over {MAX_TEMPLATE_STEPS} steps. Send fewer messages or tools")
 
 
 def _check_size(size: int) -> None:
     if size > MAX_TEMPLATE_CHARACTERS:
-        raise TemplateRuntimeError(f"it makes a value of over {MAX_TEMPLATE_CHARACTERS} characters")
+        raise OverBudget(f"it makes a value of over {MAX_TEMPLATE_CHARACTERS} characters")
