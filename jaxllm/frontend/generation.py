@@ -1,5 +1,6 @@
 """One request in flight: turns the engine's token ids into text, deltas and a final output."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from math import inf
@@ -30,6 +31,7 @@ class ParamsWithMarkers(SamplingParams):
     """For an answer that is parsed: its markers stay in the text even if they are special."""
 
     markers: tuple[str, ...] = ()
+    new_stop_strings: Callable[..., StopStrings] = StopStrings
 
     def clone(self) -> Self:
         return replace(self)
@@ -59,9 +61,8 @@ class _Choice:
                 markers=params.markers if isinstance(params, ParamsWithMarkers) else (),
             )
         if params.stop:
-            self._stops = StopStrings(
-                params.stop, include_in_output=params.include_stop_str_in_output
-            )
+            new = params.new_stop_strings if isinstance(params, ParamsWithMarkers) else StopStrings
+            self._stops = new(params.stop, include_in_output=params.include_stop_str_in_output)
 
     def extend(self, output: EngineOutput, eos_token_id: int | None) -> tuple[str, list[int]]:
         """Take new tokens, up to any stop string. Returns the text to show and the tokens taken."""

@@ -75,9 +75,13 @@ def probed_shapes(render: Render) -> Shapes | None:
         return [*asking, message]
 
     ways = product([False, True], repeat=2)
-    way = next((way for way in ways if 1 in _shown(render, calling(1, *way))), (False, False))
-    content |= form_of("tool", calling(0, *way), [])
-    return Shapes(content, *way, whole_tools=not _shown(partial(render, tools=[BARE_TOOL]), asking))
+    as_text, null = next(
+        (way for way in ways if 1 in _shown(render, calling(1, *way))), (False, False)
+    )
+    content |= form_of("tool", calling(0, as_text, null), [])
+    return Shapes(
+        content, as_text, null, whole_tools=not _shown(partial(render, tools=[BARE_TOOL]), asking)
+    )
 
 
 def whole_tool(tool: Any) -> Any:

@@ -7,11 +7,13 @@ from functools import cache, partial
 from typing import Any
 
 from jaxllm.frontend.generation import ParamsWithMarkers
+from jaxllm.frontend.stop_strings import StopStrings
 from jaxllm.frontend.tools.definitions import Tool, checked_choice, checked_tools
 from jaxllm.frontend.tools.formats import REASONING_PARSERS, REQUIRED_CALLS, TOOL_CALL_PARSERS
 from jaxllm.frontend.tools.parser import AnswerParser, Stage
 from jaxllm.frontend.tools.reader import SPACE, Reader, Reading
 from jaxllm.frontend.tools.schemas import arguments_schema, calls_schema
+from jaxllm.frontend.tools.stops import StopStringsAfterReasoning
 from jaxllm.frontend.tools.writer import Writer
 from jaxllm.progress import log
 from jaxllm.types import checks
@@ -68,6 +70,7 @@ def plan_answers(
             _warn_of_constrained_calls()
         stages, markers = [partial(call_format.read, names=by_name)], call_format.markers
 
+    stops: Callable[..., StopStrings] = StopStrings
     if reasoning is not None:
         is_open = reasoning.left_open(prompt or "", continued=continue_final_message)
         if is_open is not False:
@@ -79,6 +82,7 @@ def plan_answers(
                 0, partial(reasoning.read, is_open=bool(is_open), call_format=ending, names=by_name)
             )
             markers += (reasoning.opener, reasoning.closer)
+            stops = partial(StopStringsAfterReasoning, reasoning=reasoning, is_open=bool(is_open))
 
     def new_parser() -> AnswerParser:
         writer = Writer((call_format or REQUIRED_CALLS).new_id, parallel=parallel)
@@ -88,7 +92,7 @@ def plan_answers(
         return params, new_parser
     settings = {each.name: getattr(params, each.name) for each in fields(SamplingParams)}
     settings["structured_outputs"] = constraint
-    return ParamsWithMarkers(**settings, markers=markers), new_parser
+    return ParamsWithMarkers(**settings, markers=markers, new_stop_strings=stops), new_parser
 
 
 def _named[T](flag: str, name: str | None, formats: Mapping[str, T]) -> T | None:

@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from jaxllm.frontend.tools.calls import CallFormat
-from jaxllm.frontend.tools.reader import Reader, Reading
+from jaxllm.frontend.tools.reader import SPACE, Reader, Reading
 from jaxllm.frontend.tools.writer import Writer
 
 _NEWLINES = re.compile(r"\n*")
@@ -40,9 +40,8 @@ class ReasoningFormat:
     ) -> Reading[None]:
         """Newlines beside the markers are dropped, as chat templates write them back.
 
-        Reasoning that the model never closes ends at its first call in `call_format`, which is
-        left unread. A call in reasoning that is closed was only a thought, so until the one or
-        the other is known, the text waits.
+        Reasoning that no answer follows ends at its first call in `call_format`, which is left
+        unread. With an answer, that call was only a thought. Until that is known, the text waits.
         """
         if (yield from reader.take_after_space(self.opener)):
             reader.release()
@@ -66,7 +65,7 @@ class ReasoningFormat:
                 read = reader.since(start)
                 if is_call or self.closer in read:
                     reader.rewind(start)
-                    if (yield from self._is_never_closed(reader)):
+                    if (yield from self._has_no_answer(reader)):
                         reader.release()
                         return
                     starts = ()
@@ -74,8 +73,15 @@ class ReasoningFormat:
                     reader.rewind(start, keep=len(read.rstrip("\n")))
             writer.reasoning(reader.release())
 
-    def _is_never_closed(self, reader: Reader) -> Reading[bool]:
+    def _has_no_answer(self, reader: Reader) -> Reading[bool]:
+        """Whether the model ends with nothing after its reasoning. Only a last closer is taken."""
         start = reader.mark()
-        closer = yield from reader.until((self.closer,), None)
-        reader.rewind(start)
-        return not closer and not reader.hit_limit
+        yield from reader.until((self.closer,), None)
+        rest = reader.since(start)
+        yield from reader.take(self.closer)
+        yield from reader.stream(SPACE)
+        if (yield from reader.peek()) or reader.hit_limit:
+            reader.rewind(start)
+            return False
+        reader.add(rest, "stop")
+        return True

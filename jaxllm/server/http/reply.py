@@ -48,7 +48,7 @@ class Reply(ABC):
         if options.enable_force_include_usage:
             wanted = fields.StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._final_usage = wanted.include_usage
-        self._running_usage = wanted.include_usage and wanted.continuous_usage_stats
+        self._running_usage = wanted.continuous_usage_stats
         self._cache_details = options.enable_prompt_tokens_details
         self._with_token_ids = asked.return_token_ids
         self._n = asked.n

@@ -113,11 +113,12 @@ THINKING = {"prompt": "assistant\n<think>\n", "reasoning_parser": "qwen3"}
 
 
 @every_style
-def test_reasoning_that_is_never_closed_ends_at_a_call(parser, write):
+def test_reasoning_that_no_answer_follows_ends_at_a_call(parser, write):
     call = write([("f", {"x": 1})])
     for thought in ("I need the tool.", "Use <tool_call> or [TOOL_CALLS] tags, [1] and {a}."):
         assert parsed(f"{thought}\n{call}", parser, **THINKING) == (thought, *ONE_CALL[1:])
-    assert parsed(f"<think>So{call}", parser, reasoning_parser="qwen3") == ("So", *ONE_CALL[1:])
+    for text in (f"<think>So{call}", f"<think>So\n{call}\n</think>\n\n"):
+        assert parsed(text, parser, reasoning_parser="qwen3") == ("So", *ONE_CALL[1:])
 
 
 @every_style

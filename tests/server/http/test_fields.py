@@ -104,3 +104,22 @@ def test_a_call_ends_reasoning_that_is_never_closed(thinker):
     [call] = message["tool_calls"]
     assert call["function"] == {"name": "add", "arguments": '{"x": 1}'}
     assert choice["finish_reason"] == "tool_calls"
+
+
+def test_stop_strings_end_the_answer_and_not_the_reasoning(thinker):
+    thinker.model.recite("I wait.\nThen act.</think>\n\nAct\nmore")
+
+    def said(stop):
+        answer = both_ways(thinker, CHAT, messages=HELLO, reasoning_effort="low", stop=stop)
+        [choice] = answer["choices"]
+        return choice["message"]["reasoning"], choice["message"]["content"], choice["stop_reason"]
+
+    assert said("\n") == ("I wait.\nThen act.", "Act", "\n")
+    assert said("</think>") == ("I wait.\nThen act.", None, "</think>")
+
+
+def test_continuous_usage_needs_no_last_chunk_of_usage(api):
+    options = {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+    chunks = post(api, CHAT, messages=HELLO, max_tokens=2, **options).events
+    assert all(chunk["choices"] for chunk in chunks)
+    assert chunks[-1]["usage"]["completion_tokens"] == 2
