@@ -19,6 +19,8 @@ from jaxllm.progress import log
 
 MAX_UNUSED_SECONDS = 30 * 24 * 3600
 _DIGEST_BYTES = 32
+_ZLIB_HEADER = b"\x78\x01"  # at level 1
+_PARTIAL = ".jaxllm-partial"
 
 
 def default_folder() -> Path:
@@ -81,7 +83,9 @@ class ExecutableCache:
         body = zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), level=1)
         try:
             # Renamed when whole, so that a crash or a simultaneous start never shows half of it.
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete_on_close=False) as file:
+            with tempfile.NamedTemporaryFile(
+                suffix=_PARTIAL, dir=self._folder, delete_on_close=False
+            ) as file:
                 file.write(_digest(path, body) + body)
                 file.close()
                 os.replace(file.name, path)
@@ -94,8 +98,11 @@ class ExecutableCache:
     def _drop_unused(self) -> None:
         with suppress(OSError):
             for path in self._folder.iterdir():
-                if time.time() - path.stat().st_mtime > MAX_UNUSED_SECONDS:
-                    path.unlink()
+                with suppress(OSError):  # another start may have deleted it
+                    status = path.lstat()
+                    unused = time.time() - status.st_mtime > MAX_UNUSED_SECONDS
+                    if unused and stat.S_ISREG(status.st_mode) and _is_ours(path):
+                        path.unlink()
 
     def _stop_writing(self, error: OSError) -> None:
         self._writable = False
@@ -107,7 +114,16 @@ class ExecutableCache:
 
 
 def _digest(path: Path, body: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + body).digest()
+    return hashlib.sha256(os.fsencode(path.name) + body).digest()
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether `store` wrote this file. The folder may hold a user's too, under any name."""
+    if path.suffix == _PARTIAL:
+        return True
+    with path.open("rb") as file:
+        digest, header = file.read(_DIGEST_BYTES), file.read(len(_ZLIB_HEADER))
+        return header == _ZLIB_HEADER and digest == _digest(path, header + file.read())
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -125,6 +125,21 @@ def test_entries_unused_for_long_are_dropped(tmp_path, double):
     assert [path.name for path in tmp_path.iterdir()] == ["key-new"]
 
 
+def test_only_files_that_the_cache_wrote_are_dropped(tmp_path, double):
+    cache_in(tmp_path).store("old", double)
+    (tmp_path / "key-old.bak").write_bytes((tmp_path / "key-old").read_bytes())
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "key-notes").write_text("mine")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "link").symlink_to("absent")
+    theirs = {path.name for path in tmp_path.iterdir()} - {"key-old"}
+    (tmp_path / "tmp1.jaxllm-partial").touch()  # as a crash leaves it
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0), follow_symlinks=False)
+    cache_in(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == theirs
+
+
 @pytest.mark.parametrize("prefix", ["JAXLLM_", "VLLM_"])
 def test_a_variable_turns_the_cache_off(double, tmp_path, monkeypatch, prefix):
     cache_in(tmp_path).store("old", double)
