@@ -1,13 +1,15 @@
 """Reads prompts from standard input, and from files of text or JSON Lines."""
 
 import difflib
+import json
 import re
 import reprlib
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -16,8 +18,11 @@ from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
 
 _PROMPT_TYPES = {"prompt": str, "prompt_token_ids": list, "messages": list}
-_SETTINGS = [setting.name for setting in fields(SamplingParams)]
+# Of `int | None`, int.
+_SETTINGS = {each.name: (get_args(each.type) or [each.type])[0] for each in fields(SamplingParams)}
 _KEYS = [*_PROMPT_TYPES, *_SETTINGS, "id"]
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 _OPENS_AN_OBJECT = re.compile(r"""^[ \t]*\{\s*["']""", re.MULTILINE)
 
 
@@ -51,24 +56,42 @@ def stdin_lines() -> Iterator[str]:
 
 def read_entries(path: str) -> list[Entry]:
     """One entry for each line that is not blank. `-` is standard input."""
-    text = read_stdin() if path == "-" else read_text(path)
     suffix = Path(path).suffix.lower()
-    if suffix != ".txt" and _is_json_array(text):
+    if suffix in _TABLES:
         raise ConfigError(
-            f"--input {path} is one JSON array, but it must have one JSON object on each line. "
-            "`jq -c '.[]'` converts it."
+            f"--input {path} is a table, but it must be text or JSON Lines. In pandas, "
+            '`to_json(FILE, orient="records", lines=True)` converts it. If each line is a whole '
+            "prompt, name it *.txt."
         )
+    text = read_stdin() if path == "-" else read_text(path)
+    if suffix != ".txt":
+        _refuse_other_json(text, path)
     is_json = suffix in (".jsonl", ".ndjson", ".json") or (
         suffix != ".txt" and _OPENS_AN_OBJECT.search(text) is not None
     )
+    # Not splitlines: U+2028 is text. Files that `cat` has joined each bring a byte order mark.
+    lines = (line.removeprefix("\ufeff") for line in text.split("\n"))
     entries = [
         _json_entry(number, line) if is_json else Entry(line=number, content=line)
-        for number, line in enumerate(text.split("\n"), 1)  # not splitlines: U+2028 is text
+        for number, line in enumerate(lines, 1)
         if line.strip()
     ]
     if not entries:
         raise ConfigError(f"--input {path} holds no prompts. It needs one on each line.")
     return entries
+
+
+def _refuse_other_json(text: str, path: str) -> None:
+    if _is_json_array(text):
+        form, selector = "is one JSON array", "'.[]'"
+    elif re.match(r'\s*\{[ \t]*\n\s*"', text):  # as jq prints by default
+        form, selector = "has JSON objects of several lines", "."
+    else:
+        return
+    raise ConfigError(
+        f"--input {path} {form}, but it must have one JSON object on each line. "
+        f"`jq -c {selector}` converts it."
+    )
 
 
 def _is_json_array(text: str) -> bool:
@@ -86,7 +109,11 @@ def _json_entry(number: int, line: str) -> Entry:
         entry.id = record.get("id")
         entry.kind = _prompt_key(record)
         entry.content = record[entry.kind]
-        entry.settings = {name: record[name] for name in _SETTINGS if name in record}
+        if entry.kind == "prompt_token_ids":
+            entry.content = [*map(int_if_whole, entry.content)]
+        entry.settings = {
+            name: _setting(name, record[name]) for name in _SETTINGS if name in record
+        }
     except RequestError as error:
         entry.error = str(error)
     return entry
@@ -94,17 +121,47 @@ def _json_entry(number: int, line: str) -> Entry:
 
 def _json_object(line: str) -> dict[str, Any]:
     try:
-        record = msgspec.json.decode(line, type=dict[str, Any])
-    except (msgspec.MsgspecError, RecursionError) as error:
+        record = msgspec.convert(_DECODER.decode(line), dict[str, Any])
+        msgspec.json.encode(record)  # a lone surrogate could not be written out again
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        cause = re.sub(r"line 1 (column \d+) .*", r"\1", str(error))
         raise RequestError(
-            f'{error}. Each line must be one JSON object, such as {{"prompt": "Hello"}}. '
+            f'{cause}. Each line must be one JSON object, such as {{"prompt": "Hello"}}. '
             "A file named *.txt is read as plain text."
         ) from None
-    # Tables saved as JSON Lines have a null for each empty cell.
-    return {key: value for key, value in record.items() if value is not None}
+    # A table's empty cell is null or NaN or, if it came from a CSV file, empty text.
+    return {
+        key: value
+        for key, value in record.items()
+        if value is not None and (value != "" or key == "id")
+    }
+
+
+def _setting(name: str, value: Any) -> Any:
+    """A value as tables hold it, in its own type. One that has none is left to be refused."""
+    kind = _SETTINGS[name]
+    if isinstance(value, str) and kind in (int, float, bool):
+        with suppress(msgspec.MsgspecError):
+            return msgspec.convert(value, kind, strict=False)
+    if name == "logit_bias" and isinstance(value, dict):  # Arrow gives each row every row's keys
+        return {key: bias for key, bias in value.items() if bias is not None}
+    if name == "stop_token_ids" and isinstance(value, list):
+        return [*map(int_if_whole, value)]
+    return int_if_whole(value) if kind in (int, bool) else value
+
+
+def int_if_whole(value: Any) -> Any:
+    """In pandas, a column with an empty cell holds only floats. Very large ones are rounded."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def _prompt_key(record: dict[str, Any]) -> str:
+    if "custom_id" in record and "body" in record:
+        raise RequestError(
+            "This is a line of an OpenAI batch file. "
+            "`jq -c '{id: .custom_id} + .body | del(.model)'` converts one."
+        )
     for key in record:
         if key not in _KEYS:
             close = difflib.get_close_matches(key, _KEYS, n=1)
@@ -112,7 +169,9 @@ def _prompt_key(record: dict[str, Any]) -> str:
             raise RequestError(f"Unknown key {reprlib.repr(key)}. {cure}")
     keys = [key for key in _PROMPT_TYPES if key in record]
     if len(keys) != 1:
-        raise RequestError(f"A line needs exactly one of: {', '.join(_PROMPT_TYPES)}.")
+        raise RequestError(
+            f"A line needs exactly one of {', '.join(_PROMPT_TYPES)} that is not empty."
+        )
     key, expected = keys[0], _PROMPT_TYPES[keys[0]]
     if not isinstance(record[key], expected) or not record[key]:
         kind = "string" if expected is str else "list"

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from jaxllm.cli.inputs import Entry, read_entries, stdin_lines
-from jaxllm.types.errors import ConfigError
+from jaxllm.types.errors import ConfigError, RequestError
+from jaxllm.types.sampling import SamplingParams
 
 TEXT = "Why?\n\n  \n  café 🦒\u2028上\n"
 JSON_LINES = '{"prompt": "café", "top_k": 0, "seed": null}\n\n{"id": 7, "prompt_token_ids": [1]}\n'
@@ -50,6 +51,7 @@ def test_a_suffix_settles_the_format(tmp_path):
         ('["prompt"]', "one JSON object"),
         ('{"id": ' + "[" * 100_000, "one JSON object"),
         (r'{"prompt": "\ud800"}', "one JSON object"),
+        ('{"custom_id": "a", "url": "/v1/completions", "body": {}}', "OpenAI batch file"),
         ("{}", "exactly one of"),
         ('{"prompt": "a", "messages": []}', "exactly one of"),
         ('{"prompt": ""}', "not empty"),
@@ -76,3 +78,64 @@ def test_a_file_of_blank_lines_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("\n \n")
     with pytest.raises(ConfigError, match="no prompts"):
         read_entries(f"{tmp_path}/a.txt")
+
+
+def settings_of(tmp_path, cells):
+    (tmp_path / "a.jsonl").write_text(f'{{"prompt": "Hi", {cells}}}')
+    [entry] = read_entries(f"{tmp_path}/a.jsonl")
+    assert entry.error is None
+    return SamplingParams(**entry.settings)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ('"max_tokens": 20.0, "n": 2.0, "seed": -7.0', {"max_tokens": 20, "n": 2, "seed": -7}),
+        (
+            '"max_tokens": 1E+3, "stop_token_ids": [2.0]',
+            {"max_tokens": 1000, "stop_token_ids": [2]},
+        ),
+        ('"ignore_eos": 1.0, "detokenize": 0.0', {"ignore_eos": True, "detokenize": False}),
+        ('"max_tokens": NaN, "stop": NaN, "messages": NaN', {}),
+        ('"max_tokens": "", "stop": "", "messages": ""', {}),
+        ('"max_tokens": "20", "top_p": "0.5"', {"max_tokens": 20, "top_p": 0.5}),
+        ('"ignore_eos": "TRUE", "stop": "20"', {"ignore_eos": True, "stop": ["20"]}),
+        ('"logit_bias": {"1": null, "2": 5}', {"logit_bias": {2: 5}}),
+    ],
+)
+def test_cells_count_as_tables_mean_them(tmp_path, cells, expected):
+    assert repr(settings_of(tmp_path, cells)) == repr(SamplingParams(**expected))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *(f'"max_tokens": {value}' for value in ("20.5", '"20.5"', '"1,000"', "Infinity", "true")),
+        '"seed": 1.2345678901234568e18',  # which has lost digits
+        '"top_p": "0,5"',
+        '"ignore_eos": 0.5',
+    ],
+)
+def test_a_cell_that_would_need_a_guess_is_refused(tmp_path, cell):
+    with pytest.raises(RequestError, match=cell.split('"')[1]):
+        settings_of(tmp_path, cell)
+
+
+def test_token_ids_may_be_written_as_floats(monkeypatch):
+    pipe_in(monkeypatch, b'{"prompt_token_ids": [1.0, 2.5]}')
+    assert repr(read_entries("-")[0].content) == "[1, 2.5]"
+
+
+def test_files_with_byte_order_marks_can_be_joined(monkeypatch):
+    pipe_in(monkeypatch, '{"prompt": "Hi"}\n'.encode("utf-8-sig") * 2)
+    assert [entry.content for entry in read_entries("-")] == ["Hi", "Hi"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cure"),
+    [("a.CSV", 'prompt,n\n"Hi, you",2', "to_json"), ("a", '{\n  "prompt": "Hi"\n}\n', "jq -c .")],
+)
+def test_a_table_or_indented_json_is_refused_whole(tmp_path, name, text, cure):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ConfigError, match=cure):
+        read_entries(str(tmp_path / name))
