@@ -42,6 +42,7 @@ spec:
             - meta-llama/Llama-3.1-8B-Instruct
             - --max-model-len=8192
             - --shutdown-timeout=30
+            - --grpc-port=50051 # named, so that it never moves away from the Service
           env:
             - name: JAXLLM_API_KEY
               valueFrom:

@@ -3,15 +3,13 @@
 import json
 import re
 from argparse import Action, Namespace
-from typing import Any
 
 import yaml
 
+from jaxllm.cli import yaml_values
 from jaxllm.cli.parser import Parser, UsageError
 from jaxllm.config.text import read_text
 from jaxllm.types.errors import ConfigError
-
-_NUMBERS = ("N", "X")  # as metavars
 
 
 def read(path: str, parser: Parser) -> Namespace:
@@ -38,7 +36,7 @@ def read(path: str, parser: Parser) -> Namespace:
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     text = read_text(path)
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, yaml_values.Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML{_explain(error, text)}.") from None
     if not isinstance(root, yaml.MappingNode) or not all(
@@ -57,26 +55,26 @@ def _explain(error: Exception, text: str) -> str:
 
 
 def _words(flag: str, action: Action, node: yaml.Node) -> list[str]:
-    value = _value(node)
-    if action.dest == "api_key" and value in (None, []):  # a lost key must not open the server
+    is_list = isinstance(node, yaml.SequenceNode)
+    items = [item for item in (node.value if is_list else [node]) if not yaml_values.is_null(item)]
+    if action.dest == "api_key" and not items:  # a lost key must not open the server
         raise UsageError(f"{flag} is empty. Give a key or, for a server with none, drop the line.")
-    if value is None:
+    if yaml_values.is_null(node):
         return []
     if action.nargs == 0:
-        return _switch(flag, action, value)
-    if "." in flag:
-        return [f"{flag}={json.dumps(value, default=str)}"]
-    if isinstance(node, yaml.SequenceNode) and action.nargs == "+":
-        return [f"{flag}={_text(item, action)}" for item in node.value]
-    if isinstance(value, list) and action.metavar == "TEXT":
+        return _switch(flag, action, node)
+    if "." in flag and not flag.endswith("+"):
+        return [f"{flag}={json.dumps(yaml_values.data(node))}"]
+    if action.nargs == "+" or flag.endswith("+"):
+        return [f"{flag}={_text(item)}" for item in items]
+    if is_list and action.metavar == "TEXT":
         raise UsageError(f"{flag} takes one value, not a list.")
-    return [f"{flag}={_text(node, action)}"]
+    return [f"{flag}={_text(node)}"]
 
 
-def _switch(flag: str, action: Action, value: Any) -> list[str]:
-    if isinstance(value, str):
-        value = {"true": True, "false": False}.get(value.lower())
-    if not isinstance(value, bool):
+def _switch(flag: str, action: Action, node: yaml.Node) -> list[str]:
+    value = yaml.SafeLoader.bool_values.get(_text(node).lower())
+    if value is None:
         raise UsageError(f"{flag} must be true or false.")
     if value:
         return [flag]
@@ -84,12 +82,8 @@ def _switch(flag: str, action: Action, value: Any) -> list[str]:
     return [opposite] if opposite in action.option_strings else []
 
 
-def _text(node: yaml.Node, action: Action) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        return json.dumps(_value(node), default=str)
-    # As it was typed, or YAML would make other text of `revision: 1.10` and `api-key: 0123`.
-    return str(_value(node) if action.metavar in _NUMBERS else node.value)
-
-
-def _value(node: yaml.Node) -> Any:
-    return yaml.constructor.SafeConstructor().construct_document(node)
+def _text(node: yaml.Node) -> str:
+    """A single value is taken as typed, so that the flag reads it as on the command line."""
+    if isinstance(node, yaml.ScalarNode):
+        return yaml_values.as_typed(node)
+    return json.dumps(yaml_values.data(node))

@@ -23,6 +23,8 @@ from jaxllm.server.options import ServerOptions
 from jaxllm.types.sampling import SamplingParams
 
 _SIZES = ("max_model_len", "max_num_batched_tokens")
+# Helm writes a large number with an exponent.
+_SIZE = r"([-+]?\d(?:_?\d){0,17}(?:\.\d{1,9})?(?:[eE]\+?\d\d?)?)([kKmM]?)"
 _METAVARS = {int: "N", float: "X", str: "TEXT", dict: JSON, list: "NAME", tuple: "NAME"}
 
 
@@ -210,7 +212,7 @@ def _words(text: str) -> list[str]:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(-?\d{1,18}(?:\.\d{1,9})?)([kKmM]?)", text.strip())
+    match = re.fullmatch(_SIZE, text.strip())
     if match:
         unit = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
         size = Fraction(match[1]) * unit

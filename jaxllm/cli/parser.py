@@ -16,6 +16,13 @@ class UsageError(JaxllmError):
     """The command line is wrong."""
 
 
+def explain_joined(flag: str) -> str:
+    """For `"--port 80"` as one of a container's arguments, which argparse takes for a value."""
+    return (
+        f"{flag} shares its word with a space. A flag and its value are two words, or joined by ="
+    )
+
+
 class Parser(argparse.ArgumentParser):
     """Adds underscores and dotted keys to argparse's spellings, and raises one short error."""
 
@@ -82,9 +89,13 @@ class Parser(argparse.ArgumentParser):
 
     def _explain(self, extras: list[str]) -> str:
         # An unknown flag's value takes a positional's place, so the flag is the cause.
-        word = next((word for word in extras if word.startswith("-")), None)
+        word = next((word for word in extras if word.lstrip().startswith("-")), None)
+        if word is None and extras[0].lower() in ("true", "false"):
+            return f"unexpected argument {extras[0]!r}; a switch is --FLAG or --no-FLAG, alone"
         if word is None:
             return f"unexpected argument {extras[0]!r}; text with spaces needs quotes"
-        name = word.partition("=")[0]
+        name = word.partition("=")[0].split()[0]  # the rest may be an API key
+        if name in self._option_string_actions and name != word.partition("=")[0]:
+            return explain_joined(name)
         close = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.8)
         return f"unknown flag {name!r}" + "".join(f" (did you mean {flag}?)" for flag in close)

@@ -1,11 +1,12 @@
 """Serve a model over HTTP, as OpenAI's API, and over gRPC."""
 
 import os
+import re
 from argparse import ArgumentParser, Namespace
 from typing import NoReturn
 
 from jaxllm.cli import flags, vllm_flags
-from jaxllm.cli.parser import Parser, UsageError
+from jaxllm.cli.parser import Parser, UsageError, explain_joined
 from jaxllm.config.options import EngineOptions
 from jaxllm.interrupts import ended_by_signals
 from jaxllm.progress import log
@@ -68,6 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
     """What the flags say, checked without reading any file but that of --config."""
+    _check_no_flag_is_swallowed(args)
     if args.named_model is not None:
         if getattr(args, "model", args.named_model) != args.named_model:
             raise UsageError(
@@ -124,9 +126,21 @@ def _fill_from_config(args: Namespace) -> None:
         vars(args).setdefault(name, value)
 
 
-def _check_model_is_not_swallowed(args: Namespace) -> None:
+def _taking_several() -> list[str]:
     ours = [flag.name for flag in flags.server_flags() + flags.engine_flags() if flag.several]
-    for name in ours + vllm_flags.taking_several():
+    return ours + vllm_flags.taking_several()
+
+
+def _check_no_flag_is_swallowed(args: Namespace) -> None:
+    """Or `"--api-key KEY"` could become one more name of the model, on a server with no key."""
+    words = [word for name in _taking_several() for word in getattr(args, name, ())]
+    for word in (args.named_model, *words):
+        if isinstance(word, str) and (joined := re.match(r"\s+--[\w-]+|--[\w-]+\s", word)):
+            raise UsageError(f"{explain_joined(joined[0].strip())}.")
+
+
+def _check_model_is_not_swallowed(args: Namespace) -> None:
+    for name in _taking_several():
         if name == "lora_modules":  # whose values cannot be taken for a model
             continue
         if "model" not in args and len(getattr(args, name, ())) > 1:

@@ -17,6 +17,7 @@ HTTP_PORT, GRPC_PORT = 8000, 50051
 MAX_LOG_LEN = 4096
 _PORTS = range(65536)
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+_VARIABLE = re.compile(r"\$(\{\w+\}|\(\w+\)|[A-Z_]+)")  # as shells and Kubernetes write one
 
 
 @dataclass(frozen=True)
@@ -141,12 +142,27 @@ class ServerOptions:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile. Add it.")
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise ConfigError("--enable-auto-tool-choice needs --tool-call-parser. Add it.")
+        self._check_template_variables()
+        if any("," in origin for origin in self.allowed_origins):
+            raise ConfigError("--allowed-origins has a comma. Put spaces between the origins.")
         if not all(name.strip() for name in self.served_model_name):
             raise ConfigError("--served-model-name has a blank name. Give one, or leave it out.")
         for name, count in Counter(module.name for module in self.lora_modules).items():
             if count > 1:
                 raise ConfigError(
                     f"--lora-modules has {count} adapters named {name!r}. Give each its own name."
+                )
+
+    def _check_template_variables(self) -> None:
+        """A template would ignore these, or take them for their opposite."""
+        for name, value in (self.default_chat_template_kwargs or {}).items():
+            given = f"--default-chat-template-kwargs has {name!r}"
+            if "-" in name:
+                raise ConfigError(f"{given}, but a variable has no dashes. Write underscores.")
+            if isinstance(value, str) and value.lower() == "false":
+                raise ConfigError(
+                    f"{given} as the text {value!r}, which a template takes for true. Write "
+                    "false, with no quotes."
                 )
 
     def _settle_keys(self) -> None:
@@ -158,6 +174,11 @@ class ServerOptions:
             raise ConfigError(
                 f"{source} has a key that is empty or cannot be sent in a header. Use printable "
                 "ASCII with no space at either end or, for a server with no key, leave it out."
+            )
+        if any(map(_VARIABLE.fullmatch, keys)):
+            raise ConfigError(
+                f"{source} has a variable's name that nothing has expanded, which anyone could "
+                "guess. Put the key itself there, or in JAXLLM_API_KEY."
             )
         object.__setattr__(self, "api_key", tuple(keys))
 

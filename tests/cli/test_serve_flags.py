@@ -160,6 +160,7 @@ def test_the_grpc_port_follows_the_http_port(line, grpc_port):
         ("--spec-model None", "--spec-model"),
         ("--structured-outputs-config.backend xgrammar", "--structured-outputs-config"),
         ("--no-headless", "--no-headless"),
+        ("--guided-decoding-backend xgrammar", "--guided-decoding-backend"),
     ],
 )
 def test_a_flag_without_meaning_changes_nothing_and_gets_one_line(logged, line, flag):
@@ -184,6 +185,24 @@ def test_a_flag_without_meaning_changes_nothing_and_gets_one_line(logged, line, 
             "--structured-outputs-config.backend auto",
             "--reasoning-parser",
         ),
+        ("--enable-log-requests --enable-log-outputs", "never holds answers"),
+        ("--log-config-file log.json", "standard error"),
+        ("--otlp-traces-endpoint localhost:4317", "nothing is traced"),
+        ("--profiler-config.profiler torch", "profiled"),
+        ("--ssl-ca-certs ca.pem", "whole certificate chain"),
+        ("--use-fp64-gumbel", "float32"),
+        ("--fail-on-environ-validation", "gets a warning"),
+        ("--fingerprint-mode full", "can only be none"),
+        ("--guided-decoding-backend xgrammar:disable-any-whitespace", "a name alone"),
+        ("m --served-model-name a '--api-key k'", "two words"),
+        ("m ' --port' 1", "two words"),
+        ("'--port 1'", "two words"),
+        ("m --enforce-eager False", "--no-FLAG"),
+        ("m --api-key '${KEY}'", "nothing has expanded"),
+        ("m --api-key '$(API_KEY)'", "nothing has expanded"),
+        ("--default-chat-template-kwargs.enable-thinking false", "underscores"),
+        ("""--default-chat-template-kwargs '{"enable_thinking": "false"}'""", "takes for true"),
+        ("--allowed-origins https://a.example,https://b.example", "has a comma"),
         ("--max-model-len -2", "--max-model-len"),
         ("--port 9 --grpc-port 9", "both 9"),
         ("--port -1", "--port"),
@@ -220,7 +239,7 @@ def test_every_flag_of_the_table_parses_and_is_answered(logged):
     for group in GROUPS:
         for flag in group.flags:
             for spelling in flag.spellings:
-                line = f"m {spelling}" + " 99" * (flag.takes != "nothing")
+                line = f"m {spelling}" + " 9:9" * (flag.takes != "nothing")
                 logged.clear()
                 answer = refusal(line) if group.refused else read(line) and logged.text
                 assert flag.spellings[0] in answer and group.reason in answer
@@ -241,6 +260,34 @@ def test_serve_takes_every_neutral_value_that_llm_takes():
 def test_a_config_file_reads_alike_however_it_was_saved(config, logged, encoding, newline):
     assert read(config(f"\n{CONFIG}".replace("\n", newline), encoding)) == FROM_CONFIG
     assert "--compilation-config has no effect" in logged.text
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (
+            "max-model-len: 0100\nport: 0100\nseed: -010",
+            "--max-model-len 100 --port 100 --seed -10",
+        ),
+        ("max-model-len: 1.048576e+06", "--max-model-len 1048576"),
+        ("gpu-memory-utilization: 9e-1", "--gpu-memory-utilization 0.9"),
+        ("hf-overrides:\n  rope_theta: 1e6", "--hf-overrides.rope_theta 1000000.0"),
+        ("override-generation-config: {min_p: 1e-2}", "--override-generation-config.min_p 0.01"),
+        ("hf-overrides.a: 1.5E3", "--hf-overrides.a 1500.0"),
+        ("hf-overrides: {a: [0100, .5, 32_768]}", "--hf-overrides.a '[100, 0.5, 32768]'"),
+        (
+            "hf-overrides: {a: [1:30, 0x10, 2024-7-6 1:00:00, 2024-13-01, .inf, =, 'no', '1']}",
+            "--hf-overrides.a+ '1:30,0x10,2024-7-6 1:00:00,2024-13-01,.inf,=,no,1'",
+        ),
+        ("hf-overrides: {on: True, 1.10: ~}", """--hf-overrides '{"on": true, "1.10": null}'"""),
+        ("hf-overrides: {<<: {a: 1, b: 1}, b: 2}", "--hf-overrides.a 1 --hf-overrides.b 2"),
+        ("hf-overrides.a+: [x, y]", "--hf-overrides.a+ x,y"),
+        ("revision: 2024-13-01\nresponse-role: no", "--revision 2024-13-01 --response-role no"),
+        ("enforce-eager: yes\ngrpc: Off", "--enforce-eager --no-grpc"),
+    ],
+)
+def test_a_value_in_a_config_file_reads_as_on_the_command_line(config, text, line):
+    assert repr(read(config(text))) == repr(read(line))
 
 
 def test_json_is_a_config_file_too(config):
@@ -276,6 +323,11 @@ def test_a_flag_replaces_the_whole_value_in_the_file(config, line):
         ("nnodes: 2", "joined by Ray"),
         ("api-key:", "empty"),
         ("api-key: []", "empty"),
+        ("api-key: [null]", "empty"),
+        ("max-model-len: 0x10", "'0x10' is not a whole number"),
+        ("shutdown-timeout: 1:30", "'1:30'"),
+        ("default-chat-template-kwargs: {enable_thinking: no}", "true or false, or put it in"),
+        ("hf-overrides: {a: 1, a: 2}", "'a' is there twice"),
     ],
 )
 def test_a_bad_config_file_is_refused_with_the_cause(config, text, message):
@@ -297,6 +349,7 @@ def test_no_message_holds_a_key(config, monkeypatch):
         *(refusal(f"m {flag}={SECRET}") for flag in ("--a", "--apikey", "--kv-transfer-config")),
         refusal(f"m --api-key {SECRET}é"),
         refusal(f"--api-key {SECRET} m"),
+        *(refusal(f"m '{flag} {SECRET}'") for flag in ("--api-key", "--apikey")),
         *(refusal(config(f"api-key: {start}{SECRET}")) for start in "*!'[@"),
         refusal(config(f"api_kee: {SECRET}")),
         refusal(config(f"api-key:{SECRET}")),
