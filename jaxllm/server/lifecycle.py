@@ -7,6 +7,7 @@ run on an event loop in another thread, and answer health checks from the start.
 import asyncio
 import gc
 import resource
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,6 +28,9 @@ from jaxllm.types.errors import EngineError
 
 OPEN_FILES = 65536
 FLUSH_SECONDS = 2.0  # after the drain, for what has been written to reach the clients
+# After each write to a stream, the event loop waits this long for the GIL if another thread is
+# preparing a large request. Python's default is 5 ms.
+SWITCH_SECONDS = 0.0005
 
 type _Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -58,6 +62,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
             client.on_failure(failures.put)
             lora_modules.load(options.lora_modules, client)
             gc.freeze()  # or each full collection would stall all streams to walk the libraries
+            sys.setswitchinterval(SWITCH_SECONDS)
             server.start(client, allow_adapter_updates=clients_may_update_adapters())
             raise take(failures)
         except (KeyboardInterrupt, SystemExit):
