@@ -37,8 +37,8 @@ def deferred_signals() -> AbstractContextManager[None]:
 
 @contextmanager
 def _deferred(*numbers: signal.Signals) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield  # no handler runs here
+    if not _is_main_thread():
+        yield
         return
     handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
     held: list[signal.Signals] = []
@@ -53,24 +53,59 @@ def _deferred(*numbers: signal.Signals) -> Iterator[None]:
 
 
 @contextmanager
-def ended_by_signals(*, on_sigterm: type[BaseException]) -> Iterator[None]:
+def winding_down(ask_to_stop: Callable[[], object]) -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM only calls `ask_to_stop`, and takes effect once the block ends.
+
+    A second takes effect at once. `ask_to_stop` may run between any two lines of the block.
+    """
+    held: list[int] = []
+    handlers = ExitStack()
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(number)
+        handlers.close()
+        ask_to_stop()
+
+    try:
+        with handlers:
+            for number in _STOP_SIGNALS:
+                if _is_main_thread() and signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    handlers.enter_context(_handling(number, hold))
+            yield
+    finally:
+        for held_number in held:
+            signal.raise_signal(held_number)
+            raise SystemExit(128 + held_number)  # a container's first process survives SIGTERM
+
+
+@contextmanager
+def ended_by_signals(*, on_sigterm: type[BaseException] | None = None) -> Iterator[None]:
     """Ctrl-C and SIGTERM raise in this block, again and again until the exception leaves it.
 
     Once is not enough: Python drops what a finalizer or a weak reference's callback raises, some
     libraries catch everything, and a wait sleeps through a signal that comes just before it.
-    Clean-up on the way out is left alone, unless a second signal arrives. For the main thread.
+    Clean-up on the way out is left alone, unless a second signal arrives.
+
+    Without `on_sigterm`, SIGTERM does what it did before. Blocks may be nested, and a signal whose
+    exception has left the inner one is over.
     """
+    if not _is_main_thread():
+        yield
+        return
     stop: BaseException | None = None
     report = sys.unraisablehook
+    remind_outer_block = signal.getsignal(_REMINDER)
 
     def raise_stop(number: int, frame: FrameType | None) -> None:
         nonlocal stop
-        stop = on_sigterm() if number == signal.SIGTERM else KeyboardInterrupt()
+        stop = on_sigterm() if on_sigterm and number == signal.SIGTERM else KeyboardInterrupt()
         raise stop
 
     def raise_if_dropped(number: int, frame: FrameType | None) -> None:
         if stop is not None and not _is_being_handled(stop):
             raise stop
+        if stop is None and callable(remind_outer_block):
+            remind_outer_block(number, frame)
 
     def report_others(dropped: "sys.UnraisableHookArgs") -> None:
         if stop is None or dropped.exc_value is not stop:
@@ -81,7 +116,8 @@ def ended_by_signals(*, on_sigterm: type[BaseException]) -> Iterator[None]:
         sys.unraisablehook = report_others
         stack.enter_context(_handling(_REMINDER, raise_if_dropped))
         stack.enter_context(_reminding())
-        stack.enter_context(_handling(signal.SIGTERM, raise_stop))
+        if on_sigterm is not None:
+            stack.enter_context(_handling(signal.SIGTERM, raise_stop))
         if callable(signal.getsignal(signal.SIGINT)):  # a shell's background job ignores it
             stack.enter_context(_handling(signal.SIGINT, raise_stop))
         yield
@@ -94,6 +130,11 @@ def _handling(number: int, handler: Callable[[int, FrameType | None], object]) -
         yield
     finally:
         signal.signal(number, before)
+
+
+def _is_main_thread() -> bool:
+    """No other thread runs or may set a handler."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _is_being_handled(wanted: BaseException) -> bool:

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import pytest
 
-from jaxllm import interrupts
-from jaxllm.interrupts import deferred_interrupt, deferred_signals, ended_by_signals
+from jaxllm import cli, interrupts
+from jaxllm.interrupts import deferred_interrupt, deferred_signals, ended_by_signals, winding_down
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 
@@ -99,6 +99,50 @@ def test_so_does_one_that_was_dropped_before_the_block(monkeypatch):
             done.append("started")
         done.append("went on")
     assert done == ["started"]
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "plan --gpu h100", "check"])
+def test_no_command_drops_a_ctrl_c(monkeypatch, command):
+    def run(args):
+        in_a_weak_references_callback(signal.SIGINT)
+        time.sleep(5)
+        return 0
+
+    monkeypatch.setattr(getattr(cli, command.split()[0]), "run", run)
+    assert cli.main(command.split()) == 130
+
+
+def test_a_signal_that_was_dropped_before_an_inner_block_ends_that_too():
+    done = []
+    with pytest.raises(KeyboardInterrupt), ended_by_signals():
+        under_a_bare_except(signal.SIGINT)
+        with ended_by_signals(on_sigterm=SystemExit):
+            time.sleep(5)
+            done.append("served")
+    assert not done
+
+
+def test_a_signal_that_ended_an_inner_block_is_over():
+    with ended_by_signals():
+        with pytest.raises(KeyboardInterrupt), ended_by_signals():
+            signal.raise_signal(signal.SIGINT)
+        time.sleep(0.1)
+
+
+@each_signal
+def test_winding_down_is_cut_short_only_by_a_second_signal(number, stop):
+    done = []
+    with (
+        pytest.raises(stop),
+        ended_by_signals(on_sigterm=SystemExit),
+        winding_down(lambda: done.append("asked")),
+    ):
+        signal.raise_signal(number)
+        time.sleep(0.1)
+        done.append("flushed")
+        signal.raise_signal(number)
+        done.append("went on")
+    assert done == ["asked", "flushed"]
 
 
 def test_sigterm_does_not_wait_for_an_import():

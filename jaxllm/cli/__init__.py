@@ -3,12 +3,14 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import jaxllm
 from jaxllm.cli import chat, check, convert, generate, plan, serve
 from jaxllm.cli.parser import Parser, UsageError
 from jaxllm.cli.printing import report_error
+from jaxllm.interrupts import ended_by_signals
 from jaxllm.progress import show_log
 from jaxllm.types.errors import JaxllmError
 
@@ -25,12 +27,10 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     try:
-        try:
+        with ended_by_signals(), _flushing():
             args = build_parser().parse_args(argv)
             show_log()
             return int(_COMMANDS[args.command].run(args))
-        finally:
-            sys.stdout.flush()
     except JaxllmError as error:
         report_error(str(error))
         return 2 if isinstance(error, UsageError) else 1
@@ -58,6 +58,20 @@ def build_parser() -> Parser:
             )
         )
     return parser
+
+
+@contextmanager
+def _flushing() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:  # Ctrl-C ends a pipeline's reader too
+            _discard_output()
+        raise
+    finally:
+        sys.stdout.flush()
 
 
 def _discard_output() -> None:

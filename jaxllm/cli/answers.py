@@ -1,26 +1,22 @@
-"""Prints the answers of `generate` in input order, each as soon as that order allows."""
+"""The answers of `generate`, and how they are printed."""
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 from msgspec.structs import replace
 from tqdm import tqdm
 
 from jaxllm.cli.inputs import Entry
-from jaxllm.cli.printing import Speedometer, report_error, stream_answer, write
-from jaxllm.progress import bar
-from jaxllm.types.errors import GenerationError
+from jaxllm.cli.printing import report, report_error, write
 
 if TYPE_CHECKING:
     from jaxllm.frontend import Generation
-    from jaxllm.launch import Client
     from jaxllm.types.requests import AdapterRef
 
 
@@ -37,49 +33,69 @@ class Job:
     def done(self) -> bool:
         return self.generation is None or self.generation.finished
 
+    @property
+    def single_text(self) -> Generation | None:
+        """The generation, if it is one answer in text, which can be printed as it grows."""
+        is_single = self.generation and len(self.generation.requests) == 1
+        return self.generation if is_single and self.has_text else None
+
+    def use_adapter(self, adapter: AdapterRef | None) -> None:
+        if generation := self.generation:
+            generation.requests = [replace(each, adapter=adapter) for each in generation.requests]
+
     def fail(self, error: str) -> None:
         self.generation, self.error = None, error
         report_error(error if self.entry.line is None else f"line {self.entry.line}: {error}")
 
+    def json_line(self, **more_labels: Any) -> bytes:
+        labels = {"line": self.entry.line, **more_labels, "id": self.entry.id}
+        record: dict[str, Any] = {key: value for key, value in labels.items() if value is not None}
+        if self.generation is None:
+            record["error"] = self.error
+        else:
+            record |= vars(self.generation.result())
+            del record["request_id"], record["finished"]
+        return msgspec.json.encode(record) + b"\n"
 
-class Answers:
-    def __init__(self, jobs: Sequence[Job], *, as_json: bool) -> None:
-        self._unprinted = deque(jobs)
+
+class Writer(Protocol):
+    """Where the answers go."""
+
+    def add(self, job: Job) -> None:
+        """Take a job that is done. Each comes once, in any order."""
+
+    def flush(self) -> None:
+        """Write all that was added, since no more will be. The process may be killed next."""
+
+
+class OrderedPrinter:
+    """Prints in input order, each answer as soon as that order allows."""
+
+    def __init__(self, entries: Sequence[Entry], *, as_json: bool) -> None:
+        self._unprinted = deque(entry.line for entry in entries)
+        self._waiting: dict[int | None, Job] = {}
         self._as_json = as_json
         self._separator = ""
 
-    def generate(self, client: Client, adapter: AdapterRef | None) -> None:
-        jobs = [job for job in self._unprinted if job.generation]
-        generations = [job.generation for job in jobs if job.generation]
-        for generation in generations:  # they were checked before there was an engine to load it
-            generation.requests = [replace(each, adapter=adapter) for each in generation.requests]
-        only = jobs[0].entry.line is None and len(generations[0].requests) == 1
-        if only and jobs[0].has_text and not self._as_json:
-            stream_answer(client, generations[0])
-            return
-        speed = Speedometer()
-        hidden = len(jobs) == 1 or not sys.stderr.isatty()
-        with (
-            closing(client.stream(generations)) as steps,
-            bar("Generating", len(jobs), unit="prompt", leave=False, disable=hidden) as progress,
-        ):
-            for updates in steps:
-                tokens = 0
-                for index, update in updates:
-                    if isinstance(update, GenerationError):
-                        jobs[index].fail(str(update))
-                    else:
-                        tokens += len(update.token_ids)
-                speed.count(tokens)
-                progress.update(sum(jobs[index].done for index in {i for i, _ in updates}))
-                self.print_finished()
-        speed.report()
+    def add(self, job: Job) -> None:
+        self._waiting[job.entry.line] = job
+        while self._unprinted and self._unprinted[0] in self._waiting:
+            self._print(self._waiting.pop(self._unprinted.popleft()))
 
-    def print_finished(self) -> None:
-        while self._unprinted and self._unprinted[0].done:
-            job = self._unprinted.popleft()
-            with tqdm.external_write_mode():
-                write(_json_line(job) if self._as_json else self._paragraphs(job))
+    def flush(self) -> None:
+        if self._waiting and not self._as_json:  # paragraphs do not say which line they answer
+            gaps = [list(run) for done, run in groupby(self._unprinted, self._is_done) if not done]
+            spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in gaps)
+            report(f"These lines did not finish, and are left out: {', '.join(spans)}.")
+        for line in filter(self._is_done, self._unprinted):
+            self._print(self._waiting.pop(line))
+
+    def _is_done(self, line: int | None) -> bool:
+        return line in self._waiting
+
+    def _print(self, job: Job) -> None:
+        with tqdm.external_write_mode():
+            write(job.json_line().decode() if self._as_json else self._paragraphs(job))
 
     def _paragraphs(self, job: Job) -> str:
         text = ""
@@ -88,14 +104,3 @@ class Answers:
             text += f"{self._separator}{answer}\n"
             self._separator = "\n"
         return text
-
-
-def _json_line(job: Job) -> str:
-    labels = {"line": job.entry.line, "id": job.entry.id}
-    record: dict[str, Any] = {key: value for key, value in labels.items() if value is not None}
-    if job.generation is None:
-        record["error"] = job.error
-    else:
-        record |= vars(job.generation.result())
-        del record["request_id"], record["finished"]
-    return msgspec.json.encode(record).decode() + "\n"

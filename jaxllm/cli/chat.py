@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jaxllm.cli import flags, images, inputs, lora, sampling
 from jaxllm.cli.parser import UsageError
 from jaxllm.cli.printing import report, report_error, stream_answer
+from jaxllm.interrupts import ended_by_signals
 from jaxllm.types.errors import ConfigError, GenerationError, RequestError
 
 if TYPE_CHECKING:
@@ -62,7 +63,8 @@ def run(args: Namespace) -> int:
             if line.strip() == "/exit":
                 break
             try:
-                conversation.take(line, client)
+                with ended_by_signals():  # a Ctrl-C that has stopped an answer is then over
+                    conversation.take(line, client)
             except (RequestError, GenerationError) as error:
                 report_error(str(error))
                 failed = True

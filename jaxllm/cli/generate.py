@@ -8,16 +8,20 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from jaxllm.cli import flags, images, inputs, lora, sampling
-from jaxllm.cli.answers import Answers, Job
+from jaxllm.cli.answers import Job, OrderedPrinter, Writer
+from jaxllm.cli.batch import run_batch
 from jaxllm.cli.inputs import Entry
+from jaxllm.cli.output_file import OutputFile
 from jaxllm.cli.parser import UsageError
-from jaxllm.config.options import FIT_MEMORY
+from jaxllm.cli.printing import stream_answer
+from jaxllm.cli.request_hashes import request_hashes
+from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.types.errors import RequestError
 
 if TYPE_CHECKING:
     from jaxllm.frontend import Frontend, Prompt
 
-USAGE = "[flags] [PROMPT | --input FILE]"
+USAGE = "[flags] [PROMPT | --input FILE [--output FILE]]"
 
 _LOGPROBS_NEED_JSON = "Log probabilities are printed in JSON only. Add --json."
 
@@ -30,6 +34,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--input",
         metavar="FILE",
         help="A file of prompts, one a line, as text or JSON Lines. `-` is standard input.",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="Write the answers of --input here as JSON Lines, each as it finishes. If the file "
+        "exists, only the lines that it does not answer yet are run.",
     )
     parser.add_argument(
         "--json",
@@ -50,12 +60,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     options = flags.engine_options(args)
     sampling.check(args)
+    if args.output is not None and (args.input is None or args.json is False):
+        raise UsageError("--output takes the answers of --input, and always as JSON.")
+    args.json = args.json or args.output is not None
     if not args.json and ("logprobs" in args or "prompt_logprobs" in args):
         raise UsageError(_LOGPROBS_NEED_JSON)
     if args.raw and options.chat_template and args.input is None:
         raise UsageError("--raw leaves out the chat template. Drop it, or --chat-template.")
     entries = _read_entries(args)
+    if args.output is None:
+        return _answer(entries, OrderedPrinter(entries, as_json=bool(args.json)), options, args)
+    with OutputFile.opened(args.output, args.input, request_hashes(entries, args)) as output:
+        entries = [entry for entry in entries if entry.line not in output.answered]
+        return _answer(entries, output, options, args) if entries else 0
 
+
+def _answer(entries: list[Entry], writer: Writer, options: EngineOptions, args: Namespace) -> int:
     from jaxllm.config.engine import resolve
     from jaxllm.frontend import Frontend
     from jaxllm.launch import Client
@@ -67,10 +87,17 @@ def run(args: Namespace) -> int:
         if options.max_model_len == FIT_MEMORY:
             engine()
         jobs = [_prepare(entry, frontend, args) for entry in entries]
-        answers = Answers(jobs, as_json=bool(args.json))
-        answers.print_finished()
-        if not all(job.done for job in jobs):
-            answers.generate(engine(), lora.load(engine(), args))
+        for job in jobs:
+            if job.done:
+                writer.add(job)
+        if runnable := [job for job in jobs if not job.done]:
+            adapter = lora.load(engine(), args)
+            for job in runnable:  # they were checked before there was an engine to load it
+                job.use_adapter(adapter)
+            if args.input is None and not args.json and (only := jobs[0].single_text):
+                stream_answer(engine(), only)
+            else:
+                run_batch(engine(), runnable, writer)
     return int(any(job.error for job in jobs))
 
 

@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -19,8 +19,15 @@ if TYPE_CHECKING:
 
 def write(text: str) -> None:
     """Write to standard output at once, in UTF-8 whatever the locale."""
-    sys.stdout.buffer.write(text.encode())
+    write_whole(sys.stdout.buffer, text.encode())
     sys.stdout.buffer.flush()
+
+
+def write_whole(file: IO[bytes], data: bytes) -> None:
+    """An unbuffered file, such as `python -u` has, takes only a part if a signal arrives."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def report(message: str) -> None:
