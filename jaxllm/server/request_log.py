@@ -7,9 +7,7 @@ from jaxllm.progress import log
 from jaxllm.server.options import MAX_LOG_LEN
 
 
-def log_request(
-    request_id: str | None, generation: Generation, max_log_len: int | None = None
-) -> None:
+def log_request(request_id: str | None, generation: Generation, max_log_len: int | None) -> None:
     """Whatever a client wrote is quoted, so it cannot forge a line or steer a terminal.
 
     Only DEBUG has the prompt. Stop strings and schemas are users' text too, so no level has them.
