@@ -18,6 +18,8 @@ def test_saved_forms_read_alike(encoding, mark):
     ("data", "message"),
     [
         ("one\r\ncafé".encode("cp1252"), r"prompts is not UTF-8 text \(line 2\)"),
+        (b"\xef\xbb\xbfone\ntwo\n\xe9", r"prompts is not UTF-8 text \(line 3\)"),
+        ("one\n\ud800x".encode("utf-16", "surrogatepass"), r"not UTF-16-LE text \(line 2\)"),
         ("one".encode("utf-16")[:-1], "prompts is not UTF-16"),
         (b"PK\x03\x04\x14\x00\x00", "prompts holds NUL bytes"),
     ],

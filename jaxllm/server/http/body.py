@@ -84,8 +84,7 @@ class Body:
 
 def _parse(data: bytes) -> dict[str, Any]:
     try:
-        if (encoding := json.detect_encoding(data)) != "utf-8":  # a file that Windows saved
-            data = data.decode(encoding).encode()
+        data = data.decode(json.detect_encoding(data)).encode()
         _check_structure(data)
         document = msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError) as error:
