@@ -23,6 +23,12 @@ from jaxllm.config.manifest import WEIGHTS, File, Manifest
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.overrides import overridden
 from jaxllm.config.settings import Settings
+from jaxllm.config.tokenizer_settings import (
+    FIX_MISTRAL_REGEX,
+    TOKENIZER_CONFIG,
+    is_mistral_of_transformers_4,
+    needs_mistral_regex_fix,
+)
 from jaxllm.layers.mesh import make_mesh
 from jaxllm.layers.sharding import Layout
 from jaxllm.models.llama import Llama
@@ -53,18 +59,25 @@ def convert(options: EngineOptions, out: str) -> int:
 
 
 def _small_files(config: EngineConfig) -> dict[str, bytes]:
-    options, paths = config.options, {}
+    options, paths, changed = config.options, {}, {"config.json": _settings(config)}
     if not options.skip_tokenizer_init:
         folder = fetch_tokenizer(options)
-        present = _names_in(folder, "*") + _names_in(folder, f"{files.MORE_TEMPLATES}*")
+        present = files.list_with_templates(folder)
         paths = {name: folder / name for name in files.tokenizer_files(present, str(folder))}
+        # The config.json that is written may no longer show where the tokenizer came from.
+        needs_fix = needs_mistral_regex_fix(folder)
+        if needs_fix != is_mistral_of_transformers_4(changed["config.json"]):
+            settings = Settings.read_optional(folder / TOKENIZER_CONFIG)
+            changed[TOKENIZER_CONFIG] = settings.updated({FIX_MISTRAL_REGEX: needs_fix})
     present = _names_in(config.folder, "*")
     paths |= {name: config.folder / name for name in files.CONFIG_FILES if name in present}
     try:
         contents = {name: path.read_bytes() for name, path in paths.items()}
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return contents | {"config.json": json.dumps(_settings(config).values, indent=2).encode()}
+    return contents | {
+        name: json.dumps(settings.values, indent=2).encode() for name, settings in changed.items()
+    }
 
 
 def _settings(config: EngineConfig) -> Settings:

@@ -1,26 +1,33 @@
 """Which of a model's files are needed, and what is wrong when they are not there."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
 from jaxllm.config.settings import Settings
 from jaxllm.types.errors import ConfigError
 
+GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+SENTENCE_TRANSFORMERS_MODULES = "modules.json"
 CONFIG_FILES = (
     "config.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     MODELOPT_CONFIG,
     PROCESSOR_CONFIG,
     IMAGE_PROCESSOR_CONFIG,
+    SENTENCE_TRANSFORMERS_MODULES,
 )
+SINGLE_WEIGHT_FILE = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 MORE_TEMPLATES = "additional_chat_templates/"
+FULL_TOKENIZER = "tokenizer.json"
+TEKKEN = "tekken.json"
+SENTENCEPIECE_MODEL = "tokenizer.model"
 
-# Each holds a vocabulary. The first is complete, and makes the others needless.
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# The ways to store a vocabulary. The best one that a model has makes the others needless.
+_VOCABULARIES = ((FULL_TOKENIZER,), (TEKKEN,), (SENTENCEPIECE_MODEL,), ("vocab.json", "merges.txt"))
 _TOKENIZER_SETTINGS = (
     "config.json",
     "tokenizer_config.json",
@@ -37,6 +44,12 @@ def list_folder(folder: Path) -> set[str]:
         return {entry.name for entry in folder.iterdir()}
     except OSError as error:
         raise ConfigError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+
+
+def list_with_templates(folder: Path) -> set[str]:
+    """The names in a folder, and the paths of its additional chat templates."""
+    templates = folder.glob(f"{MORE_TEMPLATES}*.jinja")
+    return list_folder(folder) | {MORE_TEMPLATES + file.name for file in templates}
 
 
 def require_config(names: Collection[str], model: str) -> None:
@@ -74,20 +87,37 @@ def refuse_other_formats(names: Collection[str], model: str) -> None:
 
 
 def tokenizer_files(names: Collection[str], model: str) -> list[str]:
-    if not any(name in names for name in _VOCABULARIES):
+    vocabulary = next((each for each in _VOCABULARIES if each[0] in names), None)
+    if vocabulary is None:
         raise ConfigError(
             f"{model!r} has no tokenizer (no tokenizer.json). Name one with --tokenizer, or pass "
             "--skip-tokenizer-init to work with token ids."
         )
-    vocabulary = _VOCABULARIES[:1] if _VOCABULARIES[0] in names else (*_VOCABULARIES, "merges.txt")
     wanted = (*vocabulary, *_TOKENIZER_SETTINGS)
     return sorted(name for name in names if name in wanted or name.startswith(MORE_TEMPLATES))
 
 
-def weight_files(names: Collection[str], folder: Path, model: str) -> list[str]:
-    """The files that hold the weights. If `names` has an index, it must be in `folder`."""
+def weight_files(
+    names: Collection[str],
+    folder: Path,
+    model: str,
+    fetch_index: Callable[[str], None] = lambda name: None,
+) -> list[str]:
+    """The files that hold the weights, in transformers' order of preference.
+
+    `fetch_index` brings an index into `folder`, where config.json must be already.
+    """
+    config = Settings.read_optional(folder / "config.json")
+    if named := config.text("transformers_weights", ""):
+        if not named.endswith(".index.json"):
+            return [_checked_shard(named, config)]
+        _checked_shard(named.removesuffix(".index.json"), config)
+        fetch_index(named)
+        return _indexed_weights(Settings.read(folder / named))
     if WEIGHT_INDEX in names:
-        return _indexed_weights(Settings.read(folder / WEIGHT_INDEX))
+        fetch_index(WEIGHT_INDEX)
+        if not has_stale_index(names, folder):
+            return _indexed_weights(Settings.read(folder / WEIGHT_INDEX))
     refuse_other_formats(names, model)
     if files := _unindexed_weights(names):
         return files
@@ -97,25 +127,39 @@ def weight_files(names: Collection[str], folder: Path, model: str) -> list[str]:
     )
 
 
+def has_stale_index(names: Collection[str], folder: Path) -> bool:
+    """Saving a model as one file leaves behind the index of an earlier, sharded save."""
+    if WEIGHT_INDEX not in names or SINGLE_WEIGHT_FILE not in names:
+        return False
+    try:
+        weight_map = Settings.read(folder / WEIGHT_INDEX).section("weight_map")
+    except ConfigError:  # if model.safetensors was only one shard, loading names what it lacks
+        return True
+    return SINGLE_WEIGHT_FILE not in weight_map.values.values()
+
+
 def _indexed_weights(index: Settings) -> list[str]:
     weight_map = index.section("weight_map")
     shards = sorted({weight_map.text(tensor) for tensor in weight_map.values})
     if not shards:
         raise index.invalid("weight_map", "the file of each tensor")
-    for shard in shards:
-        path = PurePosixPath(shard)
-        outside = path.is_absolute() or ".." in path.parts
-        if outside or path.suffix != ".safetensors" or not shard.isprintable():
-            raise ConfigError(
-                f"{index.file} names {shard!r}, which is not a safetensors file in the model's "
-                "folder. Download the model again."
-            )
-    return shards
+    return [_checked_shard(shard, index) for shard in shards]
+
+
+def _checked_shard(shard: str, source: Settings) -> str:
+    path = PurePosixPath(shard)
+    outside = path.is_absolute() or ".." in path.parts
+    if outside or path.suffix != ".safetensors" or not shard.isprintable():
+        raise ConfigError(
+            f"{source.file} names {shard!r}, which is not a safetensors file in the model's "
+            "folder. Download the model again."
+        )
+    return shard
 
 
 def _unindexed_weights(names: Collection[str]) -> list[str]:
-    if "model.safetensors" in names:
-        return ["model.safetensors"]
+    if SINGLE_WEIGHT_FILE in names:
+        return [SINGLE_WEIGHT_FILE]
     # Mistral's own copy of the weights, an adapter, and macOS's "._" companions are not shards.
     others = ("consolidated", "adapter_model", ".")
     return sorted(

@@ -82,10 +82,28 @@ def fetch_weights(options: EngineOptions) -> Path:
     if isinstance(source, _Converted):  # whoever reads the weights verifies them
         source.source.fetch(source.manifest.weight_files, "weights")
         return source.folder
-    if files.WEIGHT_INDEX in source.names:
-        source.fetch([files.WEIGHT_INDEX], "weight index")
-    source.fetch(files.weight_files(source.names, source.folder, options.model), "weights")
+
+    def fetch_index(name: str) -> None:
+        source.fetch([name], "weight index")
+
+    weights = files.weight_files(source.names, source.folder, options.model, fetch_index)
+    _warn_of_unused_weights(source, weights, options.model)
+    source.fetch(weights, "weights")
     return source.folder
+
+
+def _warn_of_unused_weights(source: _Source, used: list[str], model: str) -> None:
+    if used == [files.SINGLE_WEIGHT_FILE] and files.has_stale_index(source.names, source.folder):
+        log.warning(
+            "%s of %r is not used: %s outranks it, as in transformers.",
+            *(files.WEIGHT_INDEX, model, files.SINGLE_WEIGHT_FILE),
+        )
+    if "adapter_config.json" in source.names:
+        log.warning(
+            "%r also holds a PEFT adapter, which is not part of the model. To apply it, give the "
+            "same name to --lora, to --lora-modules or to a LoRARequest.",
+            model,
+        )
 
 
 def _open_model(name: str, revision: str | None, download_dir: str | None) -> _Source:

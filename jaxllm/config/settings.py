@@ -37,6 +37,11 @@ class Settings:
             raise ConfigError(f"{file} must hold a JSON object. {way_out}")
         return cls(values, file)
 
+    @classmethod
+    def read_optional(cls, file: Path) -> Self:
+        """Read the file, or return no settings if it does not exist."""
+        return cls.read(file) if file.exists() else cls({}, file)
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value

@@ -7,6 +7,7 @@ is decoded once, and only a character that is split over tokens needs any state.
 import codecs
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,6 +28,15 @@ class Pieces(dict[int, str | bytes]):
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id in added if added[token_id].special)
         self._special_ids_without: dict[tuple[str, ...], frozenset[int]] = {}
+        # A byte-level decoder would take the letters of an added "Größe" for bytes.
+        self._verbatim = {
+            token_id: token.content
+            for token_id, token in added.items()
+            if type(backend.decoder).__name__ == "ByteLevel"
+            and not token.content.isascii()
+            and not token.content.startswith("Ġ")  # a space, so it is spelled in bytes
+            and backend.model.token_to_id(token.content) is None
+        }
 
     def special_ids_without(self, markers: tuple[str, ...]) -> frozenset[int]:
         if markers not in self._special_ids_without:
@@ -38,18 +48,23 @@ class Pieces(dict[int, str | bytes]):
         alone = self.at_start(token_id)
         piece = self._raw_bytes(token_id) if "\ufffd" in alone else None
         # The second of two keeps the space that SentencePiece strips from a text's first word.
-        self[token_id] = piece or self._decode([token_id, token_id])[len(alone) :]
+        self[token_id] = piece or self.decode([token_id, token_id])[len(alone) :]
         return self[token_id]
 
     def at_start(self, token_id: int) -> str:
-        return self._decode([token_id])
+        return self.decode([token_id])
 
     def text(self, token_id: int) -> str:
         piece = self[token_id]
         return piece if isinstance(piece, str) else piece.decode(errors="replace")
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=False)
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if self._verbatim.keys().isdisjoint(token_ids):
+            return self._backend.decode(token_ids, skip_special_tokens=False)
+        return "".join(
+            "".join(self._verbatim[each] for each in run) if is_verbatim else self.decode(list(run))
+            for is_verbatim, run in groupby(token_ids, self._verbatim.__contains__)
+        )
 
     def _raw_bytes(self, token_id: int) -> bytes | None:
         token = self._backend.id_to_token(token_id)

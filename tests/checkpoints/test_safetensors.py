@@ -106,7 +106,7 @@ def test_shards_written_by_transformers(tiny, tmp_path):
 
     model = reference_model(tiny("qwen2"), "bfloat16")
     model.save_pretrained(tmp_path, max_shard_size="60KB")
-    save_file({"stray": ONES}, tmp_path / "model.safetensors")
+    save_file({"stray": ONES}, tmp_path / "stray.safetensors")
     tensors = Checkpoint(tmp_path).tensors
     assert len({tensor.file for tensor in tensors.values()}) > 2
     assert tensors.keys() == model.state_dict().keys()

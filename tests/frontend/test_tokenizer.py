@@ -17,10 +17,11 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_text_gets_the_ids_that_transformers_gives(smol, smol_frontend):
-    from transformers import AutoTokenizer
+def test_text_gets_the_ids_of_tokenizer_json(smol, smol_frontend):
+    from transformers import TokenizersBackend
 
-    reference = AutoTokenizer.from_pretrained(smol)
+    # AutoTokenizer would drop the file's step that splits off digits.
+    reference = TokenizersBackend.from_pretrained(smol)
     assert smol_frontend.tokenizer.name_or_path == reference.name_or_path
     for text in ["Hello", " In   1984,\r\n\t🦒\0", "<|im_start|>user", "e\u0301 \ufeff"]:
         assert smol_frontend.encode(text) == reference.encode(text)
