@@ -132,6 +132,7 @@ FAMILIES = {
         }
     },
     "mistral": {"sliding_window": 8},
+    "ministral": {"sliding_window": 8},
     "qwen2": {},
     "qwen3": {},
     "granite": _MULTIPLIERS,

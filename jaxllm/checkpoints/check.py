@@ -9,6 +9,7 @@ from jaxllm.checkpoints.canonical import MISMATCH, ModelCheckpoint
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.scales import FLOAT_TYPES, Scaled
 from jaxllm.checkpoints.views import unstack
+from jaxllm.config.purpose import EAGLE_WAY_OUT
 from jaxllm.layers.sharding import Layout
 from jaxllm.layers.weight import named_weights
 from jaxllm.progress import log
@@ -16,6 +17,7 @@ from jaxllm.types.errors import ConfigError
 from pallas_kernels.fp8 import Fp8
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EAGLE_INPUTS = ("fc.weight", "model.fc.weight")
 
 
 def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout) -> None:
@@ -26,10 +28,13 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
         for source, name in zip(weight.sources, names, strict=True)
         if source.axes
     }
+    if not stored.keys().isdisjoint(_EAGLE_INPUTS):  # the first drafts' configs do not show it
+        raise ConfigError(f"The checkpoint is an EAGLE draft. {EAGLE_WAY_OUT}")
     if EMBEDDING not in stored and EMBEDDING.removeprefix("model.") in stored:
         raise ConfigError(
-            "The checkpoint was saved from a bare model, whose tensor names lack 'model.'. Load it "
-            "with transformers' AutoModelForCausalLM, and save that."
+            "The checkpoint was saved from a bare model, whose tensor names lack 'model.'. "
+            "Embedding models are saved so, and do not generate text. If this one was trained to "
+            "generate, load it with transformers' AutoModelForCausalLM, and save that."
         )
     if layout.model.tie_word_embeddings and HEAD in stored:
         stored.setdefault(EMBEDDING, stored[HEAD])  # some tools keep this one of the tied pair

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jaxllm.interrupts import deferred_signals
@@ -76,7 +76,9 @@ def _workplace(out: Path) -> Iterator[Path]:
             with deferred_signals():
                 shutil.rmtree(folder, ignore_errors=True)
                 lock.close()  # NFS cannot delete an open file
-                shutil.rmtree(outer, ignore_errors=True)
+                with suppress(OSError):  # whatever else is in there is not ours to delete
+                    (outer / "lock").unlink()
+                    outer.rmdir()
 
 
 def _sync(path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxllm import environment
 from jaxllm.config.families import parse_model_config, text_settings
-from jaxllm.config.files import MODELOPT_CONFIG
+from jaxllm.config.files import GENERATION_CONFIG, MODELOPT_CONFIG
 from jaxllm.config.generation import read_generation_config, sampling_defaults
 from jaxllm.config.hub import fetch_config
 from jaxllm.config.image_options import idle_limits, image_limit
@@ -19,6 +19,7 @@ from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.config.overrides import overridden
 from jaxllm.config.precision import with_precision, with_safe_dtype
+from jaxllm.config.purpose import refuse_embedding_model
 from jaxllm.config.settings import Settings
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
@@ -89,6 +90,7 @@ def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
 
 def _resolve_model(options: EngineOptions) -> EngineConfig:
     folder, commit = fetch_config(options)
+    refuse_embedding_model(folder, options.model)
     settings = overridden(_read_settings(folder), options.hf_overrides or {})
     model = parse_model_config(settings)
     model, options = with_safe_dtype(model, options)
@@ -107,6 +109,7 @@ def _resolve_model(options: EngineOptions) -> EngineConfig:
     _check_image_options(options, takes_images=images is not None)
     generation = read_generation_config(options, folder)
     eos = generation.token_ids("eos_token_id") if generation else ()
+    eos = eos or Settings.read_optional(folder / GENERATION_CONFIG).token_ids("eos_token_id")
     eos = eos or text_settings(settings).token_ids("eos_token_id")
     return EngineConfig(
         options=replace(options, revision=commit) if commit else options,

@@ -13,6 +13,7 @@ from jaxllm.config import names, vision
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.fp8_formats import parse_quantization
 from jaxllm.config.layer_pattern import (
+    MAX_LAYERS,
     alternating_layers,
     chunked_layers,
     sparse_layers,
@@ -20,15 +21,27 @@ from jaxllm.config.layer_pattern import (
 )
 from jaxllm.config.model import LayerConfig, ModelConfig, MoeConfig
 from jaxllm.config.names import Names
+from jaxllm.config.purpose import refuse_eagle_draft
 from jaxllm.config.rope import parse_rope, split_by_layer
 from jaxllm.config.settings import Settings
+from jaxllm.progress import log
 
 # Far above any real model, and low enough that a damaged file fails at once.
 MAX_WIDTH = 1 << 24
 MAX_COUNT = 1 << 12  # of experts, of heads, and of the elements in a head
 
 # Where a file has these beside its `text_config`, they hold for the text.
-_OUTER_KEYS = ("quantization_config", "compression_config", "quantization", "eos_token_id")
+_OUTER_KEYS = (
+    *("quantization_config", "compression_config", "quantization"),
+    *("eos_token_id", "logit_scale"),
+)
+# Keys with which transformers or vLLM computes something that no family here does.
+_REFUSED_KEYS = {
+    "per_layer_config": "settings that differ by layer",
+    "llama_4_scaling": "queries that are scaled by their position",
+    "ada_rms_norm_t_cond": "norms that are conditioned on time",
+    "shared_expert_intermediate_size": "a shared expert with a gate",
+}
 _ACTIVATIONS = {"silu": ("silu", "swish"), "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new")}
 
 
@@ -45,6 +58,7 @@ class Family:
     architecture: str
     defaults: dict[str, Any]  # for keys that a file leaves out
     fixed: dict[str, Any] = field(default_factory=dict)  # keys that the family does not read
+    refused: dict[str, str] = field(default_factory=dict)  # more of _REFUSED_KEYS, for it alone
     names: Names = names.LLAMA
     layers: Callable[[Settings], list[LayerConfig]] = windowed_layers
     experts: Experts | None = None
@@ -65,7 +79,7 @@ def _with_multipliers(model: ModelConfig, config: Settings) -> ModelConfig:
         attention_scale=config.positive("attention_multiplier", 1),
         embedding_scale=config.positive("embedding_multiplier", 1),
         residual_scale=config.positive("residual_multiplier", 1),
-        logit_scale=1 / config.positive("logits_scaling", 1),
+        logit_scale=model.logit_scale / config.positive("logits_scaling", 1),
     )
 
 
@@ -94,6 +108,18 @@ _QWEN_DEFAULTS = {
 _GRANITE_DEFAULTS = {"max_position_embeddings": 2048}
 _ONE_WINDOW = {"max_window_layers": 0, "layer_types": None}
 _ALL_SPARSE = {"moe_layers": None, "mlp_only_layers": None, "norm_topk_prob": True}
+_UNSCALED_LOGITS = {"logit_scale": None}  # transformers never reads it, and vLLM only elsewhere
+
+_MISTRAL = Family(
+    architecture="MistralForCausalLM",
+    defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    fixed={
+        "attention_bias": False,
+        "mlp_bias": False,
+        "use_sliding_window": True,
+        "max_window_layers": 0,
+    },
+)
 
 _LLAMA4_TEXT = Family(
     architecture="Llama4ForCausalLM",
@@ -138,7 +164,7 @@ _GEMMA3_TEXT = Family(
         "rope_local_base_freq": 10_000.0,
         "tie_word_embeddings": True,
     },
-    fixed={"mlp_bias": False},
+    fixed=_UNSCALED_LOGITS | {"mlp_bias": False},
     names=names.GEMMA3_TEXT,
     layers=alternating_layers,
     rope_base=1_000_000.0,
@@ -152,32 +178,22 @@ FAMILIES = {
     "llama": Family(
         architecture="LlamaForCausalLM",
         defaults={"max_position_embeddings": 2048},
-        fixed={"use_sliding_window": False},
+        # Only the layers that `layer_types` names have a window, as in vLLM.
+        fixed={"use_sliding_window": True, "max_window_layers": MAX_LAYERS},
     ),
-    "mistral": Family(
-        architecture="MistralForCausalLM",
-        defaults={
-            "max_position_embeddings": 131072,
-            "num_key_value_heads": 8,
-            "sliding_window": 4096,
-        },
-        fixed={
-            "attention_bias": False,
-            "mlp_bias": False,
-            "use_sliding_window": True,
-            "max_window_layers": 0,
-        },
-    ),
+    "mistral": _MISTRAL,
+    "ministral": replace(_MISTRAL, architecture="MinistralForCausalLM"),
     "qwen2": Family(
         architecture="Qwen2ForCausalLM",
         defaults=_QWEN_DEFAULTS,
-        fixed={"attention_bias": False, "mlp_bias": False},
+        fixed=_UNSCALED_LOGITS | {"attention_bias": False, "mlp_bias": False},
+        refused={"qk_norm": "a norm on queries and keys"},
         always_qkv_bias=True,
     ),
     "qwen3": Family(
         architecture="Qwen3ForCausalLM",
         defaults=_QWEN_DEFAULTS | {"head_dim": 128},
-        fixed={"mlp_bias": False},
+        fixed=_UNSCALED_LOGITS | {"mlp_bias": False},
         layers=partial(windowed_layers, qk_norm=True),
     ),
     "granite": Family(
@@ -189,6 +205,7 @@ FAMILIES = {
     "gemma3": replace(
         _GEMMA3_TEXT,
         architecture="Gemma3ForConditionalGeneration",
+        fixed={"mlp_bias": False},
         names=names.GEMMA3,
         tower=vision.siglip,
     ),
@@ -209,7 +226,7 @@ FAMILIES = {
             "num_local_experts": 128,
             "num_experts_per_tok": 8,
         },
-        fixed=_ONE_WINDOW | {"mlp_bias": False, "moe_layers": None},
+        fixed=_ONE_WINDOW | _UNSCALED_LOGITS | {"mlp_bias": False, "moe_layers": None},
         names=names.QWEN3_MOE,
         layers=partial(windowed_layers, qk_norm=True),
         experts=Experts(width_key="moe_intermediate_size", step_key="decoder_sparse_step"),
@@ -225,6 +242,7 @@ FAMILIES = {
         },
         fixed=_ONE_WINDOW
         | _ALL_SPARSE
+        | _UNSCALED_LOGITS
         | {"attention_bias": False, "mlp_bias": False, "use_sliding_window": True},
         names=names.MIXTRAL,
         experts=Experts(),
@@ -233,7 +251,7 @@ FAMILIES = {
     "granitemoe": Family(
         architecture="GraniteMoeForCausalLM",
         defaults=_GRANITE_DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2},
-        fixed=_ALL_SPARSE | {"mlp_bias": False, "use_sliding_window": False},
+        fixed=_ALL_SPARSE | _UNSCALED_LOGITS | {"mlp_bias": False, "use_sliding_window": False},
         names=names.GRANITE_MOE,
         experts=Experts(),
         adjust=_with_multipliers,
@@ -253,6 +271,7 @@ def text_settings(config: Settings) -> Settings:
 
 
 def parse_model_config(config: Settings) -> ModelConfig:
+    refuse_eagle_draft(config)
     family, model_type = _family(config), config.text("model_type")
     has_tower = config.get("vision_config") is not None
     tower = family.tower(config) if family.tower and has_tower else None
@@ -287,19 +306,40 @@ def parse_model_config(config: Settings) -> ModelConfig:
         activation=family.activation,
         vision=tower,
         rms_norm_eps=config.positive("rms_norm_eps", 1e-6),
-        max_length=max_length,
+        max_length=min(max_length, _dual_chunk_limit(config)),
         tie_word_embeddings=may_tie and config.flag("tie_word_embeddings"),
         qkv_bias=family.always_qkv_bias or config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
+        logit_scale=config.positive("logit_scale", 1),
         names=family.names,
         stored_dtype=_stored_dtype(config),
     )
+    if "sliding_window" not in family.defaults:
+        _warn_of_idle_window(model, config)
     if family.experts:
         model = _with_experts(model, config, family.experts)
     if family.adjust:
         model = family.adjust(model, config)
     return replace(model, quantization=parse_quantization(config, model))
+
+
+def _warn_of_idle_window(model: ModelConfig, config: Settings) -> None:
+    """vLLM would apply it to every layer, even in a family that has no windows."""
+    window = config.get("sliding_window")
+    is_idle = not config.get("layer_types") and not any(layer.span for layer in model.layers)
+    if is_idle and type(window) is int and 0 < window < model.max_length:
+        log.warning(
+            "%s: sliding_window has no effect on a %s model, as in transformers.",
+            *(config.file, model.model_type),
+        )
+
+
+def _dual_chunk_limit(config: Settings) -> int:
+    """The length up to which dual chunk attention (Qwen's 1M models) is plain attention."""
+    chunks = config.section("dual_chunk_attention_config")
+    keys = ("chunk_size", "original_max_position_embeddings")
+    return min(chunks.count(key, INT32_MAX, most=INT32_MAX) for key in keys)
 
 
 def _with_experts(model: ModelConfig, config: Settings, experts: Experts) -> ModelConfig:
@@ -347,6 +387,9 @@ def _refuse_other_computations(config: Settings, family: Family) -> None:
         raise config.unsupported(
             f"the activation {activation!r} ({key})", f"It runs {spellings[0]}."
         )
+    for key, what in (_REFUSED_KEYS | family.refused).items():
+        if config.get(key):
+            raise config.unsupported(f"{what} ({key})", "Use another model.")
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
         if config.flag(key, causal) != causal:
             raise config.unsupported(f"attention in both directions ({key})", "Use another model.")

@@ -123,6 +123,7 @@ def _group_scheme(group: Settings) -> Fp8Scheme:
 
 def _native(settings: Settings) -> Groups:
     _require(settings, "FP8", fmt=(None, "e4m3"), activation_scheme=(None, "dynamic", "static"))
+    _require(settings, "FP8", store_dtype=(None, "fp8"))  # mxfp4 is for experts in FP4
     block = _block(settings, "weight_block_size") if settings.get("weight_block_size") else None
     activations = settings.get("activation_scheme", "dynamic")
     return _everywhere(settings, _scheme(settings, block, activations))

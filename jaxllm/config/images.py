@@ -103,12 +103,8 @@ def adjusted(cutting: Cutting, changes: Any, source: str = "mm_processor_kwargs"
 
 def _processor_settings(folder: Path) -> Settings:
     """As in transformers, the newer file wins. With neither, the family's defaults hold."""
-    if (folder / PROCESSOR_CONFIG).exists():
-        nested = Settings.read(folder / PROCESSOR_CONFIG).section("image_processor")
-        if nested.values:
-            return nested
-    file = folder / IMAGE_PROCESSOR_CONFIG
-    return Settings.read(file) if file.exists() else Settings({}, file)
+    nested = Settings.read_optional(folder / PROCESSOR_CONFIG).section("image_processor")
+    return nested if nested.values else Settings.read_optional(folder / IMAGE_PROCESSOR_CONFIG)
 
 
 def _require_tile_size(settings: Settings, side: int) -> None:

@@ -12,12 +12,12 @@ def windowed_layers(config: Settings, *, qk_norm: bool = False) -> list[LayerCon
     """Layers that see everything or a sliding window."""
     count = config.count("num_hidden_layers", most=MAX_LAYERS)
     local = _listed_as_local(config, count, "sliding_attention")
-    span = None
-    if config.flag("use_sliding_window") and config.get("sliding_window") is not None:
-        span = Span(config.count("sliding_window", most=INT32_MAX))
-        if not local:
-            first = config.count("max_window_layers", least=0, most=MAX_LAYERS)
-            local = [index >= first for index in range(count)]
+    # Some files have 0 for no window.
+    slides = config.flag("use_sliding_window") and config.get("sliding_window") not in (None, 0)
+    if slides and not local:
+        first = config.count("max_window_layers", least=0, most=MAX_LAYERS)
+        local = [index >= first for index in range(count)]
+    span = Span(config.count("sliding_window", most=INT32_MAX)) if slides and any(local) else None
     return [
         LayerConfig(span=span if is_local else None, qk_norm="learned" if qk_norm else None)
         for is_local in local or [False] * count

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxllm.config.families import parse_model_config, text_settings
 from jaxllm.config.settings import Settings
-from jaxllm.progress import log
+from jaxllm.progress import log, muted
 from jaxllm.types.errors import ConfigError
 
 _OUTER_ONLY = ("architectures", "model_type")
@@ -29,7 +29,8 @@ def overridden(config: Settings, overrides: dict[str, Any]) -> Settings:
 def _meaning(config: Settings, overrides: dict[str, Any]) -> object:
     try:
         config = _applied(config, overrides)
-        return parse_model_config(config), text_settings(config).get("eos_token_id")
+        with muted(log.name, lambda _: True):  # only the config that runs gets warnings
+            return parse_model_config(config), text_settings(config).get("eos_token_id")
     except ConfigError:
         return None
 

@@ -1,21 +1,32 @@
 """RoPE settings, in any of their spellings, turned into frequencies and a context limit."""
 
 import math
+import reprlib
 
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.model import RopeConfig
 from jaxllm.config.settings import Settings
+from jaxllm.progress import log
+from jaxllm.types.errors import ConfigError
+
+_TRAINED = "original_max_position_embeddings"
+_SHARES_TURNED = ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "rope_dim", "use_fope", *_SHARES_TURNED}
+_KEYS_BY_TYPE = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", _TRAINED, "low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        *("factor", _TRAINED, "beta_fast", "beta_slow", "truncate", "extrapolation_factor"),
+        *("attention_factor", "mscale", "mscale_all_dim", "attn_factor", "apply_yarn_scaling"),
+    },
+}
 
 
 def parse_rope(config: Settings, head_dim: int, default_base: float) -> tuple[RopeConfig, int]:
     """Return the embedding, and the number of positions that the model handles with it."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    if any(isinstance(value, dict) for value in rope.values.values()):
-        raise config.unsupported("RoPE settings that differ by layer", "Use another model.")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        raise config.unsupported(
-            "a partial rotary embedding (partial_rotary_factor)", "Use another model."
-        )
+    _refuse_other_embeddings(config, rope, head_dim)
     # A `rope_scaling` added by hand to a newer file leaves the base in `rope_parameters`.
     outer_base = config.section("rope_parameters").get("rope_theta", default_base)
     rope = rope.updated(
@@ -26,9 +37,14 @@ def parse_rope(config: Settings, head_dim: int, default_base: float) -> tuple[Ro
         raise rope.invalid("rope_theta", "above 1")
     plain = [base ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
     positions = config.count("max_position_embeddings", most=INT32_MAX)
-    trained = rope.count("original_max_position_embeddings", positions, most=INT32_MAX)
+    # The top-level value wins, as in transformers and vLLM.
+    trained = (rope if config.get(_TRAINED) is None else config).count(
+        _TRAINED, positions, most=INT32_MAX
+    )
+    kind = rope.text("rope_type", rope.get("type", "default"))
+    _warn_of_unread_keys(rope, kind)
 
-    match kind := rope.text("rope_type", rope.get("type", "default")):
+    match kind:
         case "default":
             return RopeConfig(frequencies=tuple(plain)), positions
         case "linear":
@@ -62,10 +78,35 @@ def split_by_layer(config: Settings) -> tuple[Settings, Settings]:
     full = full | config.section("rope_scaling").values
     sliding = {"rope_theta": config.positive("rope_local_base_freq")}
     sliding |= kinds.section("sliding_attention").values
+    config = config.updated({_TRAINED: None})  # here transformers and vLLM read only the inner one
     return (
         config.updated({"rope_parameters": full, "rope_scaling": None}),
         config.updated({"rope_parameters": sliding, "rope_scaling": None}),
     )
+
+
+def _refuse_other_embeddings(config: Settings, rope: Settings, head_dim: int) -> None:
+    way_out = "Use another model."
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise config.unsupported("RoPE settings that differ by layer", way_out)
+    for key, whole in (dict.fromkeys(_SHARES_TURNED, 1) | {"rope_dim": head_dim}).items():
+        if rope.get(key, config.get(key, whole)) != whole:
+            raise config.unsupported(f"a partial rotary embedding ({key})", way_out)
+    if rope.get("use_fope"):
+        raise config.unsupported("a Fourier position embedding (use_fope)", way_out)
+
+
+def _warn_of_unread_keys(rope: Settings, kind: str) -> None:
+    if kind not in _KEYS_BY_TYPE:
+        return
+    read = _COMMON_KEYS | _KEYS_BY_TYPE[kind]
+    if rope.get("type", kind) != kind:
+        read.remove("type")
+    if unread := [key for key in rope.values if key not in read and rope.get(key) is not None]:
+        log.warning(
+            "%s: these RoPE settings have no effect with the type %r: %s.",
+            *(rope.file, kind, reprlib.repr(unread)[1:-1]),
+        )
 
 
 def _factor(rope: Settings, default: float | None = None) -> float:
@@ -98,14 +139,30 @@ def _yarn_ramp(rope: Settings, head_dim: int, base: float, trained: int) -> list
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
-    return [_ramp(pair, first, last) for pair in range(head_dim // 2)]
+    kept = rope.get("extrapolation_factor", 1)  # how much of its own frequency a fast pair keeps
+    if type(kept) not in (int, float) or not 0 <= kept <= 1:
+        raise rope.invalid("extrapolation_factor", "a number from 0 to 1")
+    return [1 - kept * (1 - _ramp(pair, first, last)) for pair in range(head_dim // 2)]
 
 
 def _yarn_magnitude(rope: Settings, factor: float) -> float:
+    """transformers and vLLM each read keys of their own for this, and skip the other's."""
+
     def growth(weight: float) -> float:
         return 0.1 * weight * math.log(factor) + 1
 
     default = growth(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         default = growth(rope.positive("mscale")) / growth(rope.positive("mscale_all_dim"))
-    return rope.positive("attention_factor", default)
+    in_transformers = rope.positive("attention_factor", default)
+    grows = rope.flag("apply_yarn_scaling", True)
+    in_vllm = rope.positive("attn_factor", 1) * (growth(1) if grows else 1)
+    if in_vllm == growth(1):
+        return in_transformers
+    if in_transformers != growth(1) and not math.isclose(in_transformers, in_vllm, rel_tol=1e-3):
+        raise ConfigError(
+            f"{rope.file} gives YaRN two magnitudes: {in_transformers:.4g} by attention_factor or "
+            f"mscale, and {in_vllm:.4g} by attn_factor or apply_yarn_scaling. Keep the one that "
+            "the model was trained with, in the file or with --hf-overrides."
+        )
+    return in_vllm

@@ -79,6 +79,8 @@ def assert_matches_transformers(folder):
         {"num_key_value_heads": None, "head_dim": None, "tie_word_embeddings": True},
         {"model_type": "mistral", "sliding_window": None},
         {"model_type": "mistral", "head_dim": 48, "layer_types": ALTERNATING},
+        {"model_type": "ministral", "head_dim": 48, "layer_types": ALTERNATING},
+        {"model_type": "ministral", "head_dim": 48, "architectures": ["MinistralForCausalLM"]},
         {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1},
         {"model_type": "qwen2", "max_window_layers": 1} | SLIDING,
         {"model_type": "qwen3", "max_window_layers": 1, "layer_types": ALTERNATING} | SLIDING,
@@ -90,6 +92,9 @@ def assert_matches_transformers(folder):
         {"rope_scaling": YARN},
         {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}},
         {"rope_scaling": YARN | {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0}},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 64},
+        {"rope_scaling": LLAMA3, "original_max_position_embeddings": 64},
+        {"rope_scaling": {"type": "yarn", "factor": 4}, "original_max_position_embeddings": 64},
         {"rope_scaling": YARN | {"attention_factor": 1.5}},
         {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
         {"rope_scaling": YARN, "rope_theta": 1e6, "rope_parameters": {"rope_type": "default"}},
@@ -273,6 +278,8 @@ def test_damaged_values_give_a_usable_model_or_a_config_error():
     keys = [*BASE, *SLIDING, "head_dim", "rope_theta", "rope_parameters", "layer_types", "dtype"]
     keys += ["architectures", "quantization_config", "max_position_embeddings", "hidden_act"]
     rope_keys = [*LLAMA3, "beta_fast", "beta_slow", "mscale", "attention_factor", "truncate"]
+    rope_keys += ["attn_factor", "extrapolation_factor", "apply_yarn_scaling", "type", "rope_dim"]
+    keys += ["logit_scale", "dual_chunk_attention_config", "original_max_position_embeddings"]
     choose = random.Random(0).choice
     accepted = 0
     for _ in range(3000):

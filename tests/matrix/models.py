@@ -45,6 +45,8 @@ def temper(model):
 
 
 def tiny_family(case):
+    if (case.family, case.weights) == ("mistral", "converted"):
+        return "ministral"  # the same family, under its other model type
     return (WITH_IMAGES if case.images else TEXT_ONLY).get(case.family, case.family)
 
 
