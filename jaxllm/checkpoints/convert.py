@@ -62,8 +62,8 @@ def _small_files(config: EngineConfig) -> dict[str, bytes]:
     options, paths, changed = config.options, {}, {"config.json": _settings(config)}
     if not options.skip_tokenizer_init:
         folder = fetch_tokenizer(options)
-        present = files.list_with_templates(folder)
-        paths = {name: folder / name for name in files.tokenizer_files(present, str(folder))}
+        needed = files.tokenizer_files(files.list_with_templates(folder), str(folder))
+        paths = {name: folder / name for name in needed}
         # The config.json that is written may no longer show where the tokenizer came from.
         needs_fix = needs_mistral_regex_fix(folder)
         if needs_fix != is_mistral_of_transformers_4(changed["config.json"]):
