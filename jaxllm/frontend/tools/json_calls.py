@@ -29,7 +29,7 @@ def objects(calls: Calls, keys: tuple[str, ...] = _ARGUMENT_KEYS) -> Reading[Non
         if (yield from reader.peek()) != "{":
             break
         yield from _object(calls, keys)
-    if in_array and (yield from reader.take("]")):
+    if (in_array and (yield from reader.take("]"))) or not (yield from reader.peek()):
         reader.release()
 
 
@@ -46,7 +46,7 @@ def mistral(calls: Calls) -> Reading[None]:
         yield from objects_with_arguments(calls)
         return
     name = yield from reader.word(NAME_CHARACTERS)
-    if (yield from reader.take("[CALL_ID]")):
+    if (yield from reader.take_after_space("[CALL_ID]")):
         yield from reader.stream(NAME_CHARACTERS)
     yield from reader.take("[ARGS]")
     yield from reader.stream(SPACE)
@@ -62,8 +62,9 @@ def _object(calls: Calls, keys: tuple[str, ...]) -> Reading[None]:
     name: str | None = None
     held: dict[str, str] = {}  # arguments, by their key
     has_unknown_key = False
-    depth = 1
     expect((yield from reader.take_after_space("{")))
+    # Qwen2.5's first chat template showed a call in doubled braces, which models copy.
+    depth = 2 if calls.only_names is None and (yield from reader.take("{")) else 1
     while depth:
         if (yield from reader.take_after_space("}")):
             depth -= 1
@@ -112,9 +113,9 @@ def _skip_value(calls: Calls) -> Reading[None]:
 
 
 def _held_arguments(calls: Calls) -> Reading[str]:
-    """Arguments that cannot flow: they come before the name, or are null or quoted."""
+    """Arguments that cannot flow: they come before the name, or are empty or quoted."""
     reader = calls.reader
-    if (yield from reader.take("null")):
+    if (yield from reader.take("null", "[]")):
         return "{}"
     if (yield from reader.peek()) == '"':
         return (yield from _string(reader))

@@ -29,6 +29,8 @@ def call_list(calls: Calls) -> Reading[None]:
     reader = calls.reader
     in_list = yield from reader.take_after_space("[")
     yield from _call(calls)
+    while not in_list and (yield from reader.take_after_space(",")):
+        yield from _call(calls)
     while in_list:
         more = yield from reader.take_after_space(",")
         if (yield from reader.take_after_space("]")):

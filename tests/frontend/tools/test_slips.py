@@ -136,3 +136,17 @@ def test_reasoning_that_only_mentions_a_call_flows_and_can_be_closed():
         '<tool_call>{"na',
         "Hi",
     )
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "count"),
+    [
+        ("hermes", '<tool_call>\n{{"name": "f", "arguments": {}}}\n</tool_call>', 1),
+        ("hermes", '<tool_call>{"name": "f", "arguments": []}</tool_call>', 1),
+        ("llama3_json", '{"name": "f", "parameters": {}};', 1),
+        ("llama4_pythonic", "<|python_start|>f(), f()<|python_end|>", 2),
+        ("mistral", "[TOOL_CALLS] f [ARGS] {}", 1),
+    ],
+)
+def test_stray_or_missing_punctuation_loses_no_call(parser, text, count):
+    assert parsed(text, parser) == ("", "", [("f", "{}")] * count, "tool_calls")
