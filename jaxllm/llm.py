@@ -266,7 +266,15 @@ class LLM:
                 for _, item in step:
                     if isinstance(item, GenerationError):
                         raise item
+                    item.logprobs, item.prompt_logprobs = (
+                        _built(item.logprobs),
+                        _built(item.prompt_logprobs),
+                    )
                     yield item
+
+
+def _built[T](positions: Sequence[T] | None) -> list[T] | None:
+    return None if positions is None else list(positions)
 
 
 def _as_batch(inputs: Any, element_of_one: type) -> list[Any]:

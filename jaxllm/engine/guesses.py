@@ -1,12 +1,10 @@
 """Guesses a sequence's next tokens, for a step to verify beside the one that it must compute."""
 
-from array import array
 from itertools import cycle, islice
 
 from jaxllm.engine.sequence import Sequence
 from jaxllm.types.step import Speculation
-
-_WIDTH = array("i").itemsize
+from jaxllm.types.token_ids import ID_BYTES, TokenIds
 
 
 def guess(sequence: Sequence, most: int, speculation: Speculation) -> list[int]:
@@ -16,17 +14,20 @@ def guess(sequence: Sequence, most: int, speculation: Speculation) -> list[int]:
     most = min(most, speculation.guesses)
     if speculation.lookup is None:
         return [0] * most
-    tokens, raw = sequence.token_ids, sequence.token_bytes
-    raw += array("i", tokens[len(raw) // _WIDTH :]).tobytes()
+    raw = sequence.token_bytes
+    if not raw:
+        raw += sequence.request.prompt_token_ids.data
+    raw += TokenIds.of(sequence.tokens(len(raw) // ID_BYTES, sequence.length)).data
     shortest, longest = speculation.lookup
     after = None
-    for length in range(shortest, min(longest, len(tokens) - 1) + 1):
+    for length in range(shortest, min(longest, sequence.length - 1) + 1):
         if (found := _last_repeat(raw, length)) is None:
             break
         after = found
     if after is None:
         return []
-    return list(islice(cycle(tokens[after : after + most]), most))  # a short loop goes round again
+    following = sequence.tokens(after, after + most)
+    return list(islice(cycle(following), most))  # a short loop goes round again
 
 
 def _can_verify(sequence: Sequence) -> bool:
@@ -38,9 +39,9 @@ def _can_verify(sequence: Sequence) -> bool:
 
 def _last_repeat(raw: bytearray, length: int) -> int | None:
     """The index just past the latest earlier copy of the last `length` tokens."""
-    tail, end = raw[-length * _WIDTH :], len(raw) - _WIDTH
+    tail, end = raw[-length * ID_BYTES :], len(raw) - ID_BYTES
     while (start := raw.rfind(tail, 0, end)) >= 0:
-        if start % _WIDTH == 0:
-            return start // _WIDTH + length
+        if start % ID_BYTES == 0:
+            return start // ID_BYTES + length
         end = start + len(tail) - 1
     return None

@@ -157,7 +157,8 @@ class _Loop:
                 failure = self._change(message)
                 self._not_ready = self._executor.why_not_ready()
                 self._emit(Reply(call_id, failure))
-            case Submit(requests) if cause := self._not_ready:
+            case Submit() if cause := self._not_ready:
+                requests = message.unpacked()
                 self._report([EngineOutput(each.id, [], "error", error=cause) for each in requests])
             case Submit():
                 requests = message.unpacked()

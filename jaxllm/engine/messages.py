@@ -1,6 +1,7 @@
 """Commands go to an engine's loop, and events come back. Each kind arrives in the order sent."""
 
 from collections.abc import Callable, Iterable
+from itertools import starmap
 from typing import Any, Self
 
 from msgspec import Struct
@@ -16,10 +17,20 @@ class _Message(Struct, tag=True, array_like=True):
 
 class Submit(_Message):
     requests: list[EngineRequest]
+    # By the id of one of those: the ids and sample indexes of its further samples, which follow it.
+    samples: dict[int, list[tuple[int, int]]] = {}
 
     @classmethod
     def packed(cls, requests: Iterable[EngineRequest]) -> Self:
-        """Only the first of equal tiles keeps its pixels, or `n` samples would each send them."""
+        """A prompt goes once for all its samples, and only the first of equal tiles has pixels."""
+        firsts: list[EngineRequest] = []
+        samples: dict[int, list[tuple[int, int]]] = {}
+        for request in requests:
+            sample = request.id, request.sampler.sample_index
+            if firsts and sample[1] and request == firsts[-1].further_sample(*sample):
+                samples.setdefault(firsts[-1].id, []).append(sample)
+            else:
+                firsts.append(request)
         seen: set[bytes] = set()
 
         def once(tile: Tile) -> Tile:
@@ -27,22 +38,23 @@ class Submit(_Message):
             seen.add(tile.key)
             return replace(tile, pixels=b"") if is_known else tile
 
-        return cls(_with_tiles(requests, once))
+        return cls([_with_tiles(first, once) for first in firsts], samples)
 
     def unpacked(self) -> list[EngineRequest]:
         pixels: dict[bytes, bytes] = {}
-        return _with_tiles(
-            self.requests,
-            lambda tile: replace(tile, pixels=pixels.setdefault(tile.key, tile.pixels)),
-        )
+
+        def restored(tile: Tile) -> Tile:
+            return replace(tile, pixels=pixels.setdefault(tile.key, tile.pixels))
+
+        requests = []
+        for request in self.requests:
+            requests.append(first := _with_tiles(request, restored))
+            requests += starmap(first.further_sample, self.samples.get(first.id, ()))
+        return requests
 
 
-def _with_tiles(
-    requests: Iterable[EngineRequest], change: Callable[[Tile], Tile]
-) -> list[EngineRequest]:
-    return [
-        replace(each, tiles=[*map(change, each.tiles)]) if each.tiles else each for each in requests
-    ]
+def _with_tiles(request: EngineRequest, change: Callable[[Tile], Tile]) -> EngineRequest:
+    return replace(request, tiles=[*map(change, request.tiles)]) if request.tiles else request
 
 
 class UseVocabulary(_Message):

@@ -13,7 +13,7 @@ class Pager:
         self._capacity, self._size, self._spans = capacity, capacity.page_size, capacity.spans
         self._width = len(self._spans)
         self._local = [group for group, span in enumerate(self._spans) if span]
-        self._tags = [b"%d" % group for group in range(self._width)]  # to tell their keys apart
+        self._tags = [b"+" * group for group in range(self._width)]  # to tell their keys apart
 
     @property
     def free_rows(self) -> int:
@@ -24,24 +24,27 @@ class Pager:
         found: list[list[int]] = []  # for each group so far
         while (group := len(found)) < self._width:
             first, tag = self._first_row(group, rows * self._size), self._tags[group]
-            seen = self.pool.find(sequence.page_key(row) + tag for row in range(first, rows))
+            keys = sequence.page_keys(first, rows)
+            seen = self.pool.find((key + tag for key in keys) if tag else keys)
             # Any prefix that passes a missing page would see it. A shorter one sees earlier pages.
             if first + len(seen) < rows and self._spans[group]:
                 del found[self._local[0] :]
             else:
                 found.append([NO_PAGE] * first + seen)
             rows = first + len(seen)
-        pages = [page for row in zip(*found, strict=False) for page in row]
-        return pages if _held(pages) else []
+        pages = [NO_PAGE] * (rows * self._width)
+        for group, column in enumerate(found):
+            pages[group :: self._width] = column[:rows]
+        return pages if any(page != NO_PAGE for page in pages) else []
 
     def cost(self, length: int, cached: list[int]) -> int:
         """The most free pages that a sequence takes on its way from `cached` to `length`."""
         pages_for = self._capacity.pages_for
         new = pages_for(length - len(cached) // self._width * self._size)
-        return min(pages_for(length), new + self.pool.count_free(cached))
+        return min(pages_for(length), new + self.pool.count_free(self._held(cached)))
 
     def start(self, sequence: Sequence, slot: int, cached: list[int]) -> Run:
-        self.pool.share(_held(cached))
+        self.pool.share(self._held(cached))
         rows = len(cached) // self._width
         return Run(
             sequence,
@@ -80,8 +83,8 @@ class Pager:
         del run.pages[kept:]
 
     def publish(self, run: Run, num_tokens: int) -> None:
-        for row in range(run.num_published, num_tokens // self._size):
-            key = run.sequence.page_key(row)
+        keys = run.sequence.page_keys(run.num_published, num_tokens // self._size)
+        for row, key in enumerate(keys, run.num_published):
             for index, tag in enumerate(self._tags, row * self._width):
                 if run.pages[index] != NO_PAGE:
                     self.pool.publish(run.pages[index], key + tag)
@@ -98,15 +101,14 @@ class Pager:
                 run.first_rows[group] = new
 
     def withdraw(self, run: Run) -> None:
-        self.pool.withdraw(_held(run.pages))
+        self.pool.withdraw(self._held(run.pages))
 
     def release(self, run: Run) -> None:
-        self.pool.release(_held(run.pages))
+        self.pool.release(self._held(run.pages))
 
     def _first_row(self, group: int, position: int) -> int:
         span = self._spans[group]
         return span.first_visible(position) // self._size if span else 0
 
-
-def _held(pages: list[int]) -> list[int]:
-    return [page for page in pages if page != NO_PAGE]
+    def _held(self, pages: list[int]) -> list[int]:
+        return [page for page in pages if page != NO_PAGE] if self._local else pages

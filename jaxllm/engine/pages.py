@@ -1,14 +1,19 @@
 """The pages of the KV cache: who holds them, and which tokens they are known to contain."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+
+import numpy as np
 
 
 class PagePool:
     """Counts the holders of each page. A published page stays findable until it is reused."""
 
     def __init__(self, num_pages: int) -> None:
-        self._holders = [0] * num_pages
+        self._holders = np.zeros(
+            num_pages, np.int32
+        )  # hundreds may let go of a long prefix at once
         self._blank = list(reversed(range(num_pages)))  # free, and of no use to anyone
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but published, oldest first
         self._page_of: dict[bytes, int] = {}
@@ -30,10 +35,11 @@ class PagePool:
 
     def release(self, pages: list[int]) -> None:
         """Give back a sequence's pages. Its tail, useless without its head, is evicted first."""
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
-                continue
+        if not pages:
+            return
+        index = _as_index(pages)
+        self._holders[index] -= 1
+        for page in reversed(self._unheld(index)):
             if page in self._key_of:
                 self._idle[page] = None
             else:
@@ -56,13 +62,14 @@ class PagePool:
 
     def count_free(self, pages: list[int]) -> int:
         """How many of these published pages nobody holds."""
-        return sum(page in self._idle for page in pages)
+        return len(self._unheld(_as_index(pages)))
 
     def share(self, pages: list[int]) -> None:
         """Hold published pages, to read only."""
-        for page in pages:
-            self._holders[page] += 1
-            self._idle.pop(page, None)
+        index = _as_index(pages)
+        for page in self._unheld(index):
+            del self._idle[page]
+        self._holders[index] += 1
 
     def withdraw(self, pages: Iterable[int]) -> None:
         """Stop offering these pages. Their holders keep them."""
@@ -75,3 +82,10 @@ class PagePool:
 
     def withdraw_all(self) -> None:
         self.withdraw(list(self._key_of))
+
+    def _unheld(self, index: np.ndarray) -> list[int]:
+        return index[self._holders[index] == 0].tolist()
+
+
+def _as_index(pages: list[int]) -> np.ndarray:
+    return np.frombuffer(array("Q", pages), np.int64)  # three times as quick as np.array

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.guesses import guess
 from jaxllm.engine.guide import Guide
+from jaxllm.engine.page_keys import OpenPrompts
 from jaxllm.engine.pager import Pager
 from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.engine.tiles import NO_TILES, StepTiles, TileCache
@@ -40,6 +41,10 @@ NO_LORA_MESSAGE = (
     "This engine has no room for LoRA adapters. Start it with --enable-lora (in Python, "
     "enable_lora=True)."
 )
+
+# A cached prompt takes none of a step's tokens, but the host's work on it grows with its pages. So
+# a step admits no more once it has looked up this many, and running sequences are not kept waiting.
+MAX_PAGE_LOOKUPS = 16384
 
 # Decoding chunks share their lists. New ones would live for two steps, long enough to set off the
 # garbage collector's full passes, whose time grows with the length of every sequence.
@@ -76,6 +81,7 @@ class Scheduler:
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
         self._pager = Pager(capacity)
+        self._prompts = OpenPrompts(capacity.page_size)
         self._tiles = TileCache(capacity.tiles or NO_TILES)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._waiting = WaitingQueue()
@@ -113,7 +119,7 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> EngineOutput | None:
         """Queue a request, or return its error if it could not run even alone."""
-        sequence = Sequence(request, self._page_size)
+        sequence = Sequence(request, self._prompts.keys_of(request))
         if request.adapter and not self._capacity.max_loras:
             return sequence.error(NO_LORA_MESSAGE)
         if self._capacity.pages_for(sequence.max_computed) > self._capacity.num_pages:
@@ -213,7 +219,7 @@ class Scheduler:
                 if not all(math.isfinite(score.logprob) for score in scores):
                     outputs.append(self._fail(run))
                     continue
-                run.sequence.prompt_logprobs += scores
+                run.sequence.prompt_logprobs += map(TokenLogprobs.packed, scores)
             if not chunk.samples or run.put_off:
                 continue
             outputs.append(
@@ -226,7 +232,7 @@ class Scheduler:
     def _take(self, run: Run, token_id: int, logprobs: TokenLogprobs | None) -> EngineOutput:
         if token_id == NON_FINITE:
             return self._fail(run)
-        computed = len(run.sequence.token_ids)  # a LAST_SAMPLED is known by now
+        computed = run.sequence.length  # a LAST_SAMPLED is known by now
         if self._prefix_caching and computed % self._page_size == 0:
             self._pager.publish(run, computed)
         output = run.sequence.append(token_id, logprobs)
@@ -266,11 +272,11 @@ class Scheduler:
             if position == run.sequence.max_computed:
                 continue
             if via_host and position >= run.sequence.prompt_length:
-                unscheduled = len(run.sequence.token_ids) - position
+                unscheduled = run.sequence.length - position
                 if not unscheduled or (unscheduled == 1 and not step.decodes):
                     continue
                 step.decodes -= unscheduled == 1
-            if position < len(run.sequence.token_ids):
+            if position < run.sequence.length:
                 least = self._tiles.whole_around(run.sequence, position).stop
                 if self._make_room(run, least, step):
                     self._include_known_tokens(run, step)
@@ -319,15 +325,19 @@ class Scheduler:
         """Only once the running prompts are all scheduled, so that none has pages yet to take."""
         pager, width = self._pager, len(self._capacity.spans)
         num_passed_over = 0  # each keeps its claim to a slot
+        lookups = 0
         for sequence in self._waiting.in_order(self.adapters.gates()):
             if not step.budget or step.short_of_pages or num_passed_over == len(self._free_slots):
                 break
-            length = len(sequence.token_ids)
+            if lookups >= MAX_PAGE_LOOKUPS:
+                break
+            length = sequence.length
             # The last token is always computed, for its logits.
             reusable = (length - 1) // self._page_size if self._reads_cache(sequence) else 0
             cached = self._cached_prefix(sequence, reusable)
             rows = len(cached) // width
-            if rows < reusable and sequence.page_key(rows) in step.filled_keys:
+            lookups += reusable * width
+            if rows < reusable and sequence.page_keys(rows, rows + 1)[0] in step.filled_keys:
                 num_passed_over += 1  # one step later, that page is a hit
                 continue
             # With no row left for each running sequence, this one would soon be preempted.
@@ -362,7 +372,7 @@ class Scheduler:
             # Not sooner, so that a long queue holds no compiled grammars.
             sequence.guide = sequence.guide or self.new_guide(sequence.request)
             self._guided[run.slot] = run
-        generated = sequence.token_ids[sequence.prompt_length :]
+        generated = sequence.output_token_ids.copy()
         adapter_slot = self.adapters.hold(sequence.request.adapter)
         step.plan.admissions.append(
             Admission(run.slot, sequence.request, generated, cached, adapter_slot)
@@ -371,7 +381,7 @@ class Scheduler:
 
     def _reach(self, sequence: Sequence, start: int, step: _Step) -> int:
         """Where a chunk from `start` would end, if there were no lack of pages."""
-        end = min(len(sequence.token_ids), start + step.budget)
+        end = min(sequence.length, start + step.budget)
         return self._tiles.reach(sequence, start, end, step.tiles)
 
     def _include_known_tokens(self, run: Run, step: _Step) -> None:
@@ -382,21 +392,21 @@ class Scheduler:
         step.short_of_pages |= end < wanted
         if end > start:
             self._include(run, self._known_chunk(run, end, step), step)
-        if end == wanted < len(sequence.token_ids):  # what is left is too little for its next tile
+        if end == wanted < sequence.length:  # what is left is too little for its next tile
             step.budget = 0
 
     def _known_chunk(self, run: Run, end: int, step: _Step) -> Chunk:
         sequence, size = run.sequence, self._page_size
-        tokens, start = sequence.token_ids, run.num_scheduled
+        start = run.num_scheduled
         pages = self._pager.extend(run, end)
-        chunk = Chunk(run.slot, start, tokens[start:end], pages, end == len(tokens))
+        chunk = Chunk(run.slot, start, sequence.tokens(start, end), pages, end == sequence.length)
         self._tiles.feed(sequence, chunk, step.tiles)
         if sequence.lacks_prompt_logprobs:
-            chunk.targets = tokens[start + 1 : end + 1] or None
+            chunk.targets = sequence.tokens(start + 1, end + 1) or None
         step.turning.append(run)
-        if self._prefix_caching and (filled := range(start // size, end // size)):
+        if self._prefix_caching and start // size < end // size:
             step.filling.append(run)
-            step.filled_keys.update(map(sequence.page_key, filled))
+            step.filled_keys.update(sequence.page_keys(start // size, end // size))
         return chunk
 
     @staticmethod

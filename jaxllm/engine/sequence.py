@@ -1,63 +1,74 @@
 """What the engine knows about one request."""
 
 import time
-from array import array
 from bisect import bisect_left
 from dataclasses import dataclass
-from hashlib import sha256
 
 from jaxllm.engine.guide import Guide
-from jaxllm.types.requests import EngineOutput, EngineRequest, FinishReason, Tile, TokenLogprobs
+from jaxllm.engine.page_keys import PageKeys, PromptKeys
+from jaxllm.types.requests import (
+    EngineOutput,
+    EngineRequest,
+    FinishReason,
+    PackedLogprobs,
+    Tile,
+    TokenLogprobs,
+)
+from jaxllm.types.token_ids import TokenIds
 
 
 class Sequence:
     """A request and the tokens that the host has read for it. It outlives preemptions."""
 
-    def __init__(self, request: EngineRequest, page_size: int) -> None:
+    def __init__(self, request: EngineRequest, prompt_keys: PromptKeys) -> None:
         self.request = request
         self.ticket = 0  # its place in the order of arrival, given by the queue
-        self.token_ids = list(request.prompt_token_ids)
-        self.token_bytes = bytearray()  # as many of them as have been searched for guesses
-        self.prompt_length = len(self.token_ids)
+        self.output_token_ids: list[int] = []
+        self.token_bytes = bytearray()  # as many of all its tokens as were searched for guesses
+        self.length = self.prompt_length = len(request.prompt_token_ids)
         # The last token is sampled but never fed back, so it needs neither a step nor a page.
         self.max_computed = self.prompt_length + request.max_tokens - 1
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[PackedLogprobs] = []
         self.num_cached_tokens: int | None = None  # set by the first admission
         self.admitted_at = 0.0  # likewise
         self.guide: Guide | None = None  # likewise, if it has a constraint
         self._stop_token_ids = frozenset(request.stop_token_ids)
-        self._page_size = page_size
-        self._tile_starts = [tile.start for tile in request.tiles]
-        # Each key is chained to the one before. Whatever else decides the contents of the pages
-        # belongs in the first link.
-        self._keys = [sha256(repr((request.adapter, request.cache_scope)).encode()).digest()]
+        self._prompt_keys = prompt_keys
+        self._later_keys: PageKeys | None = None  # of the pages with generated tokens
 
     @property
     def lacks_prompt_logprobs(self) -> bool:
         wanted = self.request.sampler.prompt_logprobs is not None
         return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
 
+    def tokens(self, start: int, end: int) -> list[int]:
+        first, last = max(0, start - self.prompt_length), max(0, end - self.prompt_length)
+        return self.request.prompt_token_ids[start:end] + self.output_token_ids[first:last]
+
     def tiles_in(self, start: int, end: int, length: int = 1) -> list[Tile]:
         """Those with any of their first `length` tokens from `start` up to `end`."""
-        first = bisect_left(self._tile_starts, start - length + 1)
-        return self.request.tiles[first : bisect_left(self._tile_starts, end)]
+        tiles = self.request.tiles
+        first = bisect_left(tiles, start - length + 1, key=_start_of)
+        return tiles[first : bisect_left(tiles, end, key=_start_of)]
 
-    def page_key(self, index: int) -> bytes:
-        """A name for the contents of a full page: a hash of the tokens and tiles up to its end."""
-        keys = self._keys
-        while len(keys) <= index + 1:
-            end = len(keys) * self._page_size
-            start = end - self._page_size
-            contents = keys[-1] + array("i", self.token_ids[start:end]).tobytes()
-            for tile in self.tiles_in(start, end) if self._tile_starts else ():
-                contents += tile.start.to_bytes(4) + tile.key
-            keys.append(sha256(contents).digest())
-        return keys[index + 1]
+    def page_keys(self, first: int, end: int) -> list[bytes]:
+        """The names of its full pages from `first` up to `end`."""
+        if first >= end:
+            return []
+        shared = self._prompt_keys.full_pages
+        if end <= (count := len(shared.keys)):
+            return shared.keys[first:end]
+        later = self._later_keys = self._later_keys or shared.continued()
+        if (known := count + len(later.keys)) < end:
+            start, stop = known * later.page_size, end * later.page_size
+            later.add(TokenIds.of(self.tokens(start, stop)), self.tiles_in(start, stop), start)
+        return shared.keys[first:] + later.keys[max(0, first - count) : end - count]
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None) -> EngineOutput:
         """Take a sampled token, and say what the client is to be told."""
-        position = len(self.token_ids)
-        self.token_ids.append(token_id)
+        position = self.length
+        self.output_token_ids.append(token_id)
+        self.length += 1
         reason: FinishReason | None = None
         if token_id in self._stop_token_ids:
             reason = "stop"
@@ -75,6 +86,10 @@ class Sequence:
 
     def error(self, message: str) -> EngineOutput:
         return EngineOutput(self.request.id, [], "error", error=message)
+
+
+def _start_of(tile: Tile) -> int:
+    return tile.start
 
 
 @dataclass(slots=True, eq=False)

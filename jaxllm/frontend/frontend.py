@@ -20,7 +20,14 @@ from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
 from jaxllm.frontend.images.prompts import ImagePrompts
 from jaxllm.frontend.messages import checked_messages
-from jaxllm.frontend.prompt import Prompt, checked_token_ids, images_of, split_prompt
+from jaxllm.frontend.prompt import (
+    Prompt,
+    StartedPrompt,
+    checked_token_ids,
+    images_of,
+    packed_token_ids,
+    split_prompt,
+)
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.progress import phase
 from jaxllm.types import checks
@@ -32,8 +39,9 @@ from jaxllm.types.sampling import (
     SamplingParams,
     check_max_logprobs,
 )
+from jaxllm.types.token_ids import TokenIds
 
-# Each of a request's `n` sequences carries the prompt to the engine.
+# Each of a request's `n` answers may repeat the prompt, and attends to all of it.
 MAX_PROMPT_TOKENS_OF_ALL_SAMPLES = 2**25
 
 
@@ -94,8 +102,9 @@ class Frontend:
     def shorten_context(self, max_model_len: int) -> None:
         """To what the engine has found room for, before any request is started."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)
-        for part in filter(None, (self._encoder, self._images)):
-            part.max_model_len = max_model_len
+        for part in (self._encoder, self._images):
+            if part is not None:
+                part.max_model_len = max_model_len
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**self.config.sampling_defaults | overrides)
@@ -170,7 +179,7 @@ class Frontend:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-        overflow: Overflow = Overflow.KEEP_ALL,
+        overflow: Overflow = Overflow.REFUSE,
     ) -> Prompt:
         """A conversation as a prompt. `chat_template` is never taken for a file's name."""
         chat = _needed_for("Chat", self._chat)
@@ -200,8 +209,7 @@ class Frontend:
         """Check a request and prepare it. Nothing is sent to the engine."""
         params = params.clone()
         token_ids = self._engine_token_ids(prompt, params.n)
-        if not prompt.tiles:
-            prompt = dataclasses.replace(prompt, token_ids=token_ids)
+        shown = TokenIds.of(prompt.token_ids) if prompt.tiles else token_ids
         endings = self._endings(params)
         constraint = self._constraint(params)
         passes_eos = params.ignore_eos and constraint is None  # a finished grammar must end
@@ -216,28 +224,20 @@ class Frontend:
             request_id = str(next(self._request_ids))
             first_id = self._next_id
             self._next_id += params.n
-        requests = [
-            EngineRequest(
-                id=first_id + index,
-                prompt_token_ids=token_ids,
-                max_tokens=max_tokens,
-                stop_token_ids=stop_token_ids,
-                sampler=replace(
-                    sampler,
-                    seed=seed,
-                    sample_index=index,
-                    prompt_logprobs=params.prompt_logprobs if index == 0 else None,
-                ),
-                adapter=adapter,
-                tiles=prompt.tiles,
-                constraint=constraint,
-            )
-            for index in range(params.n)
-        ]
+        first = EngineRequest(
+            id=first_id,
+            prompt_token_ids=token_ids,
+            max_tokens=max_tokens,
+            stop_token_ids=stop_token_ids,
+            sampler=replace(sampler, seed=seed, prompt_logprobs=params.prompt_logprobs),
+            adapter=adapter,
+            tiles=prompt.tiles,
+            constraint=constraint,
+        )
         generation = Generation(
-            prompt,
+            StartedPrompt(shown, prompt.text),
             params,
-            requests,
+            [first, *(first.further_sample(first_id + n, n) for n in range(1, params.n))],
             request_id=request_id,
             pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
             eos_token_id=None if passes_eos else self._eos_token_id,
@@ -268,7 +268,7 @@ class Frontend:
         self._images.check_count(count)
         return self._images
 
-    def _engine_token_ids(self, prompt: Prompt, num_samples: int) -> list[int]:
+    def _engine_token_ids(self, prompt: Prompt, num_samples: int) -> TokenIds:
         length, max_model_len = len(prompt.token_ids), self.config.max_model_len
         if length == 0:
             raise RequestError("The prompt is empty: it needs at least one token.")
@@ -287,7 +287,7 @@ class Frontend:
         token_ids = prompt.token_ids
         if self._images and prompt.tiles:
             token_ids = self._images.for_engine(prompt)
-        return checked_token_ids(name, token_ids, self._vocab_size)
+        return packed_token_ids(name, token_ids, self._vocab_size)
 
     def _endings(self, params: SamplingParams) -> list[int]:
         """What min_tokens holds back. As in vLLM, that includes an ignored end-of-sequence."""

@@ -1,26 +1,19 @@
 """One request in flight: turns the engine's token ids into text, deltas and a final output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from math import inf
-from typing import Self
+from typing import Self, cast
 
 from msgspec import structs
 
 from jaxllm.frontend.detokenizer import Detokenizer, Pieces
-from jaxllm.frontend.prompt import Prompt
+from jaxllm.frontend.logprobs import Positions
+from jaxllm.frontend.prompt import StartedPrompt
 from jaxllm.frontend.stop_strings import StopStrings
 from jaxllm.types.errors import GenerationError, RequestError
-from jaxllm.types.outputs import (
-    CompletionOutput,
-    Delta,
-    Logprob,
-    PositionLogprobs,
-    PromptLogprobs,
-    RequestOutput,
-)
-from jaxllm.types.requests import EngineOutput, EngineRequest, TokenLogprobs
+from jaxllm.types.outputs import CompletionOutput, Delta, RequestOutput
+from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest
 from jaxllm.types.sampling import SamplingParams
 
 MAX_SALT_CHARACTERS = 1024
@@ -41,13 +34,13 @@ class _Choice:
     """One of a request's `n` answers, so far."""
 
     def __init__(
-        self, index: int, prompt: Prompt, params: SamplingParams, pieces: Pieces | None
+        self, index: int, prompt: StartedPrompt, params: SamplingParams, pieces: Pieces | None
     ) -> None:
         self.index = index
         self.num_tokens = 0
         self.texts: list[str] = []
         self.token_ids: list[int] = []
-        self.logprobs: list[PositionLogprobs] | None = None if params.logprobs is None else []
+        self.logprobs = None if params.logprobs is None else Positions([], pieces)
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self._params = params
@@ -56,7 +49,7 @@ class _Choice:
         if pieces is not None:
             self._detokenizer = Detokenizer(
                 pieces,
-                prompt.token_ids,
+                cast(Sequence[int], prompt.token_ids),
                 skip_special_tokens=params.skip_special_tokens,
                 markers=params.markers if isinstance(params, ParamsWithMarkers) else (),
             )
@@ -94,25 +87,28 @@ class _Choice:
         self.num_tokens += len(token_ids)
         return text, token_ids
 
-    def keep(
-        self, text: str, token_ids: list[int], logprobs: list[PositionLogprobs] | None
-    ) -> None:
+    def keep(self, text: str, token_ids: list[int], logprobs: Positions | None) -> None:
         self.texts.append(text)
         self.token_ids += token_ids
-        if self.logprobs is not None:
-            self.logprobs += logprobs or ()
+        if self.logprobs is not None and logprobs:
+            self.logprobs.extend(logprobs)
+
+    def as_delta(self, prompt_logprobs: Positions | None) -> Delta:
+        text, reasons = "".join(self.texts), (self.finish_reason, self.stop_reason)
+        return Delta(self.index, text, self.token_ids, self.logprobs, prompt_logprobs, *reasons)
 
     def result(self) -> CompletionOutput:
-        cumulative_logprob = None
+        logprobs = cumulative_logprob = None
         if self.logprobs is not None:
-            chosen = zip(self.logprobs, self.token_ids, strict=True)
+            logprobs = list(self.logprobs)
+            chosen = zip(logprobs, self.token_ids, strict=True)
             cumulative_logprob = sum((row[token_id].logprob for row, token_id in chosen), 0.0)
         return CompletionOutput(
             index=self.index,
             text="".join(self.texts),
             token_ids=self.token_ids.copy(),
             cumulative_logprob=cumulative_logprob,
-            logprobs=None if self.logprobs is None else self.logprobs.copy(),
+            logprobs=logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
@@ -123,7 +119,7 @@ class Generation:
 
     def __init__(
         self,
-        prompt: Prompt,
+        prompt: StartedPrompt,
         params: SamplingParams,
         requests: list[EngineRequest],
         *,
@@ -141,7 +137,7 @@ class Generation:
         self._pieces = pieces
         self._eos_token_id = eos_token_id
         self._wants_prompt_logprobs = params.prompt_logprobs is not None
-        self._prompt_logprobs: PromptLogprobs | None = None
+        self._prompt_logprobs: Positions | None = None
         self._choices = [_Choice(index, prompt, params, pieces) for index in range(params.n)]
         self._unfinished = {
             request.id: choice for request, choice in zip(requests, self._choices, strict=True)
@@ -150,6 +146,9 @@ class Generation:
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    def use_adapter(self, adapter: AdapterRef | None) -> None:
+        self.requests = [structs.replace(each, adapter=adapter) for each in self.requests]
 
     def narrow_cache_scope(self, name: str) -> None:
         """Share cached prompts only with requests that get the same names, in the same order."""
@@ -179,14 +178,17 @@ class Generation:
         if choice.index == 0 and not choice.num_tokens:
             self.num_cached_tokens = output.num_cached_tokens
             if self._wants_prompt_logprobs:
-                prompt_logprobs = self._scored_prompt(output.prompt_logprobs or [])
+                rows, scored = output.prompt_logprobs or [], self.requests[0].prompt_token_ids
+                prompt_logprobs = Positions.of_prompt(
+                    rows, self.prompt.token_ids, scored, self._pieces
+                )
                 self._prompt_logprobs = prompt_logprobs if self.keeps_result else None
 
         text, token_ids = choice.extend(output, self._eos_token_id)
         self.num_output_tokens += len(token_ids)
         logprobs = None
         if choice.logprobs is not None:
-            logprobs = [self._position(row) for row in (output.logprobs or [])[: len(token_ids)]]
+            logprobs = Positions.of((output.logprobs or [])[: len(token_ids)], self._pieces)
         if self.keeps_result:
             choice.keep(text, token_ids, logprobs)
         if choice.finish_reason is not None:
@@ -201,37 +203,20 @@ class Generation:
             choice.stop_reason,
         )
 
+    def whole_deltas(self) -> Iterator[Delta]:
+        """Each answer so far as one delta. Unlike `result`, this builds no logprobs."""
+        assert self.keeps_result
+        for choice in self._choices:
+            yield choice.as_delta(None if choice.index else self._prompt_logprobs)
+
     def result(self) -> RequestOutput:
         assert self.keeps_result
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt.text,
-            prompt_token_ids=self.prompt.token_ids,
-            prompt_logprobs=self._prompt_logprobs,
+            prompt_token_ids=self.prompt.token_ids[:],
+            prompt_logprobs=None if self._prompt_logprobs is None else list(self._prompt_logprobs),
             outputs=[choice.result() for choice in self._choices],
             finished=self.finished,
             num_cached_tokens=self.num_cached_tokens,
         )
-
-    def _scored_prompt(self, rows: list[TokenLogprobs]) -> PromptLogprobs:
-        shown, scored = self.prompt.token_ids[1:], self.requests[0].prompt_token_ids[1:]
-        return [
-            None,
-            *(
-                self._position(row, None if token_id == stand_in else token_id)
-                for row, token_id, stand_in in zip(rows, shown, scored, strict=False)
-            ),
-        ]
-
-    def _position(self, row: TokenLogprobs, outsider: int | None = None) -> PositionLogprobs:
-        """`outsider` is an image's token that the vocabulary lacks, if that is the one here."""
-        position = {row.token_id: Logprob(row.logprob, row.rank)}
-        if outsider is not None:
-            position = {outsider: Logprob(-inf)}
-        likeliest = zip(row.top_token_ids, row.top_logprobs, strict=True)
-        for rank, (token_id, logprob) in enumerate(likeliest, 1):
-            position[token_id] = Logprob(logprob, rank)
-        if self._pieces is not None:
-            for token_id, entry in position.items():
-                entry.decoded_token = self._pieces.text(token_id)
-        return position

@@ -1,13 +1,18 @@
 """A prompt as token ids, and the checks of the forms that it arrives in."""
 
 import reprlib
-from collections.abc import Collection, Mapping
+from array import array
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import Tile
+from jaxllm.types.token_ids import TokenIds
 
 # Images are known by their pixels, so their uuids add nothing.
 _EXTRA_KEYS = ("multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids", "cache_salt")
@@ -19,6 +24,14 @@ class Prompt:
     text: str | None = None
     tiles: list[Tile] = field(default_factory=list, repr=False)
     cache_salt: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class StartedPrompt:
+    """What is kept of a prompt while its answers are made."""
+
+    token_ids: TokenIds
+    text: str | None
 
 
 def split_prompt(prompt: Any) -> tuple[str | None, list[Any] | None]:
@@ -75,6 +88,18 @@ def checked_token_ids(
         id if type(id) is int and id == also else checks.integer(name, id, 0, vocab_size - 1)
         for id in token_ids
     ]
+
+
+def packed_token_ids(name: str, token_ids: Sequence[Any], vocab_size: int) -> TokenIds:
+    """As `checked_token_ids`, with no Python run for each id unless one is not a plain integer."""
+    with suppress(TypeError, OverflowError):
+        # Protobuf's lists are arrays already. "I" is the quickest code to fill from any other.
+        ids = np.asarray(token_ids if hasattr(token_ids, "__array__") else array("I", token_ids))
+        is_in_range = ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < vocab_size
+        like_bools = map(token_ids.__getitem__, np.flatnonzero(ids <= 1).tolist())
+        if is_in_range and ids.ndim == 1 and bool not in map(type, like_bools):
+            return TokenIds(ids.astype(np.int32).tobytes())
+    return TokenIds.of(checked_token_ids(name, token_ids, vocab_size))
 
 
 def _as_list(token_ids: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from operator import attrgetter
 
 from jaxllm.launch.prefixes import Block, PrefixIndex, blocks_of
 from jaxllm.types.requests import EngineOutput, EngineRequest
@@ -57,7 +58,7 @@ class Balancer:
         """By replica, in the order given."""
         shares = defaultdict(list)
         backlogs = [sum(load.prefills.copy().values()) for load in self.loads]
-        for _, group in groupby(requests, _prompt_of):
+        for _, group in groupby(requests, attrgetter("prompt_identity")):
             samples = list(group)
             blocks = blocks_of(samples[0]) if any(self._cache_tokens) else []
             for request in samples:
@@ -86,9 +87,3 @@ class Balancer:
         load.prefills[request.id] = uncached
         backlogs[replica] += uncached
         return replica
-
-
-def _prompt_of(request: EngineRequest) -> object:
-    """Equal for the samples of one prompt, which share its list, and is then hashed only once."""
-    tile_keys = [tile.key for tile in request.tiles]
-    return id(request.prompt_token_ids), request.adapter, request.cache_scope, tile_keys

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from jaxllm.types.requests import EngineRequest
+from jaxllm.types.token_ids import ID_BYTES
 
 # Blocks have this many tokens at first, and later a 16th of all that is before them. So a match
 # falls short by little, and yet 128k tokens have under 128 blocks.
@@ -27,7 +28,7 @@ def blocks_of(request: EngineRequest) -> list[Block]:
     while (end := start + max(BLOCK_TOKENS, start // BLOCK_GROWTH)) < len(tokens):
         while tiles and tiles[-1].start < end:
             key = hash((key, tiles.pop().key))
-        key = hash((key, tuple(tokens[start:end])))
+        key = hash((key, tokens.data[start * ID_BYTES : end * ID_BYTES]))
         blocks.append(Block(key, end - start))
         start = end
     return blocks

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 from jaxllm.frontend import Generation
-from jaxllm.frontend.off_loop import Lane, OffLoop, lanes_for
+from jaxllm.frontend.off_loop import Lane, OffLoop
 from jaxllm.launch import Client
 from jaxllm.progress import log
 from jaxllm.server.answers import Answers
@@ -14,6 +14,7 @@ from jaxllm.server.errors import OverloadedError, SlowClientError
 from jaxllm.server.keys import ApiKeys
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
+from jaxllm.server.pacing import SLICE_BYTES, Pacer
 from jaxllm.server.request_log import log_request
 
 MAX_STALL_SECONDS = 600.0  # for which a client may read nothing of an answer that waits for it
@@ -31,7 +32,7 @@ class Admissions:
         self, client: Client, metrics: Metrics, keys: ApiKeys, options: ServerOptions
     ) -> None:
         self.client, self.metrics, self.keys, self.options = client, metrics, keys, options
-        self.off_loop = OffLoop()
+        self.off_loop, self.pacer = OffLoop(), Pacer()
         max_num_seqs = sum(engine.stats.max_num_seqs for engine in metrics.engines)
         self.num_places = max_num_seqs + options.max_queued_requests
         self.most_for_one = max(1, self.num_places // 2)
@@ -118,16 +119,8 @@ class Admitted:
         self._arrived_at = time.monotonic()
         self._hold(1)
 
-    async def prepare[T](
-        self,
-        work: Callable[[], T],
-        lanes: Sequence[Lane] = (),
-        *,
-        has_images: bool = False,
-        has_grammar: bool = False,
-    ) -> T:
+    async def prepare[T](self, work: Callable[[], T], lanes: Sequence[Lane]) -> T:
         """Run templates, the tokenizer and checks off the event loop."""
-        lanes = lanes or lanes_for(0, [""] * has_images, has_grammar)
         return await self._admissions.off_loop.run(work, lanes)
 
     def stream(self, generations: Sequence[Generation], authorization: str | None) -> Answers:
@@ -143,6 +136,23 @@ class Admitted:
         """Run these to their ends. Each then has its `result()`."""
         async for _ in self._submit(generations, authorization):
             pass
+
+    async def write_paced(
+        self, pieces: Iterable[bytes], write: Callable[[bytes], Awaitable[object]]
+    ) -> None:
+        """Make a response, or part of one, without holding up other streams."""
+        await self._admissions.pacer.write(pieces, write, on_progress=self._note_reading)
+
+    async def join_paced(self, pieces: Iterable[bytes]) -> bytes:
+        parts: list[bytes] = []
+
+        async def keep(part: bytes) -> None:
+            parts.append(part)
+
+        await self.write_paced(pieces, keep)
+        if sum(map(len, parts)) <= SLICE_BYTES:
+            return b"".join(parts)
+        return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
 
     def stalled_for(self, now: float) -> float:
         left_at = self.answers.reader_left_at if self.answers else None
@@ -183,6 +193,10 @@ class Admitted:
         )
         self._hold(places)
         return self.answers
+
+    def _note_reading(self) -> None:
+        if self.answers is not None:
+            self.answers.reader_left_at = time.monotonic()
 
     def _hold(self, places: int) -> None:
         self._admissions.num_taken += places - self.places

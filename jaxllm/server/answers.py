@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Self, cast
 
 from jaxllm.frontend import Generation
+from jaxllm.frontend.logprobs import Positions
 from jaxllm.launch import Client
 from jaxllm.launch.exchange import Mail, Update
 from jaxllm.launch.router import Mailbox
@@ -17,7 +17,7 @@ from jaxllm.types.outputs import Delta
 from jaxllm.types.requests import EngineOutput
 
 MAX_BYTES = 2**30  # of one request's output that has not been sent
-# Estimates. A token with 20 logprobs was measured at 2,651 bytes.
+# Estimates, from above, of what they come to in a response. A whole gRPC one is held all at once.
 _TOKEN_BYTES = 64
 _LOGPROB_BYTES = 128
 
@@ -62,8 +62,6 @@ class Answers:
         self._unread: dict[tuple[int, int], _Merged] = {}
         self._error: Exception | None = None
         self._news = asyncio.Event()
-        self._backlog: deque[Mail] = deque()  # while `_reading` runs
-        self._reading: asyncio.Task[None] | None = None
         self._exchange = client.exchange(generations)
         self._exchange.submit(Mailbox(self._receive, asyncio.get_running_loop()), window)
 
@@ -99,37 +97,18 @@ class Answers:
     def _receive(self, mail: Mail) -> None:
         if not self._num_open:
             return
-        if isinstance(mail, EngineError) and not self._reading:
+        if isinstance(mail, EngineError):
             self._fail(mail)
-        elif self._reading or (self._unstarted and _scores_a_prompt(mail)):
-            self._backlog.append(mail)
-            self._reading = self._reading or asyncio.create_task(self._read_off_loop())
-        else:
-            try:
-                self._take(mail, self._exchange.read(mail))
-            except Exception as error:  # it must not keep this step from the other requests
-                self._fail(error)
-
-    async def _read_off_loop(self) -> None:
-        """The logprobs of a long prompt take too long to convert between two steps."""
+            return
         try:
-            while self._backlog and self._num_open:
-                mail = self._backlog.popleft()
-                if _scores_a_prompt(mail):
-                    updates = await asyncio.to_thread(self._exchange.read, mail)
-                else:
-                    updates = self._exchange.read(mail)
-                if self._num_open:
-                    self._take(mail, updates)
-        except Exception as error:
+            self._take(mail, self._exchange.read(mail))
+        except Exception as error:  # it must not keep this step from the other requests
             self._fail(error)
-        finally:
-            self._reading = None
 
-    def _take(self, mail: Mail, updates: list[Update]) -> None:
+    def _take(self, outputs: list[EngineOutput], updates: list[Update]) -> None:
         now = time.monotonic()
-        if self._unstarted and not isinstance(mail, EngineError):
-            self._note_first_outputs(mail)
+        if self._unstarted:
+            self._note_first_outputs(outputs)
         for index, update in updates:
             if isinstance(update, GenerationError):
                 raise update
@@ -156,7 +135,7 @@ class Answers:
 
     def _refill(self) -> None:
         room = self._window - (self._num_open - self._num_unsent)
-        if 4 * room >= self._window:  # in batches, as each carries the prompt's images again
+        if 4 * room >= self._window:  # in batches, as each carries the prompt again
             self._exchange.submit_more(room)
             self._num_unsent = max(0, self._num_unsent - room)
 
@@ -186,10 +165,6 @@ def _token_bytes(generation: Generation) -> int:
     return _TOKEN_BYTES + (0 if count is None else _LOGPROB_BYTES * (count + 2))
 
 
-def _scores_a_prompt(mail: Mail) -> bool:
-    return not isinstance(mail, EngineError) and any(output.prompt_logprobs for output in mail)
-
-
 class _Merged:
     """Consecutive deltas of one answer. Adding one takes the same time however many there are."""
 
@@ -203,8 +178,8 @@ class _Merged:
         delta = self._delta
         self._texts.append(later.text)
         delta.token_ids += later.token_ids
-        if delta.logprobs is not None:
-            delta.logprobs += later.logprobs or ()
+        if later.logprobs:
+            cast(Positions, delta.logprobs).extend(cast(Positions, later.logprobs))
         delta.finish_reason, delta.stop_reason = later.finish_reason, later.stop_reason
 
     def delta(self) -> Delta:

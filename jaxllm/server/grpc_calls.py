@@ -55,7 +55,7 @@ class Call(NamedTuple):
         return dict(self.context.invocation_metadata() or ()).get(name)
 
 
-type _Method = Callable[[Any, Call], Awaitable[Message | None]]
+type _Method = Callable[[Any, Call], Awaitable[Message | bytes | None]]
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):
@@ -106,7 +106,7 @@ def handler(descriptor: ServiceDescriptor, methods: object, service: Service) ->
             make = grpc.unary_stream_rpc_method_handler
         handlers[method.name] = make(
             partial(_call, service, room, getattr(methods, method.name), request_type),
-            response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            response_serializer=_serialized,
         )
     return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
 
@@ -118,7 +118,7 @@ async def _call(
     request_type: type[Message],
     data: bytes,
     context: ServicerContext,
-) -> Message | None:
+) -> Message | bytes | None:
     try:
         service.check_ready()
         with room.holding(len(data)):
@@ -136,6 +136,10 @@ async def _call(
         return await context.abort(code, _shortened(details))
     except grpc.aio.InternalError:  # the client has left first
         raise asyncio.CancelledError from None
+
+
+def _serialized(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 def _decoded(request_type: type[Message], data: bytes) -> Message:

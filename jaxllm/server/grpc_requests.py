@@ -114,7 +114,7 @@ def prompt(
     if kind == "chat":
         if images:
             raise RequestError("images is not for a chat. Put them in its messages' parts.")
-        return _chat_prompt(frontend, options, request.chat, settings)
+        return _chat_prompt(frontend, options, request.chat, settings, overflow)
     assert isinstance(request, pb.GenerateRequest)
     refuse_unknown_fields(request.token_ids)
     # Not copied: `start` does that once it has checked the length.
@@ -179,7 +179,11 @@ def _structured_outputs(message: pb.StructuredOutputs) -> dict[str, Any]:
 
 
 def _chat_prompt(
-    frontend: Frontend, options: ServerOptions, chat: pb.Chat, mm_processor_kwargs: dict[str, Any]
+    frontend: Frontend,
+    options: ServerOptions,
+    chat: pb.Chat,
+    mm_processor_kwargs: dict[str, Any],
+    overflow: Overflow,
 ) -> Prompt:
     refuse_unknown_fields(chat)
     _refuse_more_than(MAX_MESSAGES, "messages", chat.messages)
@@ -195,6 +199,7 @@ def _chat_prompt(
         tools=_tools(chat),
         variables=_as_dict("chat_template_kwargs", chat.chat_template_kwargs),
         mm_processor_kwargs=mm_processor_kwargs,
+        overflow=overflow,
     )
 
 

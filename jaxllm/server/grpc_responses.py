@@ -1,20 +1,25 @@
-"""The frontend's outputs, as gRPC messages."""
+"""The frontend's outputs, as gRPC messages.
+
+Answers come serialized, in pieces that are each quick to make. Protobuf reads several messages in a
+row as one, and joins their lists.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import batched
 
 import jaxllm
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.frontend import Generation
 from jaxllm.frontend.tools import AnswerParser
 from jaxllm.server.grpc_requests import Started, sampling_params
+from jaxllm.server.pacing import POSITIONS_IN_A_PIECE
 from jaxllm.server.service import Service
-from jaxllm.types.outputs import CompletionOutput, Delta, PositionLogprobs, PromptLogprobs
+from jaxllm.types.outputs import Delta, PositionLogprobs
 from jaxllm.v1 import inference_pb2 as pb
 
-MAX_TOKENS_ON_LOOP = 64  # a larger chunk, which only a late reader gets, is made on a thread
-
+_CHOICE_TAG = b"\x0a"  # field 1, with a length
 _FINISH_REASONS = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
@@ -23,17 +28,12 @@ _FINISH_REASONS = {
 }
 
 
-def whole(started: Started) -> pb.GenerateResponse:
+def whole(started: Started) -> Iterator[bytes]:
+    """A GenerateResponse."""
     generation, new_parser = started.generation, started.new_parser
-    result = generation.result()
-    return pb.GenerateResponse(
-        choices=[
-            _choice(started, output, new_parser() if new_parser else None)
-            for output in result.outputs
-        ],
-        prompt_logprobs=_prompt_logprobs(generation, result.prompt_logprobs),
-        usage=_usage(generation),
-    )
+    for delta in generation.whole_deltas():
+        yield from _fields(started, delta, new_parser() if new_parser else None)
+    yield pb.GenerateResponse(usage=_usage(generation)).SerializeToString()
 
 
 class Chunks:
@@ -44,19 +44,36 @@ class Chunks:
         self._parsers = defaultdict[int, AnswerParser](new_parser) if new_parser else None
         self._unfinished = len(started.generation.requests)
 
-    def of(self, delta: Delta) -> pb.GenerateChunk:
-        generation = self._started.generation
+    def of(self, delta: Delta) -> Iterator[bytes]:
+        """A GenerateChunk."""
         self._unfinished -= delta.finish_reason is not None
         parser = None if self._parsers is None else self._parsers[delta.index]
-        return pb.GenerateChunk(
-            delta=_choice(self._started, delta, parser),
-            prompt_logprobs=_prompt_logprobs(generation, delta.prompt_logprobs),
-            usage=None if self._unfinished else _usage(generation),
-        )
+        yield from _fields(self._started, delta, parser)
+        if not self._unfinished:
+            yield pb.GenerateChunk(usage=_usage(self._started.generation)).SerializeToString()
 
 
-def is_costly(delta: Delta) -> bool:
-    return bool(delta.prompt_logprobs) or len(delta.token_ids) > MAX_TOKENS_ON_LOOP
+def _fields(started: Started, delta: Delta, parser: AnswerParser | None) -> Iterator[bytes]:
+    """Its choice and the prompt's logprobs, whose numbers are the same in both kinds of message."""
+    generation = started.generation
+    sampler, choice = generation.requests[0].sampler, _choice(started, delta, parser)
+    parts = [choice.SerializeToString()]
+    if delta.logprobs and not started.hides_reasoning:
+        for some in _logprobs(delta.token_ids, delta.logprobs, sampler.logprobs):
+            parts.append(pb.Choice(logprobs=some).SerializeToString())
+            yield b""  # a chance to pause: the length must come first
+    yield _CHOICE_TAG + _varint(sum(map(len, parts)))
+    yield from parts
+    if scores := delta.prompt_logprobs:
+        for some in _logprobs(generation.prompt.token_ids, scores, sampler.prompt_logprobs):
+            yield pb.GenerateResponse(prompt_logprobs=some).SerializeToString()
+
+
+def _varint(number: int) -> bytes:
+    """Seven bits in each byte, the lowest first. The top bit says that another follows."""
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _usage(generation: Generation) -> pb.Usage:
@@ -84,9 +101,8 @@ def model_info(service: Service) -> pb.ModelInfo:
     )
 
 
-def _choice(
-    started: Started, output: CompletionOutput | Delta, parser: AnswerParser | None
-) -> pb.Choice:
+def _choice(started: Started, output: Delta, parser: AnswerParser | None) -> pb.Choice:
+    """Without its logprobs."""
     choice = pb.Choice(
         index=output.index,
         text=output.text,
@@ -102,9 +118,6 @@ def _choice(
     if started.hides_reasoning:  # which its tokens would give away, and so would their logprobs
         choice.ClearField("reasoning")
         choice.ClearField("token_ids")
-    elif output.logprobs:
-        count = started.generation.requests[0].sampler.logprobs
-        choice.logprobs.extend(_logprobs(output.token_ids, output.logprobs, count))
     if isinstance(output.stop_reason, str):
         choice.stop_string = output.stop_reason
     elif output.stop_reason is not None:
@@ -112,25 +125,19 @@ def _choice(
     return choice
 
 
-def _prompt_logprobs(
-    generation: Generation, positions: PromptLogprobs | None
-) -> Iterable[pb.TokenLogprobs] | None:
-    if not positions:
-        return None
-    count = generation.requests[0].sampler.prompt_logprobs
-    return _logprobs(generation.prompt.token_ids, positions, count)
-
-
 def _logprobs(
-    token_ids: Sequence[int], positions: Sequence[PositionLogprobs | None], count: int | None
-) -> Iterable[pb.TokenLogprobs]:
-    for token_id, position in zip(token_ids, positions, strict=True):
-        if position is None:
-            continue
-        entries = {
-            id: pb.Logprob(token_id=id, logprob=at.logprob, rank=at.rank, text=at.decoded_token)
-            for id, at in position.items()
-        }
-        # A position holds one entry more than was asked for if its token is not a likeliest one.
-        token = entries[token_id] if len(entries) == count else entries.pop(token_id)
-        yield pb.TokenLogprobs(token=token, top=sorted(entries.values(), key=lambda e: e.rank))
+    token_ids: Iterable[int], positions: Iterable[PositionLogprobs | None], count: int | None
+) -> Iterator[tuple[pb.TokenLogprobs, ...]]:
+    pairs = zip(token_ids, positions, strict=True)
+    made = (_position(id, position, count) for id, position in pairs if position is not None)
+    return batched(made, POSITIONS_IN_A_PIECE)
+
+
+def _position(token_id: int, position: PositionLogprobs, count: int | None) -> pb.TokenLogprobs:
+    entries = {
+        id: pb.Logprob(token_id=id, logprob=at.logprob, rank=at.rank, text=at.decoded_token)
+        for id, at in position.items()
+    }
+    # A position holds one entry more than was asked for if its token is not a likeliest one.
+    token = entries[token_id] if len(entries) == count else entries.pop(token_id)
+    return pb.TokenLogprobs(token=token, top=sorted(entries.values(), key=lambda e: e.rank))

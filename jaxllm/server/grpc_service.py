@@ -17,11 +17,11 @@ class InferenceService:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def Generate(self, request: pb.GenerateRequest, call: Call) -> pb.GenerateResponse:
+    async def Generate(self, request: pb.GenerateRequest, call: Call) -> bytes:
         async with self._service.admit(call.metadata("x-request-id")) as admitted:
             started = await self._start(admitted, request, call)
             await admitted.complete([started.generation], call.metadata("authorization"))
-            return await asyncio.to_thread(grpc_responses.whole, started)
+            return await admitted.join_paced(grpc_responses.whole(started))
 
     async def GenerateStream(self, request: pb.GenerateRequest, call: Call) -> None:
         # Not a generator: a cancelled one would hold its pages until it is garbage collected.
@@ -32,10 +32,7 @@ class InferenceService:
                 [started.generation], call.metadata("authorization")
             ):
                 for _, delta in updates:
-                    if grpc_responses.is_costly(delta):
-                        await call.context.write(await asyncio.to_thread(chunks.of, delta))
-                    else:
-                        await call.context.write(chunks.of(delta))
+                    await call.context.write(await admitted.join_paced(chunks.of(delta)))
 
     async def Tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
         async with self._service.admit() as admitted:

@@ -1,5 +1,6 @@
 """What a request gives back. All but `Delta` have the shape of vLLM's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxllm.types.lora import LoRARequest
@@ -57,7 +58,7 @@ class Delta:
     index: int  # which of the `n` answers
     text: str  # empty while a character is incomplete or a stop string may be starting
     token_ids: list[int]
-    logprobs: list[PositionLogprobs] | None = None
-    prompt_logprobs: PromptLogprobs | None = None  # in the first delta of answer 0 only
+    logprobs: Sequence[PositionLogprobs] | None = None
+    prompt_logprobs: Sequence[PositionLogprobs | None] | None = None  # in answer 0's first delta
     finish_reason: str | None = None  # in an answer's last delta only
     stop_reason: int | str | None = None

@@ -1,10 +1,15 @@
 """What the frontend and the engine send each other. Token ids only: the engine sees no text."""
 
-from typing import Literal
+from collections.abc import Hashable
+from typing import Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from jaxllm.types.token_ids import TokenIds
 
 type FinishReason = Literal["stop", "length", "error"]
+type PackedLogprobs = bytes  # a TokenLogprobs, as one small object
 
 
 class SamplerSettings(Struct, frozen=True, kw_only=True):
@@ -56,7 +61,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     """One sequence to generate. A request with `n` samples becomes `n` of these."""
 
     id: int
-    prompt_token_ids: list[int]
+    prompt_token_ids: TokenIds
     max_tokens: int  # at least 1; with the prompt, at most the model's length
     stop_token_ids: list[int] = []  # with end-of-sequence, unless that is ignored
     sampler: SamplerSettings = SamplerSettings()
@@ -64,6 +69,17 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     tiles: list[Tile] = []  # in the order of their positions
     constraint: Constraint | None = None
     cache_scope: bytes = b""  # only requests with the same one share pages and images' features
+
+    @property
+    def prompt_identity(self) -> Hashable:
+        """Equal for requests whose prompts fill the same pages of the prefix cache."""
+        tiles = tuple((tile.start, tile.key) for tile in self.tiles)
+        return self.prompt_token_ids, tiles, self.adapter, self.cache_scope
+
+    def further_sample(self, request_id: int, sample_index: int) -> Self:
+        """It shares the prompt and all else that may be large. Only the first scores the prompt."""
+        sampler = replace(self.sampler, sample_index=sample_index, prompt_logprobs=None)
+        return replace(self, id=request_id, sampler=sampler)
 
 
 class TokenLogprobs(Struct, array_like=True):
@@ -75,6 +91,16 @@ class TokenLogprobs(Struct, array_like=True):
     top_token_ids: list[int]  # likeliest first, as many as were asked for
     top_logprobs: list[float]
 
+    def packed(self) -> PackedLogprobs:
+        return msgpack.encode(self)
+
+    @staticmethod
+    def unpacked(row: PackedLogprobs) -> "TokenLogprobs":
+        return _LOGPROBS.decode(row)
+
+
+_LOGPROBS = msgpack.Decoder(TokenLogprobs)
+
 
 class EngineOutput(Struct, array_like=True):
     """What one step added to one sequence. Its last output has a finish reason."""
@@ -84,7 +110,7 @@ class EngineOutput(Struct, array_like=True):
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
     # In the first output only: one for each prompt token but the first.
-    prompt_logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[PackedLogprobs] | None = None
     num_cached_tokens: int = 0  # in the first output only
     error: str | None = None
     prefill_seconds: float = 0.0  # since it left the queue; in the first output only

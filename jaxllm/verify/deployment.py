@@ -19,6 +19,7 @@ from jaxllm.types.errors import ConfigError, EngineError
 from jaxllm.types.requests import EngineRequest, SamplerSettings, TokenLogprobs
 from jaxllm.types.sampling import MAX_LOGPROBS
 from jaxllm.types.step import Chunk, Executor, StepPlan, StepResult
+from jaxllm.types.token_ids import TokenIds
 from jaxllm.verify.probes import Probe
 
 
@@ -126,7 +127,7 @@ class Deployment:
     def _request(self, probe: Probe, sampler: SamplerSettings) -> EngineRequest:
         return EngineRequest(
             id=next(self._ids),
-            prompt_token_ids=probe.token_ids,
+            prompt_token_ids=TokenIds.of(probe.token_ids),
             max_tokens=probe.new_tokens,
             sampler=sampler,
             adapter=probe.adapter,
@@ -146,6 +147,7 @@ class Deployment:
                             raise ConfigError(output.error)
                         answer = answers[output.request_id]
                         answer.token_ids += output.token_ids
-                        answer.logprobs += (output.prompt_logprobs or []) + (output.logprobs or [])
+                        answer.logprobs += map(TokenLogprobs.unpacked, output.prompt_logprobs or ())
+                        answer.logprobs += output.logprobs or ()
                         unfinished -= output.finish_reason is not None
         return list(answers.values())

@@ -90,7 +90,7 @@ class Answer:
             [token_id for output in outputs for token_id in output.token_ids],
             outputs[-1].finish_reason,
             [entry for output in outputs for entry in output.logprobs or []] or None,
-            outputs[0].prompt_logprobs,
+            (rows := outputs[0].prompt_logprobs) and list(map(TokenLogprobs.unpacked, rows)),
         )
 
 

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from jaxllm.types.requests import EngineRequest
+from jaxllm.types.token_ids import TokenIds
 from tests.engine.simulator import Rig, adapter, solo
 
 IDS = count()
@@ -14,7 +15,7 @@ IDS = count()
 def request(name, max_tokens=1, prompt=(1, 2), serial=0):
     return EngineRequest(
         id=next(IDS),
-        prompt_token_ids=list(prompt),
+        prompt_token_ids=TokenIds.of(prompt),
         max_tokens=max_tokens,
         adapter=name and adapter(name, serial),
     )

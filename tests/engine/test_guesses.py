@@ -1,16 +1,21 @@
 import random
 
 from jaxllm.engine.guesses import guess
+from jaxllm.engine.page_keys import PromptKeys
 from jaxllm.engine.sequence import Sequence
 from jaxllm.types.requests import EngineRequest, SamplerSettings
 from jaxllm.types.step import Speculation
+from jaxllm.types.token_ids import TokenIds
 
 
 def sequence(tokens, **sampler):
     request = EngineRequest(
-        id=0, prompt_token_ids=tokens, max_tokens=99, sampler=SamplerSettings(**sampler)
+        id=0,
+        prompt_token_ids=TokenIds.of(tokens),
+        max_tokens=99,
+        sampler=SamplerSettings(**sampler),
     )
-    return Sequence(request, page_size=4)
+    return Sequence(request, PromptKeys(request, page_size=4))
 
 
 def looked_up(tokens, count, shortest, longest):
@@ -31,7 +36,7 @@ def test_the_guess_is_what_last_followed_the_longest_match():
         lookup = (shortest, shortest + rng.randrange(3))
         growing = sequence(rng.choices(alphabet, k=rng.randint(1, 20)))
         for _ in range(10):
-            expected = looked_up(growing.token_ids, 4, *lookup)
+            expected = looked_up(growing.tokens(0, growing.length), 4, *lookup)
             assert guess(growing, 9, Speculation(4, lookup)) == expected
             growing.append(rng.choice(alphabet), None)
 

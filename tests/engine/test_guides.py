@@ -11,6 +11,7 @@ from jaxllm.engine import guide
 from jaxllm.engine.loop import run_engine
 from jaxllm.engine.messages import Stop, Submit, UseVocabulary
 from jaxllm.types.requests import Constraint, EngineRequest
+from jaxllm.types.token_ids import TokenIds
 from tests.engine.grammars import EOS, TOKENS, Lane, constraint
 from tests.engine.simulator import Answer, Rig, SimulatedExecutor, solo
 
@@ -18,7 +19,7 @@ from tests.engine.simulator import Answer, Rig, SimulatedExecutor, solo
 def guided(id_, pattern, max_tokens=20, **others):
     return EngineRequest(
         id=id_,
-        prompt_token_ids=[1, 2, 3],
+        prompt_token_ids=TokenIds.of([1, 2, 3]),
         max_tokens=max_tokens,
         stop_token_ids=EOS,
         constraint=constraint(pattern, **others),
@@ -26,7 +27,7 @@ def guided(id_, pattern, max_tokens=20, **others):
 
 
 def free(id_, max_tokens):
-    return EngineRequest(id=id_, prompt_token_ids=[4], max_tokens=max_tokens)
+    return EngineRequest(id=id_, prompt_token_ids=TokenIds.of([4]), max_tokens=max_tokens)
 
 
 class Tracing(SimulatedExecutor):
@@ -130,7 +131,7 @@ def test_no_work_queues_behind_a_slower_kind(monkeypatch, seconds, first, lane):
 def test_a_grammar_that_runs_out_of_fuel_fails_only_its_request():
     heavy = EngineRequest(
         id=0,
-        prompt_token_ids=[1],
+        prompt_token_ids=TokenIds.of([1]),
         max_tokens=20,
         stop_token_ids=EOS,
         constraint=Constraint(grammar=f"start: /xyz{'a?' * 2000}/"),

@@ -21,6 +21,7 @@ from jaxllm.engine.messages import (
 )
 from jaxllm.types.errors import EngineError
 from jaxllm.types.requests import AdapterRef, EngineRequest
+from jaxllm.types.token_ids import TokenIds
 from tests.engine.simulator import Answer, SimulatedExecutor, adapter, solo
 
 
@@ -38,7 +39,9 @@ class TracingExecutor(SimulatedExecutor):
 
 def serve(executor, max_tokens, stop_after):
     commands, events = SimpleQueue(), []
-    commands.put(Submit([EngineRequest(id=0, prompt_token_ids=[1], max_tokens=max_tokens)]))
+    commands.put(
+        Submit([EngineRequest(id=0, prompt_token_ids=TokenIds.of([1]), max_tokens=max_tokens)])
+    )
 
     def emit(event):
         events.append(event)
@@ -127,7 +130,9 @@ def engine(request):
 
 
 def asking(request_id, adapter):
-    return EngineRequest(id=request_id, prompt_token_ids=[1, 2], max_tokens=5, adapter=adapter)
+    return EngineRequest(
+        id=request_id, prompt_token_ids=TokenIds.of([1, 2]), max_tokens=5, adapter=adapter
+    )
 
 
 def test_a_change_comes_between_the_requests_before_it_and_those_after(engine):
@@ -215,7 +220,9 @@ def test_without_slots_adapters_are_refused_with_the_flag(engine):
 
 def test_a_pipeline_keeps_a_step_in_each_stage_and_shares_the_sequences_among_them():
     executor, commands, ends = TracingExecutor(stages=3), SimpleQueue(), []
-    requests = [EngineRequest(id=n, prompt_token_ids=[n], max_tokens=20) for n in range(6)]
+    requests = [
+        EngineRequest(id=n, prompt_token_ids=TokenIds.of([n]), max_tokens=20) for n in range(6)
+    ]
     commands.put(Submit(requests))
 
     def emit(event):
@@ -233,7 +240,9 @@ def test_a_third_step_is_queued_only_behind_quick_ones():
     executor, commands, tokens = TracingExecutor(), SimpleQueue(), {}
     executor.capacity = structs.replace(executor.capacity, quick_tokens=2)
     lengths = [8, 16, 24]
-    requests = [EngineRequest(id=n, prompt_token_ids=[n], max_tokens=n) for n in lengths]
+    requests = [
+        EngineRequest(id=n, prompt_token_ids=TokenIds.of([n]), max_tokens=n) for n in lengths
+    ]
     commands.put(Submit(requests))
 
     def emit(event):

@@ -10,6 +10,7 @@ from jaxllm.engine import scheduler
 from jaxllm.types.requests import EngineRequest, SamplerSettings, Tile
 from jaxllm.types.span import Span
 from jaxllm.types.step import Speculation, TileCapacity
+from jaxllm.types.token_ids import TokenIds
 from tests.engine.grammars import EOS, PATTERNS, constraint
 from tests.engine.simulator import FULL, POISON, VOCABULARY, Rig, adapter, is_broken, solo
 
@@ -36,7 +37,7 @@ def random_request(rng, request_id, stems, room, adapters, tile_length):
     prompt = prompt[: room - 1] or [0]
     return EngineRequest(
         id=request_id,
-        prompt_token_ids=prompt,
+        prompt_token_ids=TokenIds.of(prompt),
         max_tokens=rng.randint(1, min(30, room + 1 - len(prompt))),
         stop_token_ids=rng.sample(range(VOCABULARY), rng.choice([0, 0, 1, 8])),
         adapter=rng.choice([None, *adapters]),
@@ -114,7 +115,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation):
             if speculation:
                 ANSWERS[request.id] = solo(request, spans, length).token_ids
             if rng.random() < 0.3:  # a later turn of the same conversation
-                stems.append(request.prompt_token_ids + solo(request, spans, length).token_ids)
+                stems.append(request.prompt_token_ids[:] + solo(request, spans, length).token_ids)
         if requests and rng.random() < 0.1:
             victim = rng.choice(requests).id
             rig.scheduler.abort(victim)
@@ -215,7 +216,7 @@ def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
 
     def guess(sequence, most, speculation):
         most = len(lookup(sequence, most, speculation))
-        coming = ANSWERS[sequence.request.id][len(sequence.token_ids) - sequence.prompt_length :]
+        coming = ANSWERS[sequence.request.id][len(sequence.output_token_ids) :]
         guesses = [each if rng.random() < 0.8 else rng.choice([0, POISON]) for each in coming]
         return (guesses + [1] * most)[:most]
 

@@ -6,6 +6,7 @@ import pytest
 
 from jaxllm.types.requests import EngineRequest, SamplerSettings
 from jaxllm.types.step import LAST_SAMPLED
+from jaxllm.types.token_ids import TokenIds
 from tests.engine.simulator import POISON, Rig, solo
 
 IDS = count()
@@ -14,7 +15,7 @@ IDS = count()
 def request(prompt, max_tokens=1, stop=(), **sampler):
     return EngineRequest(
         id=next(IDS),
-        prompt_token_ids=list(prompt),
+        prompt_token_ids=TokenIds.of(prompt),
         max_tokens=max_tokens,
         stop_token_ids=list(stop),
         sampler=SamplerSettings(**sampler),

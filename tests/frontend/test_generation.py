@@ -79,7 +79,7 @@ def test_logprobs_have_the_shape_of_vllms(start):
             request_id,
             [C],
             logprobs=[TokenLogprobs(C, -4.0, 7, [TURN, A], [-1.0, -2.0])],
-            prompt_logprobs=[TokenLogprobs(B, -3.0, 5, [], [])],
+            prompt_logprobs=[TokenLogprobs(B, -3.0, 5, [], []).packed()],
         )
     )
     second = generation.update(

@@ -94,7 +94,8 @@ def test_later_changes_by_the_caller_do_not_reach_a_request(tiny_frontend):
 
 def test_vllms_prompt_forms(tiny_frontend):
     def checked(prompt):
-        return tiny_frontend.start(tiny_frontend.prompt(prompt), SamplingParams()).prompt
+        result = tiny_frontend.start(tiny_frontend.prompt(prompt), SamplingParams()).result()
+        return Prompt(result.prompt_token_ids, result.prompt)
 
     text = Prompt([BOS, byte_token(ord("a"))], "a")
     assert checked("a") == checked({"prompt": "a", "multi_modal_data": None}) == text

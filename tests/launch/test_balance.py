@@ -10,6 +10,7 @@ from jaxllm.launch import balance, prefixes
 from jaxllm.launch.balance import Balancer
 from jaxllm.launch.prefixes import PrefixIndex, blocks_of
 from jaxllm.types.requests import EngineOutput, EngineRequest, SamplerSettings, Tile
+from jaxllm.types.token_ids import TokenIds
 from tests.engine.simulator import adapter
 
 ROOMY = 10**7
@@ -21,7 +22,9 @@ def text(length, seed=0):
 
 
 def request(tokens, **fields):
-    return EngineRequest(id=next(_ids), prompt_token_ids=tokens, max_tokens=8, **fields)
+    return EngineRequest(
+        id=next(_ids), prompt_token_ids=TokenIds.of(tokens), max_tokens=8, **fields
+    )
 
 
 def place(balancer, request, until=None):
@@ -75,7 +78,7 @@ def test_a_batch_is_shared_evenly_and_its_samples_mostly_stay_together():
     prompts = [text(4000, seed) for seed in range(64)]
     shares = balancer.place([request(prompt) for prompt in prompts for _ in range(4)])
     assert counts(balancer) == [64] * 4
-    assert [len({id(r.prompt_token_ids) for r in each}) for each in shares.values()] == [16] * 4
+    assert [len({r.prompt_token_ids for r in each}) for each in shares.values()] == [16] * 4
 
 
 def test_many_samples_of_one_prompt_are_spread_and_it_is_hashed_once(monkeypatch):
@@ -95,7 +98,7 @@ def test_a_prefix_ends_at_another_adapter_or_image():
     index.add(blocks_of(known))
     for changes, expected in [
         ({}, 160),
-        ({"prompt_token_ids": [*tokens[:100], -1, *tokens[101:]]}, 96),
+        ({"prompt_token_ids": TokenIds.of([*tokens[:100], -1, *tokens[101:]])}, 96),
         ({"tiles": [tile(b"dog")]}, 32),
         ({"adapter": None}, 0),
         ({"adapter": adapter("a", serial=1)}, 0),

@@ -156,6 +156,7 @@ def test_only_prompts_with_the_same_cache_salt_share_pages(llm):
         outputs = llm.generate([prompt | extras for prompt in prompts], GREEDY)
         return [output.num_cached_tokens for output in outputs]
 
+    assert llm.reset_prefix_cache()
     assert [cached(cache_salt=salt) for salt in ("a", "b", None)] == [[0, 0]] * 3
     assert [cached(cache_salt="a"), cached()] == [[32, 32]] * 2
     for wrong in ({"cache_salt": ["secret"]}, {"cache_salt": "secret", "a": 1}):

@@ -3,6 +3,7 @@
 import logging
 
 import grpc
+import openai
 import pytest
 
 from jaxllm.progress import log
@@ -29,15 +30,24 @@ def by_grpc_stream(server, key, salt=None):
     return last.usage.cached_tokens
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
 def by_completion(server, key, salt=None):
-    answer = server.openai.with_options(api_key=key).completions.create(
-        model="m", prompt=PROMPT, max_tokens=1, extra_body={"cache_salt": salt}
+    answer = server.openai.completions.create(
+        extra_headers=bearer(key),
+        model="m",
+        prompt=PROMPT,
+        max_tokens=1,
+        extra_body={"cache_salt": salt},
     )
     return answer.usage.prompt_tokens_details.cached_tokens
 
 
 def by_chat_stream(server, key, salt=None):
-    *_, last = server.openai.with_options(api_key=key).chat.completions.create(
+    *_, last = server.openai.chat.completions.create(
+        extra_headers=bearer(key),
         model="m",
         messages=[{"role": "user", "content": "a" * 120}],
         max_tokens=1,
@@ -69,7 +79,7 @@ def test_a_key_hits_its_own_prompts_and_no_others(keyed, cached):
     assert [cached(keyed, key) for key in keys] == [0, 0, CACHED, CACHED]
 
 
-@pytest.mark.parametrize("cached", WAYS[:2])
+@pytest.mark.parametrize("cached", WAYS)
 def test_only_the_same_salt_with_the_same_key_hits(keyed, cached):
     # The last would name the other key's scope, if a salt could.
     salts = [None, "a", "b", "API key 1"]
@@ -91,13 +101,16 @@ def test_without_keys_any_placeholder_key_hits(reciter_model):
 @pytest.mark.parametrize("salt", ["", "secret" * 200])
 def test_a_bad_salt_is_refused_and_not_repeated(keyed, salt):
     details = refused(grpc.StatusCode.INVALID_ARGUMENT, by_grpc, keyed, "key-one", salt)
-    assert "cache_salt" in details and "secret" not in details
+    with pytest.raises(openai.BadRequestError) as refusal:
+        by_completion(keyed, "key-one", salt)
+    for message in (details, refusal.value.message):
+        assert "cache_salt" in message and "secret" not in message
 
 
 def test_no_key_or_salt_is_logged_or_reaches_the_engine(keyed, caplog, monkeypatch):
     monkeypatch.setattr(log, "handlers", [caplog.handler])
     caplog.set_level(logging.DEBUG, log.name)
-    for cached in WAYS[:2]:
+    for cached in WAYS:
         cached(keyed, "key-one", "secret")
     assert "Request" in caplog.text
     for text in (caplog.text, repr(keyed.model.requests)):

@@ -1,16 +1,19 @@
 """POST /v1/completions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxllm.frontend import Frontend, Prompt
+from jaxllm.frontend import Frontend, Generation, Prompt
 from jaxllm.frontend.frontend import MAX_PROMPT_TOKENS_OF_ALL_SAMPLES
+from jaxllm.frontend.logprobs import Positions
+from jaxllm.frontend.prompt import StartedPrompt
 from jaxllm.server.http import fields, logprobs, settings
 from jaxllm.server.http.errors import HttpError
-from jaxllm.server.http.reply import Json, Output, Reply
+from jaxllm.server.http.long_json import LongArray
+from jaxllm.server.http.reply import Json, Reply
 from jaxllm.server.service import Service
 from jaxllm.server.truncation import overflow_for
-from jaxllm.types.outputs import Delta, PromptLogprobs
+from jaxllm.types.outputs import Delta
 from jaxllm.types.sampling import MAX_SAMPLES, SamplingParams
 
 DEFAULT_MAX_TOKENS = 16
@@ -37,41 +40,40 @@ class CompletionReply(Reply):
             logprobs=asked.logprobs,
             prompt_logprobs=asked.logprobs if scores_echo else asked.prompt_logprobs,
         )
-        prompts = _prompts(frontend, asked, params)
+        generations = _started(frontend, asked, params)
         adapter = service.adapter_for(asked.model)
-        generations = [frontend.start(prompt, params, adapter) for prompt in prompts]
+        for generation in generations:
+            generation.use_adapter(adapter)
         super().__init__(service, asked, generations)
 
         self._echoes = [_echo(frontend, each.prompt, asked) for each in generations if asked.echo]
-        self._scores: dict[int, PromptLogprobs | None] = {}  # by prompt
-        self._num_begun = [0] * len(prompts)  # answers, by prompt
+        self._scores: dict[int, Any] = {}  # by prompt
+        self._num_begun = [0] * len(generations)  # answers, by prompt
         self._early: dict[int, list[Delta]] = {}  # by prompt, while its scores are awaited
         if asked.echo and params.logprobs is not None:
-            self._early = {prompt: [] for prompt in range(len(prompts))}
-        self._unbegun = set(range(params.n * len(prompts)))
+            self._early = {prompt: [] for prompt in range(len(generations))}
+        self._unbegun = set(range(params.n * len(generations)))
         self._logprobs = [
             logprobs.CompletionLogprobs(self._spelling)
             for _ in self._unbegun
             if params.logprobs is not None
         ]
 
-    def events(self, updates: Iterable[tuple[int, Delta]]) -> bytes:
+    def events(self, updates: Iterable[tuple[int, Delta]]) -> Iterator[bytes]:
         if self._early:
             updates = self._scored_first(updates)
-        return b"".join([self._event(self._text_choice(*update)) for update in updates])
-
-    def is_costly(self, updates: list[tuple[int, Delta]]) -> bool:
-        repeats_prompt = self._unbegun and (self._echoes or self._with_token_ids)
-        return bool(repeats_prompt) or super().is_costly(updates)
+        return (self._event(self._text_choice(*update)) for update in updates)
 
     def _whole(self) -> Json:
-        choices = []
+        return {"choices": LongArray([choice] for choice in self._whole_choices())}
+
+    def _whole_choices(self) -> Iterator[Json]:
         for prompt, generation in enumerate(self.generations):
-            result = generation.result()
-            self._scores[prompt] = result.prompt_logprobs
-            scores = {"prompt_logprobs": logprobs.prompt_logprobs(result.prompt_logprobs)}
-            choices += [self._text_choice(prompt, output) | scores for output in result.outputs]
-        return {"choices": choices}
+            for delta in generation.whole_deltas():
+                if delta.index == 0:
+                    scores = self._scores[prompt] = delta.prompt_logprobs
+                choice = self._text_choice(prompt, delta)
+                yield choice | {"prompt_logprobs": logprobs.prompt_logprobs(scores)}
 
     def _scored_first(self, updates: Iterable[tuple[int, Delta]]) -> Iterable[tuple[int, Delta]]:
         """Every answer echoes the scores that come with the first, which may not begin first."""
@@ -84,21 +86,23 @@ class CompletionReply(Reply):
                 self._scores[prompt] = delta.prompt_logprobs
                 yield from ((prompt, each) for each in (delta, *self._early.pop(prompt)))
 
-    def _text_choice(self, prompt: int, output: Output) -> Json:
+    def _text_choice(self, prompt: int, output: Delta) -> Json:
         if self._only_echo:
             output = Delta(output.index, "", [], [], finish_reason="length")
         index = prompt * self._n + output.index
         choice = self._choice(index, output)
         text, token_ids = output.text, output.token_ids
-        positions: Any = output.logprobs or []
+        positions: Any = output.logprobs or Positions([], None)
         if index in self._unbegun:
             self._unbegun.remove(index)
             prompt_token_ids = self.generations[prompt].prompt.token_ids
             if self._with_token_ids:
-                choice["prompt_token_ids"] = prompt_token_ids
+                choice["prompt_token_ids"] = prompt_token_ids[:]
             if self._echoes:
-                text, token_ids = self._echoes[prompt] + text, prompt_token_ids + token_ids
-                positions = (self._scores.get(prompt) or []) + positions
+                text = self._echoes[prompt] + text
+            if self._echoes and self._logprobs:
+                token_ids = prompt_token_ids[:] + token_ids
+                positions = self._scores[prompt] + positions
             self._num_begun[prompt] += 1
             if self._num_begun[prompt] == self._n:
                 self._scores.pop(prompt, None)
@@ -108,13 +112,16 @@ class CompletionReply(Reply):
         return choice
 
 
-def _prompts(frontend: Frontend, asked: fields.Completion, params: SamplingParams) -> list[Prompt]:
+def _started(
+    frontend: Frontend, asked: fields.Completion, params: SamplingParams
+) -> list[Generation]:
+    """Each at once, which packs its token ids."""
     given = _listed(asked.prompt)
     if len(given) * params.n > MAX_SAMPLES:
         raise _too_many(f"The number of prompts times n may be at most {MAX_SAMPLES}")
     keep_first = asked.truncation_side == "right"
     overflow = overflow_for(asked.truncate_prompt_tokens, keep_first=keep_first)
-    prompts, num_tokens = [], 0
+    generations, num_tokens = [], 0
     for each in given:
         prompt = Prompt(each)
         if isinstance(each, str):
@@ -122,7 +129,6 @@ def _prompts(frontend: Frontend, asked: fields.Completion, params: SamplingParam
                 each, [], None, add_special_tokens=asked.add_special_tokens, overflow=overflow
             )
         prompt = settings.fitted(prompt, asked, asked.max_tokens, frontend.config)
-        prompts.append(prompt)
         num_tokens += params.n * len(prompt.token_ids)
         if num_tokens > MAX_PROMPT_TOKENS_OF_ALL_SAMPLES:
             raise _too_many(
@@ -133,7 +139,8 @@ def _prompts(frontend: Frontend, asked: fields.Completion, params: SamplingParam
             raise _too_many(
                 f"An answer may hold at most {MAX_REPEATED_LOGPROBS} logprobs of prompts"
             )
-    return prompts
+        generations.append(frontend.start(prompt, params))
+    return generations
 
 
 def _listed(prompt: str | list[Any]) -> list[Any]:
@@ -154,7 +161,7 @@ def _too_many(limit: str) -> HttpError:
     return HttpError(400, f"{limit}. Split it into several requests.", param="prompt")
 
 
-def _echo(frontend: Frontend, prompt: Prompt, asked: fields.Completion) -> str:
+def _echo(frontend: Frontend, prompt: StartedPrompt, asked: fields.Completion) -> str:
     if asked.return_token_ids or frontend.pieces is None:  # vLLM then echoes only the ids
         return ""
-    return frontend.decode(prompt.token_ids) if prompt.text is None else prompt.text
+    return frontend.decode(prompt.token_ids[:]) if prompt.text is None else prompt.text

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxllm.frontend.detokenizer import Pieces
-from jaxllm.types.outputs import PositionLogprobs, PromptLogprobs
+from jaxllm.server.http.long_json import Array, in_parts
+from jaxllm.types.outputs import PositionLogprobs
 
 LOWEST = -9999.0  # JSON has no infinity and no NaN; OpenAI and vLLM send this
 
@@ -44,22 +45,22 @@ class CompletionLogprobs:
     def next(
         self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs | None]
     ) -> dict[str, Any]:
-        tokens = list(map(self._spelling.name, token_ids))
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            self._offset += len(token)
+        """Encode it before the next, whose offsets go on from its own."""
         return {
-            "text_offset": offsets,
-            "token_logprobs": [
-                position and _finite(position[token_id].logprob)
-                for token_id, position in zip(token_ids, positions, strict=True)
-            ],
-            "tokens": tokens,
-            "top_logprobs": [position and self._by_name(position) for position in positions],
+            "text_offset": in_parts(self._advance, token_ids),
+            "token_logprobs": in_parts(_own_logprob, token_ids, positions),
+            "tokens": in_parts(self._spelling.name, token_ids),
+            "top_logprobs": in_parts(self._by_name, positions),
         }
 
-    def _by_name(self, position: PositionLogprobs) -> dict[str, float]:
+    def _advance(self, token_id: int) -> int:
+        start = self._offset
+        self._offset += len(self._spelling.name(token_id))
+        return start
+
+    def _by_name(self, position: PositionLogprobs | None) -> dict[str, float] | None:
+        if position is None:
+            return None
         # Parts of characters all read U+FFFD. The likeliest stays, so the maximum is the true one.
         top: dict[str, float] = {}
         for token_id, entry in position.items():
@@ -68,28 +69,32 @@ class CompletionLogprobs:
         return top
 
 
+def _own_logprob(token_id: int, position: PositionLogprobs | None) -> float | None:
+    return None if position is None else _finite(position[token_id].logprob)
+
+
 def chat_logprobs(
     spelling: Spelling, token_ids: Sequence[int], positions: Sequence[PositionLogprobs], count: int
-) -> list[dict[str, Any]]:
-    content = []
-    for token_id, position in zip(token_ids, positions, strict=True):
+) -> Array:
+    def content(token_id: int, position: PositionLogprobs) -> dict[str, Any]:
         # A position holds one entry more than was asked for if its token is not a likeliest one.
         top = [id for id in position if id != token_id or len(position) == count]
         top.sort(key=lambda id: position[id].rank or 0)
         entry = spelling.entry(token_id, position[token_id].logprob)
         entry["top_logprobs"] = [spelling.entry(id, position[id].logprob) for id in top]
-        content.append(entry)
-    return content
+        return entry
+
+    return in_parts(content, token_ids, positions)
 
 
-def prompt_logprobs(positions: PromptLogprobs | None) -> list[Any] | None:
-    if positions is None:
+def prompt_logprobs(positions: Sequence[PositionLogprobs | None] | None) -> Array | None:
+    return None if positions is None else in_parts(_by_id, positions)
+
+
+def _by_id(position: PositionLogprobs | None) -> dict[int, Any] | None:
+    if position is None:
         return None
-    return [
-        position
-        and {
-            id: {"logprob": _finite(at.logprob), "rank": at.rank, "decoded_token": at.decoded_token}
-            for id, at in position.items()
-        }
-        for position in positions
-    ]
+    return {
+        id: {"logprob": _finite(at.logprob), "rank": at.rank, "decoded_token": at.decoded_token}
+        for id, at in position.items()
+    }

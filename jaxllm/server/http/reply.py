@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import msgspec
@@ -10,20 +10,18 @@ import msgspec
 from jaxllm.frontend import Generation
 from jaxllm.server.http import fields
 from jaxllm.server.http.logprobs import Spelling
+from jaxllm.server.http.long_json import JsonWriter
 from jaxllm.server.service import Service
 from jaxllm.types.outputs import CompletionOutput, Delta
 
 type Json = dict[str, Any]
 type Output = Delta | CompletionOutput  # a whole answer is treated as one large delta
 
-_QUICK_TOKENS = 4096  # so many may be formatted on the event loop
-_LOGPROB_COST = 64  # in tokens
-
 _encode = msgspec.json.encode
 
 
 class Reply(ABC):
-    """Built off the event loop. One thread at a time may use it."""
+    """Built off the event loop. Its JSON comes in pieces that are each quick to make."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
@@ -33,7 +31,7 @@ class Reply(ABC):
         self, service: Service, asked: fields.Generate, generations: list[Generation]
     ) -> None:
         for generation in generations:
-            generation.use_cache_salt(getattr(asked, "cache_salt", None))
+            generation.use_cache_salt(asked.cache_salt)
         self.generations = generations
         self.streamed = asked.stream
         options, adapter = service.options, generations[0].requests[0].adapter
@@ -51,6 +49,7 @@ class Reply(ABC):
         self._running_usage = wanted.continuous_usage_stats
         self._cache_details = options.enable_prompt_tokens_details
         self._with_token_ids = asked.return_token_ids
+        self._json = JsonWriter()
         self._n = asked.n
         self._num_tokens = [0] * (asked.n * len(generations))  # given so far, in each answer
         as_ids = asked.return_tokens_as_token_ids
@@ -59,33 +58,25 @@ class Reply(ABC):
             as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,
         )
 
-    def whole(self) -> bytes:
+    def whole(self) -> Iterator[bytes]:
         """Once all generations have finished."""
-        return _encode(self._head | self._whole() | {"usage": self._total_usage()})
+        yield from self._json.filled(self._json.outline(self._head | self._whole())[:-1])
+        yield b',"usage":%b}' % _encode(self._total_usage())  # making the choices counted it
+
+    def event_pieces(self, updates: Iterable[tuple[int, Delta]]) -> Iterator[bytes]:
+        for update in updates:
+            events = self.events([update])
+            for event in [events] if isinstance(events, bytes) else events:
+                yield from self._json.filled(event)
 
     @abstractmethod
-    def events(self, updates: Iterable[tuple[int, Delta]]) -> bytes:
-        """The server-sent events for these deltas, each with the index of its prompt."""
+    def events(self, updates: Iterable[tuple[int, Delta]]) -> Iterable[bytes] | bytes:
+        """The outlines of the events for these deltas, each with the index of its prompt."""
 
     def last_events(self) -> bytes:
         if not self._final_usage:
             return b""
         return b'%b],"usage":%b}\n\n' % (self._chunk_start, _encode(self._total_usage()))
-
-    def is_costly(self, updates: list[tuple[int, Delta]]) -> bool:
-        """Whether making their events would hold up other streams."""
-        cost = 0
-        for _, delta in updates:
-            cost += len(delta.token_ids) * (1 if delta.logprobs is None else _LOGPROB_COST)
-        return cost > _QUICK_TOKENS
-
-    def is_whole_costly(self) -> bool:
-        """If not, it need not wait for a thread behind the prompts of other requests."""
-        sampler = self.generations[0].requests[0].sampler
-        if sampler.logprobs is not None or sampler.prompt_logprobs is not None:
-            return True
-        sizes = (self._n * len(g.prompt.token_ids) + g.num_output_tokens for g in self.generations)
-        return sum(sizes) > _QUICK_TOKENS
 
     @abstractmethod
     def _whole(self) -> Json: ...
@@ -108,9 +99,10 @@ class Reply(ABC):
             prompt = self.generations[choice["index"] // self._n].prompt
             usage = _usage(len(prompt.token_ids), self._num_tokens[choice["index"]])
             extras = (extras or {}) | {"usage": usage}
+        outline = self._json.outline
         if extras:
-            return b"%b%b],%b\n\n" % (self._chunk_start, _encode(choice), _encode(extras)[1:])
-        return b"%b%b]}\n\n" % (self._chunk_start, _encode(choice))
+            return b"%b%b],%b\n\n" % (self._chunk_start, outline(choice), outline(extras)[1:])
+        return b"%b%b]}\n\n" % (self._chunk_start, outline(choice))
 
     def _total_usage(self) -> Json:
         prompt_tokens = sum(len(each.prompt.token_ids) for each in self.generations)

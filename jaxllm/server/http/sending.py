@@ -1,6 +1,5 @@
 """Runs a reply's generations and sends it, whole or as server-sent events."""
 
-import asyncio
 from contextlib import suppress
 
 from aiohttp import web
@@ -9,6 +8,8 @@ from jaxllm.server.admission import Admitted
 from jaxllm.server.errors import SlowClientError
 from jaxllm.server.http import errors
 from jaxllm.server.http.reply import Reply
+
+MAX_BUFFERED_BYTES = 2**20  # a longer whole answer is sent as it is made, with no Content-Length
 
 _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = {
@@ -25,25 +26,19 @@ class Sender:
         self._request = request
         self._authorization = request.headers.get("Authorization")
         self._response = web.StreamResponse()
-        self._in_stream = False
+        self._between_events = False
 
     async def send(self, admitted: Admitted, reply: Reply) -> web.StreamResponse:
         if reply.streamed:
             await self._stream(admitted, reply)
         else:
-            await admitted.complete(reply.generations, self._authorization)
-            body = (
-                await asyncio.to_thread(reply.whole) if reply.is_whole_costly() else reply.whole()
-            )
-            self._response = web.Response(body=body, content_type="application/json")
-            await self._response.prepare(self._request)
-            await self._response.write_eof()  # while admitted, so that a stalled client is dropped
+            await self._send_whole(admitted, reply)
         return self._response
 
     async def fail(self, error: Exception) -> web.StreamResponse:
         if not self._response.prepared:
             return errors.response(error)
-        if self._in_stream and not isinstance(error, SlowClientError | ConnectionError):
+        if self._between_events and not isinstance(error, SlowClientError | ConnectionError):
             with suppress(ConnectionError):
                 await self._response.write_eof(
                     b"data: %b\n\n%b" % (errors.described(error)[1], _DONE)
@@ -52,17 +47,37 @@ class Sender:
             self._request.transport.abort()
         return self._response
 
+    async def _send_whole(self, admitted: Admitted, reply: Reply) -> None:
+        await admitted.complete(reply.generations, self._authorization)
+        response, start = self._response, bytearray()
+        response.content_type = "application/json"
+
+        async def write(piece: bytes) -> None:
+            if response.prepared:
+                await response.write(piece)
+                return
+            start.extend(piece)
+            if len(start) > MAX_BUFFERED_BYTES:
+                await response.prepare(self._request)
+                await response.write(bytes(start))
+
+        await admitted.write_paced(reply.whole(), write)
+        if not response.prepared:
+            response = self._response = web.Response(body=start, content_type="application/json")
+            await response.prepare(self._request)
+        await response.write_eof()  # while admitted, so that a stalled client is dropped
+
     async def _stream(self, admitted: Admitted, reply: Reply) -> None:
         answers, response = admitted.stream(reply.generations, self._authorization), self._response
         response.headers.update(_STREAM_HEADERS)
         await response.prepare(self._request)
-        self._in_stream = True
+        self._between_events = True
+
+        async def write(piece: bytes) -> None:
+            self._between_events = piece.endswith(b"\n\n")
+            await response.write(piece)
+
         async for updates in answers:
-            if reply.is_costly(updates):
-                events = await asyncio.to_thread(reply.events, updates)
-            else:
-                events = reply.events(updates)
-            if events:
-                await response.write(events)
-        self._in_stream = False
+            await admitted.write_paced(reply.event_pieces(updates), write)
+        self._between_events = False
         await response.write_eof(reply.last_events() + _DONE)

@@ -1,7 +1,9 @@
 """POST /tokenize and /detokenize."""
 
+from jaxllm.frontend import Overflow
 from jaxllm.server.http import conversations, fields
 from jaxllm.server.http.errors import HttpError
+from jaxllm.server.http.long_json import encoded_in_parts
 from jaxllm.server.http.reply import Json
 from jaxllm.server.service import MAX_DETOKENIZED_IDS, Service
 
@@ -14,12 +16,14 @@ def tokenize(
     if isinstance(source, fields.Text):
         token_ids = frontend.encode(source.prompt, add_special_tokens=source.add_special_tokens)
     else:
-        token_ids = conversations.prompt(service, source).token_ids
-    names = frontend.tokenizer.convert_ids_to_tokens(token_ids) if asked.return_token_strs else None
+        token_ids = conversations.prompt(service, source, Overflow.KEEP_ALL).token_ids
+    names = None
+    if asked.return_token_strs:
+        names = encoded_in_parts(token_ids, frontend.tokenizer.convert_ids_to_tokens)
     return {
         "count": len(token_ids),
         "max_model_len": frontend.config.max_model_len,
-        "tokens": token_ids,
+        "tokens": encoded_in_parts(token_ids),
         "token_strs": names,
     }
 

@@ -1,0 +1,68 @@
+"""The prefix cache's names for full pages: hashes of all that decides their contents."""
+
+from functools import cached_property
+from hashlib import sha256
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from jaxllm.types.requests import EngineRequest, Tile
+from jaxllm.types.token_ids import ID_BYTES, TokenIds
+
+if TYPE_CHECKING:
+    from _hashlib import HASH
+
+_TILE_MARK = b"\xff" * ID_BYTES  # is no token, so no tokens can pass for a tile
+
+
+class PageKeys:
+    """Those of consecutive pages. Each is the state of one running hash at its page's end."""
+
+    def __init__(self, running_hash: "HASH", page_size: int) -> None:
+        self.keys: list[bytes] = []
+        self.page_size = page_size
+        self._hash = running_hash
+
+    def add(self, token_ids: TokenIds, tiles: list[Tile], position: int) -> None:
+        """Take the full pages of these tokens, the first of which is at `position`."""
+        data, step = token_ids.data, self.page_size * ID_BYTES
+        marks: dict[int, bytes] = {}  # by the offset in `data` of the page where the tiles start
+        for tile in tiles:
+            offset = (tile.start - position) // self.page_size * step
+            marks[offset] = marks.get(offset, b"") + _TILE_MARK + tile.start.to_bytes(4) + tile.key
+        update, digest, append = self._hash.update, self._hash.digest, self.keys.append
+        for offset in range(0, len(data) - step + 1, step):
+            if offset in marks:
+                update(marks[offset])
+            update(data[offset : offset + step])
+            append(digest())
+
+    def continued(self) -> "PageKeys":
+        """For the pages that follow these in one sequence."""
+        return PageKeys(self._hash.copy(), self.page_size)
+
+
+class PromptKeys:
+    """Hashes a prompt when its pages are first looked up."""
+
+    def __init__(self, request: EngineRequest, page_size: int) -> None:
+        self._request, self._page_size = request, page_size
+
+    @cached_property
+    def full_pages(self) -> PageKeys:
+        request = self._request
+        # Whatever else decides the contents of pages, or who may see them, belongs in here.
+        origin = sha256(repr((request.adapter, request.cache_scope)).encode()).digest()
+        keys = PageKeys(sha256(origin), self._page_size)
+        keys.add(request.prompt_token_ids, request.tiles, 0)
+        return keys
+
+
+class OpenPrompts:
+    """Gives all open requests with one prompt, such as its `n` samples, the same keys."""
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._keys: WeakValueDictionary[object, PromptKeys] = WeakValueDictionary()
+
+    def keys_of(self, request: EngineRequest) -> PromptKeys:
+        return self._keys.setdefault(request.prompt_identity, PromptKeys(request, self._page_size))
