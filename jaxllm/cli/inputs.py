@@ -49,7 +49,7 @@ def read_stdin() -> str:
 def stdin_lines() -> Iterator[str]:
     """Each line as soon as it arrives, for a program that waits for an answer between them."""
     for data in sys.stdin.buffer:
-        if b"\0" in data or data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        if not json.detect_encoding(data).startswith("utf-8"):
             data += sys.stdin.buffer.read()  # UTF-16 and UTF-32 cannot be cut at a newline byte
         yield from decode_text(data, "Standard input").split("\n")
 

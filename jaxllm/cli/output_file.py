@@ -47,7 +47,7 @@ class OutputFile:
             with _explaining(name):
                 self._resume()
             if self.answered:
-                log.info("%s answers %d of %d lines already", name, len(self.answered), len(hashes))
+                self._log_progress()
             yield self
 
     def add(self, job: Job) -> None:
@@ -58,13 +58,19 @@ class OutputFile:
             except OSError:
                 self._file.truncate(end)  # what is left stays valid JSON Lines
                 raise
+        if job.error is None:
+            self.answered.add(job.entry.line)
 
     def flush(self) -> None:
         with _explaining(self._name):
             os.fsync(self._file.fileno())
+        self._log_progress()
 
     def close(self) -> None:
         self._file.close()
+
+    def _log_progress(self) -> None:
+        log.info("%s answers %d of %d lines", self._name, len(self.answered), len(self._hashes))
 
     def _resume(self) -> None:
         """Check the whole file, and only then take out what is no answer."""
