@@ -17,7 +17,7 @@ from jaxllm.config.images import ImageConfig, resolve_images
 from jaxllm.config.lora import LoraConfig, lora_config
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
-from jaxllm.config.overrides import overridden
+from jaxllm.config.overrides import overridden, refuse_conflicting_keys
 from jaxllm.config.precision import with_precision, with_safe_dtype
 from jaxllm.config.purpose import refuse_embedding_model
 from jaxllm.config.settings import Settings
@@ -91,7 +91,7 @@ def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
 def _resolve_model(options: EngineOptions) -> EngineConfig:
     folder, commit = fetch_config(options)
     refuse_embedding_model(folder, options.model)
-    settings = overridden(_read_settings(folder), options.hf_overrides or {})
+    settings = overridden(_read_settings(folder, options), options.hf_overrides or {})
     model = parse_model_config(settings)
     model, options = with_safe_dtype(model, options)
     if options.enable_expert_parallel and model.moe is None:
@@ -123,8 +123,9 @@ def _resolve_model(options: EngineOptions) -> EngineConfig:
     )
 
 
-def _read_settings(folder: Path) -> Settings:
+def _read_settings(folder: Path, options: EngineOptions) -> Settings:
     settings = Settings.read(folder / "config.json")
+    refuse_conflicting_keys(settings, options.hf_overrides or {})
     if (folder / MODELOPT_CONFIG).exists() and not settings.get("quantization_config"):
         described = {"quant_method": "modelopt"} | Settings.read(folder / MODELOPT_CONFIG).values
         return settings.updated({"quantization_config": described})

@@ -1,5 +1,6 @@
-"""`hf_overrides`: changes to config.json that are given as an option."""
+"""Changes to config.json: those of `hf_overrides`, and keys that the file itself gives again."""
 
+import reprlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,23 @@ def overridden(config: Settings, overrides: dict[str, Any]) -> Settings:
             if _meaning(config, others) == meaning:
                 log.warning("hf_overrides has no effect with %r: the model is the same.", key)
     return _applied(config, overrides)
+
+
+def refuse_conflicting_keys(config: Settings, overrides: dict[str, Any]) -> None:
+    """JSON keeps a key's last value, so one that was pasted in above the old one would be lost."""
+    repeated = []
+
+    def keeping_first(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        last = dict(pairs)
+        repeated.extend(key for key, value in pairs if value != last[key])
+        return dict(reversed(pairs))
+
+    by_first = Settings.read(config.file, keeping_first)
+    if repeated and _meaning(by_first, overrides) != _meaning(config, overrides):
+        raise ConfigError(
+            f"{config.file} gives {reprlib.repr(repeated)[1:-1]} twice, with different values. "
+            "Delete the one that is wrong, or set the key with --hf-overrides."
+        )
 
 
 def _meaning(config: Settings, overrides: dict[str, Any]) -> object:

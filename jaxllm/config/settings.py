@@ -3,6 +3,7 @@
 import json
 import reprlib
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,8 @@ from jaxllm.types.errors import ConfigError
 LFS_POINTER = "version https://git-lfs"
 MAX_FILE_BYTES = 128 << 20  # the weight index of a trillion-parameter model has about 25 MiB
 
+type PairsHook = Callable[[list[tuple[str, Any]]], dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -22,7 +25,7 @@ class Settings:
     file: Path
 
     @classmethod
-    def read(cls, file: Path) -> Self:
+    def read(cls, file: Path, object_pairs_hook: PairsHook | None = None) -> Self:
         if file.is_file() and file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{file} is over {MAX_FILE_BYTES >> 20} MiB, so it is damaged.")
         text = read_text(file)
@@ -30,7 +33,7 @@ class Settings:
             raise lfs_pointer_error(file)
         way_out = "Correct it, or download it again."
         try:
-            values = json.loads(text)
+            values = json.loads(text, object_pairs_hook=object_pairs_hook)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"{file} is not valid JSON ({error}). {way_out}") from None
         if not isinstance(values, dict):

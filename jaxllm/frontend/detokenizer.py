@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+_LONG = 256  # ids, from which on a text is decoded by the call that releases the GIL
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 upward.
@@ -60,7 +61,9 @@ class Pieces(dict[int, str | bytes]):
 
     def decode(self, token_ids: Sequence[int]) -> str:
         if self._verbatim.keys().isdisjoint(token_ids):
-            return self._backend.decode(token_ids, skip_special_tokens=False)
+            if len(token_ids) < _LONG:
+                return self._backend.decode(token_ids, skip_special_tokens=False)
+            return self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return "".join(
             "".join(self._verbatim[each] for each in run) if is_verbatim else self.decode(list(run))
             for is_verbatim, run in groupby(token_ids, self._verbatim.__contains__)

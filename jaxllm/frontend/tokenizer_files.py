@@ -27,6 +27,7 @@ _WAYS_OUT = (
 )
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _SPACE_MARK = "▁"  # SentencePiece's
+_SPACE_BYTE = "Ġ"  # as a byte-level vocabulary spells it
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
@@ -211,7 +212,7 @@ def _name_missing_roles(tokenizer: Any, model: Settings) -> None:
 
 
 def _require_spaces(backend: Any) -> None:
-    is_byte_level = backend.token_to_id("Ġ") is not None
+    is_byte_level = backend.token_to_id(_SPACE_BYTE) is not None
     lacks_mark = backend.token_to_id(_SPACE_MARK) is None
     if is_byte_level and lacks_mark and type(backend.pre_tokenizer).__name__ == "Metaspace":
         raise ConfigError(
@@ -221,14 +222,17 @@ def _require_spaces(backend: Any) -> None:
 
 
 def _warn_of_unused_settings(tokenizer: Any, settings: Settings) -> None:
-    added = tokenizer.backend_tokenizer.encode("").ids
-    for key, token_id in (
-        ("add_bos_token", tokenizer.bos_token_id),
-        ("add_eos_token", tokenizer.eos_token_id),
-    ):
-        if settings.get(key) and token_id is not None and token_id not in added:
+    backend = tokenizer.backend_tokenizer
+    added = [None, *backend.encode("").ids]
+    marks = (_SPACE_MARK, _SPACE_BYTE)
+    is_applied = {
+        "add_bos_token": tokenizer.bos_token_id in added,
+        "add_eos_token": tokenizer.eos_token_id in added,
+        "add_prefix_space": any(token.startswith(marks) for token in backend.encode("a").tokens),
+    }
+    for key in is_applied:
+        if settings.get(key) and not is_applied[key]:
             log.warning(
-                "%s in %s has no effect: the post_processor of %s decides, as in transformers 5 "
-                "and vLLM, and it does not add that token to a plain prompt.",
+                "%s in %s has no effect: the steps of %s decide what is added to a prompt.",
                 *(key, settings.file, files.FULL_TOKENIZER),
             )

@@ -123,6 +123,16 @@ def test_what_is_not_computed_is_refused(values, named):
         parse(**values)
 
 
+def test_a_key_that_is_pasted_in_above_its_old_value_is_not_lost(folder):
+    old = json.dumps(BASE | {"rope_scaling": None, "use_cache": True}).removeprefix("{")
+    (folder / "config.json").write_text('{"use_cache": false, ' + old)
+    assert resolve(folder).model == parse()
+    (folder / "config.json").write_text(f'{{"rope_scaling": {json.dumps(YARN)}, {old}')
+    with pytest.raises(ConfigError, match="gives 'rope_scaling' twice"):
+        resolve(folder)
+    assert resolve(folder, hf_overrides={"rope_scaling": YARN}).model == parse(rope_scaling=YARN)
+
+
 def test_generation_keys_that_do_nothing_are_named(folder, logged):
     values = {"do_sample": True, "num_beams": 1, "suppress_tokens": [5], "min_new_tokens": 3}
     (folder / "generation_config.json").write_text(json.dumps(values))

@@ -299,6 +299,7 @@ def test_an_added_token_keeps_its_letters(model_copy, special):
     [token_ids] = ids_of(tokenizer, [text], special=False)
     assert {259, 260} < set(token_ids)
     assert tokenizer.decode(token_ids) == streamed(tokenizer, token_ids) == text
+    assert tokenizer.decode(token_ids[:2] * 999) == "é" * 999
 
 
 def test_an_added_token_that_would_get_another_id_is_refused(model_copy):
@@ -316,13 +317,14 @@ def test_a_tokenizer_that_was_saved_without_its_spaces_is_refused(model_copy):
         load(model_copy)
 
 
-def test_a_bos_that_is_asked_for_and_not_added_gets_a_warning(model_copy, logged):
+def test_a_setting_that_tokenizer_json_contradicts_gets_a_warning(model_copy, logged):
     edit_json(model_copy / "tokenizer_config.json", add_bos_token=True)
     load(model_copy)
     assert not logged.messages
+    edit_json(model_copy / "tokenizer_config.json", add_prefix_space=True)
     edit_json(model_copy / "tokenizer.json", post_processor=None)
     load(model_copy)
-    assert "add_bos_token" in logged.text and "no effect" in logged.text
+    assert [line.split()[0] for line in logged.messages] == ["add_bos_token", "add_prefix_space"]
 
 
 @pytest.mark.parametrize(
