@@ -14,6 +14,7 @@ MAX_CONSTRAINT_CHARACTERS = 2**18
 MAX_SCHEMA_NESTING = 64  # of objects and arrays in its JSON
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+_JSON_SCHEMA_FORM = '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}'
 
 
 @dataclass
@@ -26,11 +27,13 @@ class StructuredOutputsParams:
     grammar: str | None = None  # GBNF or Lark, in which `<[7]>` is the token with that id
     json_object: bool | None = None
     disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool = False  # objects are closed with or without it
     whitespace_pattern: str | None = None
     structural_tag: str | dict[str, Any] | None = None
     # Not vLLM's. The answer is free up to and including this token, given as its text or its id.
     start_after: str | int | None = None
+    # Not vLLM's. What cannot be enforced in a schema is logged, and not refused.
+    best_effort: bool = False
 
     def __post_init__(self) -> None:
         if self.json_object is not None:
@@ -52,7 +55,7 @@ class StructuredOutputsParams:
                 _check_size(name, len(checks.text(f"structured_outputs.{name}", text)))
         if self.choice is not None:
             self.choice = _choices(self.choice)
-        for name in ("disable_any_whitespace", "disable_additional_properties"):
+        for name in ("disable_any_whitespace", "disable_additional_properties", "best_effort"):
             setattr(self, name, checks.switch(name, getattr(self, name)))
         if self.disable_any_whitespace and self.whitespace_pattern is not None:
             raise RequestError("Give disable_any_whitespace or whitespace_pattern, not both.")
@@ -65,6 +68,11 @@ class StructuredOutputsParams:
     def kind(self) -> str:
         """The name of the field that holds the constraint."""
         return next(kind for kind in _KINDS if getattr(self, kind) is not None)
+
+    @property
+    def subject(self) -> str:
+        """What an error calls the constraint."""
+        return f"The structured output's {self.kind}"
 
     @classmethod
     def of(cls, value: Any) -> Self:
@@ -82,22 +90,30 @@ class StructuredOutputsParams:
                 f"structured_outputs has no field {reprlib.repr(unknown[0])}. "
                 f"It has: {', '.join(names)}."
             )
-        return cls(**given)
+        return (type(value) if isinstance(value, cls) else cls)(**given)
 
     @classmethod
     def from_response_format(cls, response_format: Any) -> Self | None:
         """What OpenAI's `response_format` asks for. Plain text is None."""
         match response_format:
+            case {"type": "text" | "json_object" as kind} if any(
+                response_format.get(name) for name in ("schema", "json_schema")
+            ):
+                raise RequestError(
+                    f'A response_format of type "{kind}" takes no schema. Send {_JSON_SCHEMA_FORM}.'
+                )
             case None | {"type": "text"}:
                 return None
             case {"type": "json_object"}:
                 return cls(json_object=True)
             case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
-                return cls(json=schema)
+                strict = response_format["json_schema"].get("strict")
+                strict = response_format.get("strict") if strict is None else strict
+                is_strict = strict is not None and checks.switch("response_format's strict", strict)
+                return cls(json=schema, best_effort=not is_strict)
             case {"type": "json_schema"}:
                 raise RequestError(
-                    'A response_format of type "json_schema" needs "json_schema": '
-                    '{"name": ..., "schema": {...}}.'
+                    f'A response_format of type "json_schema" must be {_JSON_SCHEMA_FORM}.'
                 )
             case {"type": "structural_tag"}:
                 return cls(structural_tag=dict(response_format))
@@ -105,6 +121,17 @@ class StructuredOutputsParams:
             'response_format must be an object whose "type" is "text", "json_object", '
             f'"json_schema" or "structural_tag"; got {reprlib.repr(response_format)}.'
         )
+
+
+class ToolCallParams(StructuredOutputsParams):
+    """The calls that `tool_choice` forces. `json` is made from the tools, as a plain schema."""
+
+    def __post_init__(self) -> None:
+        """The tools were checked, and have limits of their own."""
+
+    @property
+    def subject(self) -> str:
+        return "The parameters in tools"
 
 
 def json_document(name: str, value: Any) -> dict[str, Any]:

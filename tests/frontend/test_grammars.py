@@ -60,7 +60,7 @@ def tokens(text):
 @pytest.mark.parametrize(
     ("constraint", "good", "bad"),
     [
-        ({"json": FLAG}, ['{"ok": true}', '{\n    "ok":false, "a": 1\n}'], ["{}", '{"ok":1}']),
+        ({"json": FLAG}, ['{"ok": true}', '{\n    "ok":false\n}'], ["{}", '{"ok":1}']),
         ({"json": json.dumps(FLAG)}, ['{"ok":true}'], ['{"ok":true} ', '{\n\n"ok":true}']),
         ({"json": Pet}, ['{"age":3,"friend":{"age":30}}'], ['{"age":31}']),
         ({"json": {}}, ["1", '"é"', "[null]"], ["", "a"]),
@@ -166,7 +166,8 @@ CHAIN = {f"a{n}": {"$ref": f"#/$defs/a{n + 1}"} for n in range(5000)} | {"a5000"
         ({"json": {"type": "nope"}}, "json cannot be used: .*Invalid type: nope"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems.*Leave those"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
-        ({"json": {"$ref": "#"}}, "no token can come next"),
+        ({"json": {"$ref": "#"}}, "in a circle"),
+        ({"grammar": "start: start"}, "no token can come next"),
         ({"json": {"$ref": "#/$defs/a0", "$defs": CHAIN}}, "references lead too deep"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": {"const": float("nan")}}, "not valid JSON"),
@@ -205,7 +206,7 @@ def test_a_bad_constraint_is_refused_before_the_engine_sees_it(tiny_frontend, co
 
 def test_the_limits_let_through_what_is_within_them(tiny_frontend):
     request_of(tiny_frontend, {"json": nested(MAX_SCHEMA_NESTING)})
-    long = {"json": {"description": "a" * (MAX_CONSTRAINT_CHARACTERS - 20)}}
+    long = {"grammar": 'start: "a" //' + "a" * (MAX_CONSTRAINT_CHARACTERS - 20)}
     request_of(tiny_frontend, long, n=100)
     with pytest.raises(RequestError, match="several requests"):
         request_of(tiny_frontend, long, n=200)

@@ -19,12 +19,6 @@ MAX_GRAMMAR_CHARACTERS_OF_ALL_SAMPLES = 2**25
 _REMEMBERED_GRAMMARS = 64
 _SLOW_COMPILE_SECONDS = 0.05
 
-_WAYS_OUT = {
-    "does not fetch": "A $ref may only point within the schema, such as #/$defs/Name.",
-    "Unimplemented keys": "Leave those keywords out, and check them on the answer.",
-    "coerce_one_of": "Or write anyOf.",
-}
-
 
 class _Compilation:
     """Runs once, however many requests wait for it."""
@@ -75,12 +69,7 @@ class Constraints:
             compilation = self._compilation(vocabulary, grammar)
         fault, seconds = compilation.result()
         if fault:
-            ways_out = [way for sign, way in _WAYS_OUT.items() if sign in fault]
-            raise RequestError(
-                " ".join(
-                    [f"The structured output's {params.kind} cannot be used: {fault}.", *ways_out]
-                )
-            )
+            raise RequestError(f"{params.subject} cannot be used: {fault}.")
         return Constraint(
             grammar=grammar,
             compiles_slowly=seconds > _SLOW_COMPILE_SECONDS,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 from llguidance import StructTag, regex_to_lark
 
-from jaxllm.frontend.grammars import gbnf, schema
+from jaxllm.frontend.grammars import gbnf, json_schema
 from jaxllm.types.errors import RequestError
 from jaxllm.types.structured import StructuredOutputsParams, json_document
 
@@ -42,8 +42,9 @@ def grammar_of(params: StructuredOutputsParams, is_special: Callable[[str], bool
     if params.grammar is not None:
         text = params.grammar.removeprefix("\ufeff")
         return gbnf.to_lark(text) if gbnf.is_gbnf(text) else _adapted(text, params)
-    document = json_document("json", {"type": "object"} if params.json_object else params.json)
-    return f"start: {schema.expression(document, params)}"
+    given = {"type": "object"} if params.json_object else params.json
+    document = given if isinstance(given, dict) else json_document("json", given)
+    return f"start: {json_schema.expression(document, params)}"
 
 
 def without_special_tokens(grammar: str) -> str:
@@ -70,7 +71,7 @@ def _adapted(text: str, params: StructuredOutputsParams) -> str:
                     document, at = json.JSONDecoder().raw_decode(text, at)
                 except (ValueError, RecursionError) as error:
                     raise RequestError(f"A %json in the grammar is not JSON: {error}.") from None
-                piece = schema.expression(json_document("grammar", document), params)
+                piece = json_schema.expression(json_document("grammar", document), params)
         pieces.append(piece)
     if not rules or text.lstrip().startswith("{"):
         raise RequestError(

@@ -15,12 +15,22 @@ MAX_NAME_LENGTH = 256
 MAX_TOOLS_CHARACTERS = 2**21  # of all tools, as JSON
 MAX_TOOLS_NESTING = 64
 
+_FUNCTION = '{"type": "function", "function": {"name": ...}}'
+
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     parameters: Mapping[str, Any] | None
     strict: bool
+
+
+@dataclass(frozen=True)
+class AllowedTools:
+    """The tools that may be called, of all those that the model is shown."""
+
+    mode: str  # "auto" or "required"
+    by_name: dict[str, Tool]
 
 
 def checked_tools(tools: Any) -> dict[str, Tool]:
@@ -40,8 +50,8 @@ def checked_tools(tools: Any) -> dict[str, Tool]:
     return by_name
 
 
-def checked_choice(choice: Any, tools: Mapping[str, Tool]) -> str | Tool:
-    """The tool that must be called, or "none", "auto" or "required"."""
+def checked_choice(choice: Any, tools: Mapping[str, Tool]) -> str | Tool | AllowedTools:
+    """The tool that must be called, those that may be, or "none", "auto" or "required"."""
     match choice:
         case None | "auto":
             return "auto" if tools else "none"
@@ -50,16 +60,45 @@ def checked_choice(choice: Any, tools: Mapping[str, Tool]) -> str | Tool:
         case "none" | "required":
             return choice
         case {"function": {"name": str(name)}} if choice.get("type") in (None, "function"):
-            if name not in tools:
-                raise RequestError(
-                    f"tool_choice names {reprlib.repr(name)}, which is not in tools: "
-                    f"{reprlib.repr(list(tools))}."
-                )
-            return tools[name]
+            return _named(name, tools)
+        case {"type": "allowed_tools"}:
+            return _allowed(choice.get("allowed_tools"), tools)
     raise RequestError(
-        'tool_choice must be "none", "auto", "required" or {"type": "function", "function": '
-        f'{{"name": ...}}}}; got {reprlib.repr(choice)}.'
+        f'tool_choice must be "none", "auto", "required", {_FUNCTION} or of the type '
+        f'"allowed_tools"; got {reprlib.repr(choice)}.'
     )
+
+
+def _named(name: str, tools: Mapping[str, Tool]) -> Tool:
+    if name not in tools:
+        raise RequestError(
+            f"tool_choice names {reprlib.repr(name)}, which is not in tools: "
+            f"{reprlib.repr(list(tools))}."
+        )
+    return tools[name]
+
+
+def _allowed(given: Any, tools: Mapping[str, Tool]) -> AllowedTools:
+    match given:
+        case {"mode": "auto" | "required" as mode, "tools": [*listed]}:
+            by_name = {}
+        case _:
+            raise RequestError(
+                'tool_choice.allowed_tools must be {"mode": "auto" or "required", "tools": [...]}; '
+                f"got {reprlib.repr(given)}."
+            )
+    for index, entry in enumerate(listed):
+        match entry:
+            case {"function": {"name": str(name)}} if entry.get("type") in (None, "function"):
+                by_name[name] = _named(name, tools)
+            case _:
+                raise RequestError(
+                    f"tool_choice.allowed_tools.tools[{index}] must be {_FUNCTION}; "
+                    f"got {reprlib.repr(entry)}."
+                )
+    if mode == "required" and not by_name:
+        raise RequestError('tool_choice.allowed_tools with the mode "required" needs a tool.')
+    return AllowedTools(mode, by_name)
 
 
 def _check_size(tools: Any) -> None:
@@ -89,10 +128,7 @@ def _tool(place: str, given: Any) -> Tool:
         case {"function": {**function}} if given.get("type") in (None, "function"):
             place += ".function"
         case _:
-            raise RequestError(
-                f'{place} must be {{"type": "function", "function": {{"name": ...}}}}; '
-                f"got {reprlib.repr(given)}."
-            )
+            raise RequestError(f"{place} must be {_FUNCTION}; got {reprlib.repr(given)}.")
     name = checks.text(f"{place}.name", function.get("name"))
     if not 1 <= len(name) <= MAX_NAME_LENGTH or not NAME_CHARACTERS.fullmatch(name):
         raise RequestError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxllm.frontend.generation import ParamsWithMarkers
 from jaxllm.frontend.stop_strings import StopStrings
-from jaxllm.frontend.tools.definitions import Tool, checked_choice, checked_tools
+from jaxllm.frontend.tools.definitions import AllowedTools, Tool, checked_choice, checked_tools
 from jaxllm.frontend.tools.formats import REASONING_PARSERS, REQUIRED_CALLS, TOOL_CALL_PARSERS
 from jaxllm.frontend.tools.parser import AnswerParser, Stage
 from jaxllm.frontend.tools.reader import SPACE, Reader, Reading
@@ -19,7 +19,7 @@ from jaxllm.progress import log
 from jaxllm.types import checks
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
-from jaxllm.types.structured import StructuredOutputsParams
+from jaxllm.types.structured import ToolCallParams
 
 
 def plan_answers(
@@ -42,6 +42,10 @@ def plan_answers(
     reasoning = _named("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
     by_name = checked_tools(tools)
     choice = checked_choice(tool_choice, by_name)
+    allowed = None
+    if isinstance(choice, AllowedTools):
+        allowed = by_name = choice.by_name
+        choice = choice.mode
     parallel = parallel_tool_calls is None or checks.switch(
         "parallel_tool_calls", parallel_tool_calls
     )
@@ -52,10 +56,10 @@ def plan_answers(
     markers: tuple[str, ...] = ()
     constraint = params.structured_outputs
     if isinstance(choice, Tool):
-        constraint = StructuredOutputsParams(json=arguments_schema(choice))
+        constraint = ToolCallParams(json=arguments_schema(choice))
         stages = [partial(_read_arguments_of, choice.name)]
     elif choice == "required":
-        constraint = StructuredOutputsParams(json=calls_schema(by_name.values(), parallel=parallel))
+        constraint = ToolCallParams(json=calls_schema(by_name.values(), parallel=parallel))
         stages = [partial(REQUIRED_CALLS.read, names=by_name)]
     elif choice == "auto":
         if call_format is None or not enable_auto_tool_choice:
@@ -68,7 +72,8 @@ def plan_answers(
             _warn_of_strict()
         if constraint is not None:
             _warn_of_constrained_calls()
-        stages, markers = [partial(call_format.read, names=by_name)], call_format.markers
+        stages = [partial(call_format.read, names=by_name, allowed=allowed)]
+        markers = call_format.markers
 
     stops: Callable[..., StopStrings] = StopStrings
     if reasoning is not None:

@@ -11,7 +11,7 @@ from jaxllm import ConfigError, RequestError, SamplingParams
 from jaxllm.frontend.tools import Answer
 from jaxllm.frontend.tools.definitions import MAX_TOOLS, MAX_TOOLS_CHARACTERS
 from jaxllm.frontend.tools.plan import _warn_of_constrained_calls
-from jaxllm.frontend.tools.schemas import _warn_of_loosened
+from tests.frontend.json_schema.support import forget_warnings
 from tests.frontend.support import feed, frontend_of
 from tests.frontend.tools.support import STYLES, parsed, planned, summary, tool
 
@@ -198,17 +198,17 @@ def test_an_unknown_parser_is_refused_with_the_known_ones():
     ("keyword", "value"),
     [
         ("uniqueItems", True),
-        ("not", {"const": 1}),
-        ("oneOf", [{"minimum": 1}, {"maximum": 5}]),
+        ("not", {"pattern": "a"}),
+        ("oneOf", [{"pattern": "a"}, {"pattern": "b"}]),
         ("pattern", "^(?!a)"),
-        ("propertyNames", {"maxLength": 3}),
+        ("propertyNames", {"format": "email"}),
     ],
 )
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(
     marked_frontend, caplog, choice, keyword, value
 ):
     tools = [tool("f", {"properties": {"a": {keyword: value}}}), tool("g")]
-    _warn_of_loosened.cache_clear()
+    forget_warnings()
     for _ in range(2):
         params, _ = planned(tools=tools, tool_choice=choice)
         marked_frontend.start(marked_frontend.prompt("Hi"), params)

@@ -1,0 +1,48 @@
+"""A JSON schema as a Lark expression.
+
+llguidance takes a part of JSON Schema, rounds its numbers, and leaves every object open. So a
+schema is first restated in that part: `reading` follows its references, `solving` merges its
+`allOf`s and `oneOf`s into `cases`, and `plain` writes those as a schema again. `rules` makes the
+grammar of it.
+"""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from jaxllm.frontend.grammars.json_schema import plain, rules
+from jaxllm.types.errors import RequestError
+from jaxllm.types.structured import StructuredOutputsParams, ToolCallParams
+
+# Enough to indent, and so little that a model which loves white space still gets on.
+WHITESPACE = r" |\n[ \t]{0,32}"
+
+
+def expression(schema: dict[str, Any], params: StructuredOutputsParams) -> str:
+    options = schema.get("x-guidance", {})  # llguidance's own, if the schema has any
+    if not isinstance(options, dict):
+        raise RequestError("A schema's x-guidance must be an object.")
+    if params.disable_any_whitespace or params.whitespace_pattern == "":
+        options = options | {"whitespace_flexible": False, "whitespace_pattern": None}
+    elif params.whitespace_pattern is not None:
+        options = options | {"whitespace_pattern": params.whitespace_pattern}
+    elif options.get("whitespace_flexible", True) and options.get("whitespace_pattern") is None:
+        options = options | {"whitespace_pattern": WHITESPACE}
+    try:
+        return _expression(
+            json.dumps([schema, options]),
+            is_plain=isinstance(params, ToolCallParams),
+            best_effort=any([params.best_effort, *map(options.get, ("lenient", "coerce_one_of"))]),
+        )
+    except RequestError as error:
+        raise RequestError(f"{params.subject} cannot be used: {error}") from None
+
+
+@lru_cache(32)
+def _expression(text: str, *, is_plain: bool, best_effort: bool) -> str:
+    schema, options = json.loads(text)
+    if not is_plain:
+        writer = plain.Writer()
+        root = writer.restated(schema, best_effort=best_effort)
+        schema = root | {"$defs": writer.definitions}
+    return rules.expression(schema, options)

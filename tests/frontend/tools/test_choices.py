@@ -1,0 +1,93 @@
+"""Which calls a tool_choice allows."""
+
+import pytest
+
+from jaxllm import RequestError
+from tests.frontend.json_schema.support import allows, compiled
+from tests.frontend.tools.support import STYLES, parsed, planned, tool
+
+TOOLS = [tool("a"), tool("b"), tool("c")]
+IDS = [1180591620717411303, 1180591620717411999]
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def allowed(mode, *names):
+    tools = list(map(named, names))
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def grammar(tools, choice, **options):
+    params, _ = planned(tools=tools, tool_choice=choice, **options)
+    return compiled(params.clone().structured_outputs)
+
+
+def calls(*names, **arguments):
+    return [{"name": name, "parameters": arguments} for name in names]
+
+
+def test_allowed_tools_that_are_required_are_the_only_ones_called():
+    matcher = grammar(TOOLS, allowed("required", "b", "c"))
+    assert [n for n in ("", "a", "b", "cb", "ba") if allows(matcher, calls(*n))] == ["b", "cb"]
+    single = grammar(TOOLS, allowed("required", "b"), parallel_tool_calls=False)
+    assert allows(single, calls("b")) and not allows(single, calls("b", "b"))
+    text = '[{"name": "b", "parameters": {}}]'
+    answer = parsed(text, tools=TOOLS, tool_choice=allowed("required", "b"))
+    assert answer == ("", "", [("b", "{}")], "tool_calls")
+
+
+@pytest.mark.parametrize(("parser", "write"), STYLES.values(), ids=STYLES)
+def test_with_auto_a_call_of_a_tool_that_is_not_allowed_is_text(parser, write):
+    options = {"tools": TOOLS, "tool_choice": allowed("auto", "b")}
+    assert parsed(write([("b", {})]), parser, **options) == ("", "", [("b", "{}")], "tool_calls")
+    assert parsed(text := write([("a", {})]), parser, **options) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        (allowed("required"), "needs a tool"),
+        (allowed("auto", "d"), "'d', which is not in tools"),
+        (allowed("none", "a"), '"auto" or "required"'),
+        ({"type": "allowed_tools", "mode": "auto", "tools": []}, "tool_choice.allowed_tools must"),
+        (allowed("auto") | {"allowed_tools": {"mode": "auto", "tools": ["a"]}}, r"tools\[0\] must"),
+    ],
+)
+def test_bad_allowed_tools_are_refused(choice, message):
+    with pytest.raises(RequestError, match=message):
+        planned("hermes", tools=TOOLS, tool_choice=choice)
+
+
+def test_descriptions_do_not_count_against_required_tools(tiny_frontend):
+    def described(number):
+        field = {"type": "string", "description": "d" * 250}
+        return tool(f"t{number}", {"properties": {f"p{number}_{n}": field for n in range(8)}})
+
+    params, _ = planned(tools=list(map(described, range(128))), tool_choice="required")
+    tiny_frontend.start(tiny_frontend.prompt("Hi"), params)
+    matcher = compiled(params.structured_outputs)
+    assert allows(matcher, calls("t127", p127_7="")) and not allows(matcher, calls("t1", p0_0=""))
+
+
+@pytest.mark.parametrize("field", [{"type": "text"}, {"type": "string", "pattern": "a{2,1}"}])
+def test_an_error_in_a_schema_names_tools(tiny_frontend, field):
+    with pytest.raises(RequestError, match="in tools cannot be used"):
+        params, _ = planned(tools=[tool("f", {"properties": {"a": field}})], tool_choice="required")
+        tiny_frontend.start(tiny_frontend.prompt("Hi"), params)
+
+
+def test_long_ids_are_kept_beside_other_tools():
+    by_id = tool("f", {"properties": {"id": {"type": "integer", "enum": IDS}}})
+    by_id["function"]["strict"] = True
+    labels = {"type": "object", "patternProperties": {"^x": {"type": "array"}}}
+    matcher = grammar([by_id, tool("g", {"properties": {"labels": labels}})], "required")
+    assert allows(matcher, calls("f", id=IDS[0]) + calls("g", labels={"x": [1]}))
+    assert not allows(matcher, calls("f", id=int(float(IDS[0]))))
+
+
+@pytest.mark.parametrize("properties", [{}, {"name": {"type": "string"}}])
+def test_a_function_gets_no_argument_that_it_does_not_list(properties):
+    matcher = grammar([tool("f", {"type": "object", "properties": properties})], named("f"))
+    assert allows(matcher, {}) and not allows(matcher, {"age": 1})
