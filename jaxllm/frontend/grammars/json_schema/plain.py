@@ -68,7 +68,7 @@ def _refuse(keyword: str) -> None:
     }.get(keyword, "")
     raise RequestError(
         f'its "{keyword}" cannot be enforced{reason}. Leave those keywords out and check them on '
-        'the answer, or leave out "strict", or set best_effort in structured_outputs.'
+        'the answer, or set "strict" to false, or in structured_outputs best_effort to true.'
     )
 
 
