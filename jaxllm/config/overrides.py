@@ -29,7 +29,7 @@ def overridden(config: Settings, overrides: dict[str, Any]) -> Settings:
 
 def refuse_conflicting_keys(config: Settings, overrides: dict[str, Any]) -> None:
     """JSON keeps a key's last value, so one that was pasted in above the old one would be lost."""
-    repeated = []
+    repeated: list[str] = []
 
     def keeping_first(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         last = dict(pairs)
