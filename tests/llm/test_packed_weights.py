@@ -82,8 +82,8 @@ def holds_a_copy():
 def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, update):
     arrays, expected = update
     options, folder, before = OPTIONS | {"packed_weights": "on"}, tiny(), held_bytes()
-    layout = layout_of(folder, **options)
-    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), Memory(GIB, GIB))
+    layout, room = layout_of(folder, **options), Memory(4 * GIB, 4 * GIB)
+    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), room)
     with LLM(folder, **options) as llm:
         held = shares.weights + shares.packed_weights + shares.kv_cache + shares.state
         assert shares.packed_weights
