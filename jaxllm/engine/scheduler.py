@@ -45,6 +45,10 @@ NO_LORA_MESSAGE = (
 # A cached prompt takes none of a step's tokens, but the host's work on it grows with its pages. So
 # a step admits no more once it has looked up this many, and running sequences are not kept waiting.
 MAX_PAGE_LOOKUPS = 16384
+# By about this position, attention makes a chunk cost twice what a prompt's first does. So beside
+# other sequences a step is halved here, and again each time that the position doubles.
+LONG_CONTEXT = 32768
+LEAST_SHRUNK_STEP = 512
 
 # Decoding chunks share their lists. New ones would live for two steps, long enough to set off the
 # garbage collector's full passes, whose time grows with the length of every sequence.
@@ -382,6 +386,11 @@ class Scheduler:
     def _reach(self, sequence: Sequence, start: int, step: _Step) -> int:
         """Where a chunk from `start` would end, if there were no lack of pages."""
         end = min(sequence.length, start + step.budget)
+        if step.runs and start >= LONG_CONTEXT:
+            most = self._capacity.max_num_batched_tokens
+            size = max(LEAST_SHRUNK_STEP, most >> (start // LONG_CONTEXT).bit_length())
+            share = max(size - (most - step.budget), size // 2)  # however many others there are
+            end = min(end, max(start + share, self._tiles.whole_around(sequence, start).stop))
         return self._tiles.reach(sequence, start, end, step.tiles)
 
     def _include_known_tokens(self, run: Run, step: _Step) -> None:
@@ -392,7 +401,7 @@ class Scheduler:
         step.short_of_pages |= end < wanted
         if end > start:
             self._include(run, self._known_chunk(run, end, step), step)
-        if end == wanted < sequence.length:  # what is left is too little for its next tile
+        if end == wanted < sequence.length:  # cut short, so no later prompt may start
             step.budget = 0
 
     def _known_chunk(self, run: Run, end: int, step: _Step) -> Chunk:

@@ -96,6 +96,18 @@ def test_hits_on_a_long_prompt_are_admitted_over_several_steps(frontend):
     assert max(pages) <= 5 * LENGTH // PAGE
 
 
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_chunks_shrink_deep_in_a_prompt_only_while_another_sequence_waits(frontend, is_alone):
+    scheduler, sizes = Scheduler(CAPACITY, prefix_caching=True), []
+    if not is_alone:
+        scheduler.add(frontend.start(Prompt([5]), SamplingParams(max_tokens=99)).requests[0])
+    scheduler.add(samples(frontend, 1)[0])
+    while plan := scheduler.schedule():
+        sizes.append(sum(len(chunk.token_ids) for chunk in plan.chunks))
+        scheduler.absorb(StepResult({chunk.slot: 9 for chunk in plan.chunks}, {}, {}))
+    assert sizes[:7] == ([8192] * 7 if is_alone else [8192] * 5 + [4096] * 2)
+
+
 @pytest.mark.parametrize("wrong", [True, False, -1, 259, 2**32 + 5, 2**70, 5.5, "5", None, [5]])
 def test_one_wrong_id_in_a_long_prompt_is_named(frontend, wrong):
     with pytest.raises(RequestError, match="Each token id in prompt_token_ids"):
