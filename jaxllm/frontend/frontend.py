@@ -122,6 +122,11 @@ class Frontend:
             return tokenizer.decode(self._images.checked_token_ids("token_ids", token_ids))
         return tokenizer.decode(checked_token_ids("token_ids", token_ids, self._vocab_size))
 
+    def token_names(self, token_ids: Sequence[int]) -> list[str | None]:
+        """As the vocabulary spells them. `tokenizer` would be copied first, with the GIL held."""
+        backend = _needed_for("Naming tokens", self._tokenizer).pretrained.backend_tokenizer
+        return list(map(backend.id_to_token, token_ids))
+
     def prompt(self, prompt: Any, mm_processor_kwargs: Any = None) -> Prompt:
         """Any of vLLM's prompt forms, as token ids. Its own `mm_processor_kwargs` come first."""
         text, token_ids = split_prompt(prompt)

@@ -1,10 +1,12 @@
 """Downloads an image from an allowed host, with bounds on its time, size and redirects."""
 
 import reprlib
+import ssl
 import string
+import threading
 import time
 from collections.abc import Collection
-from functools import partial
+from functools import cache, partial
 from http.client import HTTPException, HTTPResponse
 from urllib import request
 from urllib.parse import quote, urljoin, urlsplit
@@ -18,6 +20,7 @@ MAX_SECONDS = 20.0
 MAX_REDIRECTS = 5
 
 _REDIRECTS = (301, 302, 303, 307, 308)
+_loading_certificates = threading.Lock()
 
 
 def download(url: str, domains: Collection[str]) -> bytes:
@@ -40,8 +43,10 @@ def _follow(url: str, domains: Collection[str], deadline: float) -> bytes:
     # Unlike urllib's default opener, this follows no redirect and knows no other scheme.
     opener = request.OpenerDirector()
     opener.addheaders = [("User-Agent", "jaxllm")]
-    for handler in (request.ProxyHandler, request.HTTPHandler, request.HTTPSHandler):
-        opener.add_handler(handler())
+    with _loading_certificates:
+        secure = request.HTTPSHandler(context=_tls_context())
+    for handler in (request.ProxyHandler(), request.HTTPHandler(), secure):
+        opener.add_handler(handler)
     for _ in range(MAX_REDIRECTS + 1):
         with opener.open(_allowed(url, domains), timeout=_time_left(deadline)) as response:
             if response.status == 200:
@@ -51,6 +56,12 @@ def _follow(url: str, domains: Collection[str], deadline: float) -> bytes:
             # http.client reads a header's bytes as Latin-1.
             url = urljoin(url, _quoted(response.headers["Location"].encode("latin-1")))
     raise _failed(f"more than {MAX_REDIRECTS} redirects")
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Reading the system's certificates takes tens of milliseconds."""
+    return ssl.create_default_context()
 
 
 def _allowed(url: str, domains: Collection[str]) -> str:

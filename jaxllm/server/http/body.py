@@ -1,9 +1,13 @@
 """Reads a request's body and parses it, within limits that keep one client from stalling others."""
 
 import asyncio
+import codecs
 import json
+import re
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -11,6 +15,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from jaxllm.frontend.off_loop import OffLoop, lanes_for
 from jaxllm.server.errors import OverloadedError
 from jaxllm.server.http.errors import HttpError
 
@@ -18,13 +23,16 @@ MAX_BODY_BYTES = 64 * 2**20
 MAX_BYTES_OF_ALL_BODIES = 2**31
 SMALL_BODY_BYTES = 2**15  # always finds room
 MAX_NESTING = 128
-# A parser holds Python's lock throughout, and an empty array takes 20 times its bytes.
+# An empty array takes 20 times its bytes.
 MAX_VALUES = 2**22
 MAX_CONTAINERS = 2**19
 MAX_SILENCE_SECONDS = 60.0  # between two parts of a body
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _BLOCK = 2**20
+_MOST_LEVELS_IN_PIECES = 4  # each reads the text again
+_OPENS_AN_OBJECT = re.compile(rb"\s*\{")
+_OPENS_A_LIST_OF_NUMBERS = re.compile(rb"\[\s*[-\d]")
 
 
 @dataclass
@@ -32,12 +40,13 @@ class Room:
     """For the bodies that a server holds: from their first byte until their prompts are ready."""
 
     free: int = MAX_BYTES_OF_ALL_BODIES
+    parsing: OffLoop = field(default_factory=OffLoop)
 
 
 class Body:
     def __init__(self, room: Room) -> None:
         self._room = room
-        self._parts: list[bytes] = []
+        self._parts: deque[bytes] = deque()
         self._size = 0
 
     async def read(self, request: web.BaseRequest) -> None:
@@ -59,16 +68,18 @@ class Body:
 
     async def parse[T](self, then: Callable[[dict[str, Any]], T]) -> T:
         """Once. `then` runs off the event loop too, unless the body is small."""
-        parts, self._parts = self._parts, []
+        parts, self._parts = self._parts, deque()
 
         def work() -> T:
-            return then(_parse(b"".join(parts)))
+            return then(_parse(parts))
 
-        return work() if self._size <= SMALL_BODY_BYTES else await asyncio.to_thread(work)
+        if self._size <= SMALL_BODY_BYTES:
+            return work()
+        return await self._room.parsing.run(work, lanes_for(self._size))
 
     def close(self) -> None:
         self._room.free += self._size
-        self._parts, self._size = [], 0
+        self._parts, self._size = deque(), 0
 
     def _add(self, part: bytes) -> None:
         self._parts.append(part)
@@ -82,16 +93,47 @@ class Body:
             )
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def _parse(parts: deque[bytes]) -> dict[str, Any]:
+    """Empties `parts` as it goes."""
+    encoding = json.detect_encoding(b"".join(islice(filter(None, parts), 4)))
+    data = bytearray()
     try:
-        data = data.decode(json.detect_encoding(data)).encode()
+        for text in codecs.iterdecode((parts.popleft() for _ in range(len(parts))), encoding):
+            data += text.encode()
         _check_structure(data)
-        document = msgspec.json.decode(data)
+        if not _OPENS_AN_OBJECT.match(data):
+            msgspec.json.decode(data, type=msgspec.Raw)  # it may not even be JSON
+            raise HttpError(400, 'The body must be a JSON object, such as {"prompt": "Hello"}.')
+        return _decoded(memoryview(data), _MOST_LEVELS_IN_PIECES)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(document, dict):
-        raise HttpError(400, 'The body must be a JSON object, such as {"prompt": "Hello"}.')
-    return document
+
+
+def _decoded(data: memoryview, levels: int) -> Any:
+    """A call holds the GIL throughout, but skips values six times as quickly as it makes them."""
+    decode = msgspec.json.decode
+    if len(data) > _BLOCK and levels:
+        if _OPENS_AN_OBJECT.match(data):
+            members = decode(data, type=dict[str, msgspec.Raw])
+            return {name: _decoded(memoryview(raw), levels - 1) for name, raw in members.items()}
+        if _OPENS_A_LIST_OF_NUMBERS.match(data):
+            return _numbers(bytes(data))
+        if data[:1] == b"[":
+            items = decode(data, type=list[msgspec.Raw])
+            return [_decoded(memoryview(raw), levels - 1) for raw in items]
+    return decode(data)
+
+
+def _numbers(array: bytes) -> list[Any]:
+    """Takes a valid array, which can be cut at any comma unless it holds more than numbers."""
+    if any(array.find(mark, 1) > 0 for mark in b'"[{'):
+        return msgspec.json.decode(array)
+    numbers, start = [], 1
+    while (end := array.find(b",", start + _BLOCK // 4)) > 0:
+        numbers += msgspec.json.decode(b"[%b]" % array[start:end])
+        start = end + 1
+    numbers += msgspec.json.decode(b"[" + array[start:])
+    return numbers
 
 
 def _check_size(size: int) -> None:
@@ -102,7 +144,7 @@ def _check_size(size: int) -> None:
         )
 
 
-def _check_structure(data: bytes) -> None:
+def _check_structure(data: bytes | bytearray) -> None:
     if len(data) <= MAX_VALUES and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return
     quoted = escaped = False

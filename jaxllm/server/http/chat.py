@@ -1,13 +1,14 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from jaxllm.frontend.messages import checked_messages
 from jaxllm.frontend.tools import Answer, AnswerParser, ToolCall
 from jaxllm.server import chats
 from jaxllm.server.http import conversations, fields, logprobs, settings
 from jaxllm.server.http.errors import HttpError
-from jaxllm.server.http.reply import Json, Output, Reply
+from jaxllm.server.http.long_json import LongArray
+from jaxllm.server.http.reply import Json, Reply
 from jaxllm.server.service import Service
 from jaxllm.server.truncation import overflow_for
 from jaxllm.types import checks
@@ -73,17 +74,14 @@ class ChatReply(Reply):
             self._with_token_ids = False
         self._parsers: dict[int, AnswerParser] = {}  # of the answers that have begun
 
-    def events(self, updates: Iterable[tuple[int, Delta]]) -> bytes:
-        events = []
-        for _, delta in updates:
-            if delta.index not in self._parsers:
-                events.append(self._opening(delta.index))
-            piece = self._parsers[delta.index].feed(delta.text, delta.finish_reason)
-            choice = self._parsed_choice(delta, piece)
-            choice["delta"] = said = self._said(piece)
-            if said or piece.finish_reason or choice["logprobs"] or self._with_token_ids:
-                events.append(self._event(choice))
-        return b"".join(events)
+    def _events(self, prompt: int, delta: Delta) -> Iterator[bytes]:
+        if delta.index not in self._parsers:
+            yield self._opening(delta.index)
+        piece = self._parsers[delta.index].feed(delta.text, delta.finish_reason)
+        choice = self._parsed_choice(delta, piece)
+        choice["delta"] = said = self._said(piece)
+        if said or piece.finish_reason or choice["logprobs"] or self._with_token_ids:
+            yield self._event(choice)
 
     def _opening(self, index: int) -> bytes:
         """It waits for the first token, since benchmarks take the first chunk's time for that."""
@@ -94,20 +92,21 @@ class ChatReply(Reply):
         return self._event(choice, extras)
 
     def _whole(self) -> Json:
-        result = self.generations[0].result()
-        choices = []
-        for output in result.outputs:
-            answer = self._new_parser().feed(output.text, output.finish_reason)
-            answer.content = self._echo + answer.content
-            said = self._said(answer)
-            for call in said.get("tool_calls", ()):
-                del call["index"]
-            message = {"role": self._role, "content": None if said else "", "reasoning": None}
-            choices.append(self._parsed_choice(output, answer) | {"message": message | said})
-        scores = logprobs.prompt_logprobs(result.prompt_logprobs)
+        [generation] = self.generations
+        choices = LongArray([self._whole_choice(each)] for each in generation.whole_deltas())
+        scores = logprobs.prompt_logprobs(next(generation.whole_deltas()).prompt_logprobs)
         return {"choices": choices, "prompt_logprobs": scores} | self._about_prompt
 
-    def _parsed_choice(self, output: Output, answer: Answer) -> Json:
+    def _whole_choice(self, output: Delta) -> Json:
+        answer = self._new_parser().feed(output.text, output.finish_reason)
+        answer.content = self._echo + answer.content
+        said = self._said(answer)
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": self._role, "content": None if said else "", "reasoning": None}
+        return self._parsed_choice(output, answer) | {"message": message | said}
+
+    def _parsed_choice(self, output: Delta, answer: Answer) -> Json:
         choice = self._choice(output.index, output)
         choice["finish_reason"] = answer.finish_reason
         if output.logprobs is not None and not self._hides_reasoning:

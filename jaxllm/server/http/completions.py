@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxllm.frontend import Frontend, Generation, Prompt
@@ -59,10 +59,9 @@ class CompletionReply(Reply):
             if params.logprobs is not None
         ]
 
-    def events(self, updates: Iterable[tuple[int, Delta]]) -> Iterator[bytes]:
-        if self._early:
-            updates = self._scored_first(updates)
-        return (self._event(self._text_choice(*update)) for update in updates)
+    def _events(self, prompt: int, delta: Delta) -> Iterator[bytes]:
+        for each in self._scored_first(prompt, delta):
+            yield self._event(self._text_choice(prompt, each))
 
     def _whole(self) -> Json:
         return {"choices": LongArray([choice] for choice in self._whole_choices())}
@@ -75,16 +74,15 @@ class CompletionReply(Reply):
                 choice = self._text_choice(prompt, delta)
                 yield choice | {"prompt_logprobs": logprobs.prompt_logprobs(scores)}
 
-    def _scored_first(self, updates: Iterable[tuple[int, Delta]]) -> Iterable[tuple[int, Delta]]:
+    def _scored_first(self, prompt: int, delta: Delta) -> list[Delta]:
         """Every answer echoes the scores that come with the first, which may not begin first."""
-        for prompt, delta in updates:
-            if prompt not in self._early:
-                yield prompt, delta
-            elif delta.prompt_logprobs is None:
-                self._early[prompt].append(delta)
-            else:
-                self._scores[prompt] = delta.prompt_logprobs
-                yield from ((prompt, each) for each in (delta, *self._early.pop(prompt)))
+        if prompt not in self._early:
+            return [delta]
+        if delta.prompt_logprobs is None:
+            self._early[prompt].append(delta)
+            return []
+        self._scores[prompt] = delta.prompt_logprobs
+        return [delta, *self._early.pop(prompt)]
 
     def _text_choice(self, prompt: int, output: Delta) -> Json:
         if self._only_echo:

@@ -8,7 +8,7 @@ import msgspec
 from jaxllm.server.pacing import POSITIONS_IN_A_PIECE
 
 _GAP = b"\0"  # JSON has this byte nowhere else
-_ITEMS_IN_A_CALL = 2**14
+_ITEMS_IN_A_CALL = 2**13
 
 
 class LongArray:

@@ -12,10 +12,9 @@ from jaxllm.server.http import fields
 from jaxllm.server.http.logprobs import Spelling
 from jaxllm.server.http.long_json import JsonWriter
 from jaxllm.server.service import Service
-from jaxllm.types.outputs import CompletionOutput, Delta
+from jaxllm.types.outputs import Delta
 
 type Json = dict[str, Any]
-type Output = Delta | CompletionOutput  # a whole answer is treated as one large delta
 
 _encode = msgspec.json.encode
 
@@ -63,15 +62,11 @@ class Reply(ABC):
         yield from self._json.filled(self._json.outline(self._head | self._whole())[:-1])
         yield b',"usage":%b}' % _encode(self._total_usage())  # making the choices counted it
 
-    def event_pieces(self, updates: Iterable[tuple[int, Delta]]) -> Iterator[bytes]:
-        for update in updates:
-            events = self.events([update])
-            for event in [events] if isinstance(events, bytes) else events:
-                yield from self._json.filled(event)
-
-    @abstractmethod
-    def events(self, updates: Iterable[tuple[int, Delta]]) -> Iterable[bytes] | bytes:
-        """The outlines of the events for these deltas, each with the index of its prompt."""
+    def events(self, updates: Iterable[tuple[int, Delta]]) -> Iterator[bytes]:
+        """The server-sent events for these deltas, each with the index of its prompt."""
+        for prompt, delta in updates:
+            for outline in self._events(prompt, delta):
+                yield from self._json.filled(outline)
 
     def last_events(self) -> bytes:
         if not self._final_usage:
@@ -79,9 +74,13 @@ class Reply(ABC):
         return b'%b],"usage":%b}\n\n' % (self._chunk_start, _encode(self._total_usage()))
 
     @abstractmethod
+    def _events(self, prompt: int, delta: Delta) -> Iterator[bytes]:
+        """Those that this delta sets off, each made by `_event`."""
+
+    @abstractmethod
     def _whole(self) -> Json: ...
 
-    def _choice(self, index: int, output: Output) -> Json:
+    def _choice(self, index: int, output: Delta) -> Json:
         """The fields that every kind of choice has. Counts its tokens."""
         self._num_tokens[index] += len(output.token_ids)
         choice: Json = {

@@ -78,6 +78,6 @@ class Sender:
             await response.write(piece)
 
         async for updates in answers:
-            await admitted.write_paced(reply.event_pieces(updates), write)
+            await admitted.write_paced(reply.events(updates), write)
         self._between_events = False
         await response.write_eof(reply.last_events() + _DONE)

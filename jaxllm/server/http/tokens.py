@@ -19,7 +19,7 @@ def tokenize(
         token_ids = conversations.prompt(service, source, Overflow.KEEP_ALL).token_ids
     names = None
     if asked.return_token_strs:
-        names = encoded_in_parts(token_ids, frontend.tokenizer.convert_ids_to_tokens)
+        names = encoded_in_parts(token_ids, frontend.token_names)
     return {
         "count": len(token_ids),
         "max_model_len": frontend.config.max_model_len,
