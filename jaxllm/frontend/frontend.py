@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import image_limit
+from jaxllm.frontend import cache_scope
 from jaxllm.frontend.chat import ChatTemplate
 from jaxllm.frontend.detokenizer import Pieces
 from jaxllm.frontend.encoding import Overflow, TextEncoder
@@ -211,12 +212,13 @@ class Frontend:
     def start(
         self, prompt: Prompt, params: SamplingParams, adapter: AdapterRef | None = None
     ) -> Generation:
-        """Check a request and prepare it. Nothing is sent to the engine."""
+        """Check a request and prepare it in the current cache scope, without sending it."""
         params = params.clone()
         token_ids = self._engine_token_ids(prompt, params.n)
         shown = TokenIds.of(prompt.token_ids) if prompt.tiles else token_ids
         endings = self._endings(params)
-        constraint = self._constraint(params)
+        with cache_scope.salted(prompt.cache_salt):
+            scope, constraint = cache_scope.current(), self._constraint(params)
         passes_eos = params.ignore_eos and constraint is None  # a finished grammar must end
         stop_token_ids = sorted(set(params.stop_token_ids or ())) if passes_eos else endings
         if params.stop:
@@ -238,8 +240,9 @@ class Frontend:
             adapter=adapter,
             tiles=prompt.tiles,
             constraint=constraint,
+            cache_scope=scope,
         )
-        generation = Generation(
+        return Generation(
             StartedPrompt(shown, prompt.text),
             params,
             [first, *(first.further_sample(first_id + n, n) for n in range(1, params.n))],
@@ -247,8 +250,6 @@ class Frontend:
             pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
             eos_token_id=None if passes_eos else self._eos_token_id,
         )
-        generation.use_cache_salt(prompt.cache_salt)
-        return generation
 
     def _constraint(self, params: SamplingParams) -> Constraint | None:
         if params.structured_outputs is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from typing import Self, cast
 
 from msgspec import structs
@@ -11,12 +10,10 @@ from jaxllm.frontend.detokenizer import Detokenizer, Pieces
 from jaxllm.frontend.logprobs import Positions
 from jaxllm.frontend.prompt import StartedPrompt
 from jaxllm.frontend.stop_strings import StopStrings
-from jaxllm.types.errors import GenerationError, RequestError
+from jaxllm.types.errors import GenerationError
 from jaxllm.types.outputs import CompletionOutput, Delta, RequestOutput
 from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest
 from jaxllm.types.sampling import SamplingParams
-
-MAX_SALT_CHARACTERS = 1024
 
 
 @dataclass(kw_only=True)
@@ -149,21 +146,6 @@ class Generation:
 
     def use_adapter(self, adapter: AdapterRef | None) -> None:
         self.requests = [structs.replace(each, adapter=adapter) for each in self.requests]
-
-    def narrow_cache_scope(self, name: str) -> None:
-        """Share cached prompts only with requests that get the same names, in the same order."""
-        outer = sha256(self.requests[0].cache_scope).digest()
-        scope = sha256(outer + name.encode(errors="surrogatepass")).digest()
-        self.requests = [structs.replace(each, cache_scope=scope) for each in self.requests]
-
-    def use_cache_salt(self, salt: object) -> None:
-        if salt is None:
-            return
-        if not isinstance(salt, str) or not 1 <= len(salt) <= MAX_SALT_CHARACTERS:
-            raise RequestError(  # without the salt, which is a secret
-                f"cache_salt must be a string of 1 to {MAX_SALT_CHARACTERS} characters, or unset."
-            )
-        self.narrow_cache_scope(salt)
 
     def update(self, output: EngineOutput) -> Delta | None:
         """What this output adds. None if its answer has already ended at a stop string."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
-from jaxllm.frontend import Generation
+from jaxllm.frontend import Generation, cache_scope
 from jaxllm.frontend.off_loop import Lane, OffLoop
 from jaxllm.launch import Client
 from jaxllm.progress import log
@@ -119,22 +119,34 @@ class Admitted:
         self._arrived_at = time.monotonic()
         self._hold(1)
 
-    async def prepare[T](self, work: Callable[[], T], lanes: Sequence[Lane]) -> T:
-        """Run templates, the tokenizer and checks off the event loop."""
-        return await self._admissions.off_loop.run(work, lanes)
+    async def prepare[T](
+        self,
+        work: Callable[[], T],
+        lanes: Sequence[Lane],
+        authorization: str | None,
+        cache_salt: object = None,
+    ) -> T:
+        """Run templates, the tokenizer and checks off the event loop.
 
-    def stream(self, generations: Sequence[Generation], authorization: str | None) -> Answers:
-        """Submit these, once. A refusal is raised here and now, before a response has begun.
-
-        They share cached prompts only with requests whose `authorization` has the same API key.
+        What this caches, or starts, is shared only with requests of the same API key and salt.
         """
+        key_number = self._admissions.keys.check(authorization)
+
+        def scoped() -> T:
+            with cache_scope.narrowed(f"API key {key_number}"), cache_scope.salted(cache_salt):
+                return work()
+
+        return await self._admissions.off_loop.run(scoped, lanes)
+
+    def stream(self, generations: Sequence[Generation]) -> Answers:
+        """Submit these, once. A refusal is raised here and now, before a response has begun."""
         for generation in generations:
             generation.keeps_result = False
-        return self._submit(generations, authorization)
+        return self._submit(generations)
 
-    async def complete(self, generations: Sequence[Generation], authorization: str | None) -> None:
+    async def complete(self, generations: Sequence[Generation]) -> None:
         """Run these to their ends. Each then has its `result()`."""
-        async for _ in self._submit(generations, authorization):
+        async for _ in self._submit(generations):
             pass
 
     async def write_paced(
@@ -172,14 +184,11 @@ class Admitted:
             self.answers = None
         self._hold(0)
 
-    def _submit(self, generations: Sequence[Generation], authorization: str | None) -> Answers:
+    def _submit(self, generations: Sequence[Generation]) -> Answers:
         admissions = self._admissions
         size = sum(len(generation.requests) for generation in generations)
         places = min(size, admissions.most_for_one)
         admissions.check_room(places, held=self.places)
-        if (key_number := admissions.keys.check(authorization)) is not None:
-            for generation in generations:
-                generation.narrow_cache_scope(f"API key {key_number}")
         if admissions.options.enable_log_requests:
             for generation in generations:
                 log_request(self._request_id, generation, admissions.options.max_log_len)

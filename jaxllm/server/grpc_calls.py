@@ -51,7 +51,15 @@ class Call(NamedTuple):
     context: ServicerContext
     size: int  # of the request, in bytes
 
-    def metadata(self, name: str) -> str | None:
+    @property
+    def authorization(self) -> str | None:
+        return self._metadata("authorization")
+
+    @property
+    def request_id(self) -> str | None:
+        return self._metadata("x-request-id")
+
+    def _metadata(self, name: str) -> str | None:
         return dict(self.context.invocation_metadata() or ()).get(name)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sized
 from itertools import chain, islice
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
@@ -66,7 +67,6 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
     tokenized = _truncated(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.
     generation = frontend.start(tokenized, params, _adapter(service, request))
-    generation.use_cache_salt(_if_set(request, "cache_salt"))
     hides = bool(options.reasoning_parser) and _if_set(chat, "include_reasoning") is False
     return Started(generation, new_parser, hides)
 
@@ -124,7 +124,7 @@ def prompt(
 def decode(frontend: Frontend, request: pb.DetokenizeRequest) -> str:
     refuse_unknown_fields(request)
     _refuse_more_than(MAX_DETOKENIZED_IDS, "token_ids", request.token_ids)
-    return frontend.decode(request.token_ids)
+    return frontend.decode(np.asarray(request.token_ids).tolist())  # far quicker than list()
 
 
 def refuse_unknown_fields(message: Message) -> None:

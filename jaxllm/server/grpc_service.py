@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from itertools import batched
 
 from jaxllm.frontend import Overflow
 from jaxllm.frontend.off_loop import SIZE_LIMITS, Lane, lanes_for
@@ -12,37 +13,39 @@ from jaxllm.server.grpc_requests import Started, refuse_unknown_fields
 from jaxllm.server.service import Service
 from jaxllm.v1 import inference_pb2 as pb
 
+_IDS_IN_A_CALL = 2**14  # protobuf holds the GIL while it copies them
+
 
 class InferenceService:
     def __init__(self, service: Service) -> None:
         self._service = service
 
     async def Generate(self, request: pb.GenerateRequest, call: Call) -> bytes:
-        async with self._service.admit(call.metadata("x-request-id")) as admitted:
+        async with self._service.admit(call.request_id) as admitted:
             started = await self._start(admitted, request, call)
-            await admitted.complete([started.generation], call.metadata("authorization"))
+            await admitted.complete([started.generation])
             return await admitted.join_paced(grpc_responses.whole(started))
 
     async def GenerateStream(self, request: pb.GenerateRequest, call: Call) -> None:
         # Not a generator: a cancelled one would hold its pages until it is garbage collected.
-        async with self._service.admit(call.metadata("x-request-id")) as admitted:
+        async with self._service.admit(call.request_id) as admitted:
             started = await self._start(admitted, request, call)
             chunks = grpc_responses.Chunks(started)
-            async for updates in admitted.stream(
-                [started.generation], call.metadata("authorization")
-            ):
+            async for updates in admitted.stream([started.generation]):
                 for _, delta in updates:
                     await call.context.write(await admitted.join_paced(chunks.of(delta)))
 
     async def Tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
         async with self._service.admit() as admitted:
             tokenize = partial(self._tokenize, request)
-            return await admitted.prepare(tokenize, await _lanes(request, call.size))
+            return await admitted.prepare(
+                tokenize, await _lanes(request, call.size), call.authorization
+            )
 
     async def Detokenize(self, request: pb.DetokenizeRequest, call: Call) -> pb.DetokenizeResponse:
         async with self._service.admit() as admitted:
             decode = partial(grpc_requests.decode, self._service.frontend, request)
-            text = await admitted.prepare(decode, lanes_for(call.size))
+            text = await admitted.prepare(decode, lanes_for(call.size), call.authorization)
             return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, call: Call) -> pb.ModelInfo:
@@ -74,12 +77,18 @@ class InferenceService:
 
     async def _start(self, admitted: Admitted, request: pb.GenerateRequest, call: Call) -> Started:
         start = partial(grpc_requests.start, self._service, request)
-        return await admitted.prepare(start, await _lanes(request, call.size))
+        salt = request.cache_salt if request.HasField("cache_salt") else None
+        return await admitted.prepare(
+            start, await _lanes(request, call.size), call.authorization, salt
+        )
 
     def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         frontend, options = self._service.frontend, self._service.options
         prompt = grpc_requests.prompt(frontend, options, request, Overflow.KEEP_ALL)
-        return pb.TokenizeResponse(token_ids=prompt.token_ids)
+        response = pb.TokenizeResponse()
+        for token_ids in batched(prompt.token_ids, _IDS_IN_A_CALL):
+            response.token_ids.extend(token_ids)
+        return response
 
 
 async def _lanes(request: pb.GenerateRequest | pb.TokenizeRequest, size: int) -> list[Lane]:

@@ -4,8 +4,8 @@ A protocol handles a request like this, and maps the errors of `server.errors` t
 
     service.check_key(authorization)
     async with service.admit() as request:
-        generations = await request.prepare(work_that_calls_the_frontend, lanes_for(size))
-        async for updates in request.stream(generations, authorization):  # or request.complete
+        generations = await request.prepare(work_that_calls_the_frontend, lanes, authorization)
+        async for updates in request.stream(generations):  # or: await request.complete(...)
             for index, delta in updates:
                 ...
 """

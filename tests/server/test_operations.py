@@ -225,11 +225,11 @@ def test_what_a_reader_missed_comes_merged_and_whole(client):
 
     async def complete():
         async with server.service.admit() as admitted:
-            await admitted.complete([twin], None)
+            await admitted.complete([twin])
 
     async def read_late():
         async with server.service.admit() as admitted:
-            answers = admitted.stream([generation], None)
+            answers = admitted.stream([generation])
             while admitted.places:  # the stop string acts though nobody reads
                 await server.service.metrics_text()
             return [updates async for updates in answers]

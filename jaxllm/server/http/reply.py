@@ -29,8 +29,6 @@ class Reply(ABC):
     def __init__(
         self, service: Service, asked: fields.Generate, generations: list[Generation]
     ) -> None:
-        for generation in generations:
-            generation.use_cache_salt(asked.cache_salt)
         self.generations = generations
         self.streamed = asked.stream
         options, adapter = service.options, generations[0].requests[0].adapter

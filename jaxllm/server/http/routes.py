@@ -11,8 +11,9 @@ import msgspec
 from aiohttp import web
 
 import jaxllm
-from jaxllm.frontend.off_loop import Lane, lanes_for
+from jaxllm.frontend.off_loop import lanes_for
 from jaxllm.server import metrics
+from jaxllm.server.admission import Admitted
 from jaxllm.server.http import conversations, fields, models, settings, tokens
 from jaxllm.server.http.body import Body, Room
 from jaxllm.server.http.chat import ChatReply
@@ -33,9 +34,12 @@ class _Work[T](NamedTuple):
     run: Callable[[], T]
     image_urls: Sequence[str] = ()
     has_grammar: bool = False
+    cache_salt: object = None
 
-    def lanes(self, request: web.Request) -> list[Lane]:
-        return lanes_for(request.content.total_bytes, self.image_urls, self.has_grammar)
+    async def prepare(self, admitted: Admitted, request: web.Request) -> T:
+        lanes = lanes_for(request.content.total_bytes, self.image_urls, self.has_grammar)
+        authorization = request.headers.get("Authorization")
+        return await admitted.prepare(self.run, lanes, authorization, self.cache_salt)
 
 
 class Routes:
@@ -69,7 +73,7 @@ class Routes:
             fields.refuse_misplaced(document, _OF_A_CHAT, "It is for /v1/chat/completions.")
             asked.max_tokens = settings.named_max_tokens(asked)
             reply = partial(CompletionReply, self._service, asked)
-            return _Work(reply, has_grammar=settings.may_be_constrained(asked))
+            return _Work(reply, (), settings.may_be_constrained(asked), asked.cache_salt)
 
         return await self._generate(request, read)
 
@@ -82,6 +86,7 @@ class Routes:
                 partial(ChatReply, self._service, asked, conversation),
                 conversations.image_urls(conversation),
                 settings.may_be_constrained(asked) or bool(conversation.tools),
+                asked.cache_salt,
             )
 
         return await self._generate(request, read)
@@ -155,7 +160,7 @@ class Routes:
             with closing(Body(self._room)) as body:
                 request_id, work = await self._read(request, body, identified)
                 async with self._service.admit(request_id) as admitted:
-                    reply = await admitted.prepare(work.run, work.lanes(request))
+                    reply = await work.prepare(admitted, request)
                     del work
                     body.close()
                     return await sender.send(admitted, reply)
@@ -168,7 +173,8 @@ class Routes:
         with closing(Body(self._room)) as body:
             work = await self._read(request, body, read)
             async with self._service.admit() as admitted:
-                return await admitted.prepare(lambda: _json(work.run()), work.lanes(request))
+                encoded = _Work(lambda: _json(work.run()), work.image_urls)
+                return await encoded.prepare(admitted, request)
 
     async def _read[T](self, request: web.Request, body: Body, take: Callable[[Json], T]) -> T:
         def checked(document: Json) -> T:

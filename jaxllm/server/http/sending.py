@@ -24,7 +24,6 @@ class Sender:
 
     def __init__(self, request: web.BaseRequest) -> None:
         self._request = request
-        self._authorization = request.headers.get("Authorization")
         self._response = web.StreamResponse()
         self._between_events = False
 
@@ -48,7 +47,7 @@ class Sender:
         return self._response
 
     async def _send_whole(self, admitted: Admitted, reply: Reply) -> None:
-        await admitted.complete(reply.generations, self._authorization)
+        await admitted.complete(reply.generations)
         response, start = self._response, bytearray()
         response.content_type = "application/json"
 
@@ -68,7 +67,7 @@ class Sender:
         await response.write_eof()  # while admitted, so that a stalled client is dropped
 
     async def _stream(self, admitted: Admitted, reply: Reply) -> None:
-        answers, response = admitted.stream(reply.generations, self._authorization), self._response
+        answers, response = admitted.stream(reply.generations), self._response
         response.headers.update(_STREAM_HEADERS)
         await response.prepare(self._request)
         self._between_events = True
