@@ -19,6 +19,7 @@ from tests.frontend.json_schema.support import (
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 IDS = [1180591620717411303, 1180591620717411999]
 ROUNDED = 1180591620717411328
+DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)} | {"60": {}}
 INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
 
 
@@ -301,6 +302,8 @@ def test_a_schema_in_another_response_format_is_refused(kind, beside):
         (record(["a"], a={"$ref": "#"}), "Unsatisfiable"),
         (record(a="string"), "must be an object or a boolean; got 'string'"),
         ({"required": "a"}, '"required" of'),
+        ({"allOf": [{"multipleOf": 10**400 + n} for n in range(20)]}, "too many digits"),
+        ({"oneOf": [record(a={"$ref": "#/$defs/0"})], "$defs": DOUBLING}, "too many"),
         ({"pattern": "[a"}, "never closes"),
         (
             {"allOf": [{"anyOf": [record(**{f"{c}{n}": TEXT}) for c in "ab"]} for n in range(30)]},

@@ -12,6 +12,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
+from jaxllm.types.errors import RequestError
+
 type Exact = int | Fraction
 type Schemas = tuple["Schema", ...]  # a value must be valid by each
 
@@ -149,6 +151,8 @@ class Number:
         step = self.step or other.step
         if self.step and other.step:
             step = self.step * (self.step / other.step).denominator
+            if step.numerator > 2**64:
+                raise RequestError("the common multiple of its multipleOf has too many digits.")
         both = Number(
             self.is_integer or other.is_integer,
             max(self.low, other.low),

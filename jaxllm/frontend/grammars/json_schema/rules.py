@@ -114,12 +114,10 @@ class _Rules:
         return "%lark {\n" + "\n".join(lines) + "\n}"
 
     def _named(self, body: str, prefix: str = "r") -> str:
-        if body not in self._names:
-            self._names[body] = f"{prefix}{len(self._names)}"
-            self._characters += len(body)
-            if self._characters > MAX_CHARACTERS:
-                raise RequestError(f"its grammar has over {MAX_CHARACTERS} characters. Shorten it.")
-        return self._names[body]
+        self._characters += len(body)
+        if self._characters > MAX_CHARACTERS:
+            raise RequestError(f"its grammar has over {MAX_CHARACTERS} characters. Shorten it.")
+        return self._names.setdefault(body, f"{prefix}{len(self._names)}")
 
     def _value(self, schema: Plain) -> str:
         if "$ref" in schema:

@@ -73,7 +73,7 @@ class Solver:
         return self._drafts[schemas]
 
     def _narrowed(self, drafts: list[_Draft], part: Part) -> list[_Draft]:
-        self._fuel.spend(1)
+        self._fuel.spend(1 + len(drafts) // 8)
         match part:
             case Schema():
                 for inner in part.parts if drafts else ():
@@ -117,21 +117,37 @@ class Solver:
         if not cases or not all(isinstance(case, Object) for case in cases):
             return None
         first = cases[0]
-        for name in sorted(
-            first.properties, key=lambda n: (n != union.tag, n not in first.required)
-        ):
+        likeliest = [name for name in (union.tag, *first.required) if name in first.properties]
+        for name in dict.fromkeys([*likeliest, *first.properties]):
             self._fuel.spend(len(cases))
-            found = [[_constants(case.properties.get(name, ())) for case in g] for g in groups]
+            found = [[self._constants(c.properties.get(name, ())) for c in g] for g in groups]
             sets = [set().union(*each) for each in found]
             if all(map(all, found)) and len(set().union(*sets)) == sum(map(len, sets)):
                 return name
         return None
+
+    def _constants(self, parts: Iterable[Part]) -> set[object]:
+        """Strings and numbers of which a value must be one. Empty if none are plainly listed."""
+        for part in parts:
+            self._fuel.spend(1)
+            if isinstance(part, Schema) and (found := self._constants(part.parts)):
+                return found
+            if isinstance(part, Allowed):
+                cases = [case for each in part.by_type.values() for case in each]
+                self._fuel.spend(sum(1 + case.size for case in cases))
+                lists = [
+                    case.values if isinstance(case, String | Number) else None for case in cases
+                ]
+                if all(lists):
+                    return {value for each in lists for value in each or ()}
+        return set()
 
     def _both(self, case: Case, other: Case) -> Case | None:
         self._fuel.spend(4 + case.size + other.size)
         return case & other
 
     def _finished(self, drafts: list[_Draft], *, closes: bool = True) -> list[Case]:
+        """Objects are closed first, so that a property which they lack can tell them apart."""
         found: list[Case] = []
         emptied: list[_Draft] = []
         served: set[Part] = set()
@@ -195,6 +211,7 @@ class Solver:
         return cases
 
     def _without(self, case: Case, part: Part, keyword: str) -> list[Case]:
+        """Cases that hold values of this one which the part does not allow."""
         if self._fuel.is_low:
             raise Unenforceable
         if not self._may_meet(case, part):
@@ -263,6 +280,7 @@ class Solver:
 
     def _cases_overlap(self, case: Case, other: Case, levels: int) -> bool:
         if isinstance(case, Object):
+            self._fuel.spend(len(case.required) + len(other.required))
             pairs = ((case.value(n), other.value(n)) for n in (*case.required, *other.required))
         elif not (both := self._both(case, other)):
             return False
@@ -280,19 +298,6 @@ class Solver:
 
 def _is_rivalry(part: Part) -> bool:
     return isinstance(part, Exclusion) and part.spared is not None
-
-
-def _constants(parts: Iterable[Part]) -> set[object]:
-    """Strings and numbers of which a value must be one. Empty if none are plainly listed."""
-    for part in parts:
-        if isinstance(part, Schema) and (found := _constants(part.parts)):
-            return found
-        if isinstance(part, Allowed):
-            cases = [case for each in part.by_type.values() for case in each]
-            lists = [case.values if isinstance(case, String | Number) else None for case in cases]
-            if all(lists):
-                return {value for each in lists for value in each or ()}
-    return set()
 
 
 def _tagged(case: Case, tag: str | None) -> Case:
