@@ -4,9 +4,10 @@ import json
 import reprlib
 import threading
 import time
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
+from jaxllm.frontend.cache_scope import scoped_cache
 from jaxllm.frontend.grammars import trial
 from jaxllm.frontend.grammars.lark import grammar_of, without_special_tokens
 from jaxllm.types.errors import RequestError
@@ -14,7 +15,7 @@ from jaxllm.types.requests import Constraint
 from jaxllm.types.structured import StructuredOutputsParams
 from jaxllm.types.vocabulary import Vocabulary
 
-# Each of a request's `n` sequences carries the grammar to the engine.
+# Each of a request's `n` sequences compiles the grammar anew.
 MAX_GRAMMAR_CHARACTERS_OF_ALL_SAMPLES = 2**25
 _REMEMBERED_GRAMMARS = 64
 _SLOW_COMPILE_SECONDS = 0.05
@@ -41,7 +42,7 @@ class Constraints:
         self._eos_token_ids = sorted(eos_token_ids)
         self._why_unusable: str | None = None
         self._preparing = threading.Lock()
-        self._compilation = lru_cache(_REMEMBERED_GRAMMARS)(_Compilation)
+        self._compilation = scoped_cache(_REMEMBERED_GRAMMARS)(_Compilation)
         self._looking_up = threading.Lock()
 
     def prepare(self) -> Vocabulary | None:

@@ -3,9 +3,9 @@
 import json
 import reprlib
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
+from jaxllm.frontend.cache_scope import scoped_cache
 from jaxllm.frontend.grammars.json_schema import plain
 from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.types.errors import RequestError
@@ -43,7 +43,7 @@ def _plain_schemas(tools: Iterable[Tool]) -> Any:
     return json.loads(_restated(json.dumps(described)))
 
 
-@lru_cache(16)  # an agent sends the same tools with every request
+@scoped_cache(16)  # an agent sends the same tools with every request
 def _restated(described: str) -> str:
     writer, schemas = plain.Writer(), []
     for name, parameters, is_strict in json.loads(described):

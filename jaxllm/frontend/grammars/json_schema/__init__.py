@@ -7,9 +7,9 @@ grammar of it.
 """
 
 import json
-from functools import lru_cache
 from typing import Any
 
+from jaxllm.frontend.cache_scope import scoped_cache
 from jaxllm.frontend.grammars.json_schema import plain, rules
 from jaxllm.types.errors import RequestError
 from jaxllm.types.structured import StructuredOutputsParams, ToolCallParams
@@ -38,7 +38,7 @@ def expression(schema: dict[str, Any], params: StructuredOutputsParams) -> str:
         raise RequestError(f"{params.subject} cannot be used: {error}") from None
 
 
-@lru_cache(32)
+@scoped_cache(32)
 def _expression(text: str, *, is_plain: bool, best_effort: bool) -> str:
     schema, options = json.loads(text)
     if not is_plain:
