@@ -240,7 +240,7 @@ def test_large_messages(server):
     text = server.stub.Detokenize(pb.DetokenizeRequest(token_ids=[2] * (megabytes // 2 + 1))).text
     assert text == "<|turn|>" * (megabytes // 2 + 1)  # over gRPC's usual 4 MiB
     code, details = failure(server.stub.Generate, request("a" * (MAX_REQUEST_BYTES - 100)))
-    assert code == StatusCode.INVALID_ARGUMENT and "max_model_len" in details
+    assert code == StatusCode.INVALID_ARGUMENT and "--max-model-len" in details
     code, details = failure(server.stub.Detokenize, pb.DetokenizeRequest(token_ids=[2] * 2**21))
     assert code == StatusCode.INVALID_ARGUMENT and "at most 1048576" in details
     code, _ = failure(server.stub.Generate, request("a" * MAX_REQUEST_BYTES))
