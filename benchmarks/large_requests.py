@@ -83,6 +83,12 @@ class LargeRequests:
             f"64 stop strings of 1,024 characters, n={n}",
             post(COMPLETIONS, prompt="Hi", stop=stops, **answers),
         )
+        names = [f"field {number}" for number in range(scaled(500))]
+        schema = {"properties": {name: {"type": "string"} for name in names}, "required": names}
+        yield (
+            f"A schema of {len(names)} properties, n={n}",
+            post(COMPLETIONS, prompt="Hi", structured_outputs={"json": schema}, n=n, max_tokens=8),
+        )
 
     def of_images(self, stalling_url: str) -> Iterator[tuple[str, Send]]:
         content = [{"type": "image_url", "image_url": {"url": stalling_url}}]

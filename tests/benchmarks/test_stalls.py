@@ -14,5 +14,5 @@ def test_it_prints_a_gap_for_each_large_request(tmp_path, monkeypatch, capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
     assert rows[0][0].startswith("Ordinary") and rows[0][2] == "1.0x" and "image" in rows[-1][0]
-    assert len(rows) == 19 and all(float(row[2].removesuffix("x")) > 0 for row in rows)
+    assert len(rows) == 20 and all(float(row[2].removesuffix("x")) > 0 for row in rows)
     assert "Traceback" not in (tmp_path / "log").read_text()
