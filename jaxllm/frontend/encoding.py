@@ -17,8 +17,9 @@ MAX_CHARACTERS_PER_TOKEN = 32
 # The tokenizer needs 100 to 400 bytes for each byte of text.
 MAX_BYTES_AT_ONCE = 2**22
 SHORT_TEXT_BYTES = 2**16  # is tokenized whole, and never waits
+PIECE_CHARACTERS = 2**15
 
-_BYTES_PER_TOKEN = 6  # more than most text has, so that the first window is usually the last
+_BYTES_PER_TOKEN = 6  # more than most text has, so that a prompt that fits is tokenized once
 _TOKENS_NEAR_A_CUT = 256  # may differ from those of the whole text
 _CHARACTERS_AROUND_A_CUT = 256
 _CUTS_TO_TRY = 8
@@ -49,23 +50,32 @@ class TextEncoder:
         self._freed = threading.Condition()
 
     def encode(self, text: str, *, add_special_tokens: bool, overflow: Overflow) -> list[int]:
-        limit = max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.max_model_len)
-        if len(text) > limit and overflow in (Overflow.REFUSE, Overflow.KEEP_ALL):
-            raise self._too_long(f"{len(text)} characters, and the limit is {limit}")
-        enough = self.max_model_len + _TOKENS_NEAR_A_CUT
-        size = max(SHORT_TEXT_BYTES, _BYTES_PER_TOKEN * enough)
-        while len(window := _window(text, size, overflow is Overflow.KEEP_LAST)) < len(text):
-            if overflow is Overflow.KEEP_ALL:
-                return self._in_pieces(checks.text("prompt", text), add_special_tokens)
-            token_ids = self._encode(window, add_special_tokens)
-            if len(token_ids) >= enough:
-                if overflow is Overflow.REFUSE:
-                    raise self._too_long(f"{len(token_ids)} in its first {len(window)} characters")
-                return token_ids
-            if len(window) > limit:
-                raise self._too_long(f"{len(text)} characters, and the limit is {limit}")
-            size *= 2
-        return self._encode(window, add_special_tokens)
+        size = max(SHORT_TEXT_BYTES, _BYTES_PER_TOKEN * self.max_model_len)
+        if len(text) <= size and len(checks.text("prompt", text).encode()) <= size:
+            return self._encode(text, add_special_tokens)
+        if overflow in (Overflow.REFUSE, Overflow.KEEP_ALL):
+            self._check_characters(len(text))
+            checks.text("prompt", text)
+        if overflow is Overflow.KEEP_ALL:
+            return self._in_pieces(text, add_special_tokens)
+        part = self._filling_the_context(text, from_end=overflow is Overflow.KEEP_LAST)
+        if overflow is Overflow.REFUSE and len(part) < len(text):
+            raise self._too_long(f"more than that in its first {len(part)} characters")
+        return self._encode(part, add_special_tokens)
+
+    def _filling_the_context(self, text: str, *, from_end: bool) -> str:
+        """An end of the text that is sure to have more tokens than the context, or else all."""
+        length = num_tokens = 0
+        while length < len(text) and num_tokens < self.max_model_len:
+            self._check_characters(length)
+            start, length = length, length + PIECE_CHARACTERS
+            piece = text[-length : len(text) - start] if from_end else text[start:length]
+            num_tokens += len(self._encode(checks.text("prompt", piece))) - _TOKENS_NEAR_A_CUT
+        return text[-length:] if from_end else text[:length]
+
+    def _check_characters(self, count: int) -> None:
+        if count > (limit := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.max_model_len)):
+            raise self._too_long(f"{count} characters to tokenize, and the limit is {limit}")
 
     def _too_long(self, amount: str) -> PromptTooLongError:
         # Libraries recognize this error by its first words, which are OpenAI's.
@@ -76,8 +86,8 @@ class TextEncoder:
 
     def _in_pieces(self, text: str, add_special_tokens: bool) -> list[int]:
         token_ids, start = [], 0
-        for near in range(SHORT_TEXT_BYTES, len(text), SHORT_TEXT_BYTES):
-            ends = _END_OF_WORD.finditer(text, near, near + SHORT_TEXT_BYTES // 2)
+        for near in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            ends = _END_OF_WORD.finditer(text, near, near + PIECE_CHARACTERS // 2)
             cuts = (match.start() for match in islice(ends, _CUTS_TO_TRY))
             if cut := next((cut for cut in cuts if self._changes_no_token(text, cut)), None):
                 token_ids += self._encode(text[start:cut])
@@ -115,9 +125,3 @@ class TextEncoder:
             with self._freed:
                 self._bytes_in_use -= size
                 self._freed.notify_all()
-
-
-def _window(text: str, size: int, at_end: bool) -> str:
-    """The whole characters in the first or the last `size` bytes."""
-    part = slice(-size, None) if at_end else slice(size)
-    return checks.text("prompt", text[part]).encode()[part].decode(errors="ignore")

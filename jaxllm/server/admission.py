@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 
 from jaxllm.frontend import Generation, cache_scope
@@ -16,6 +16,7 @@ from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.pacing import SLICE_BYTES, Pacer
 from jaxllm.server.request_log import log_request
+from jaxllm.types.outputs import Delta
 
 MAX_STALL_SECONDS = 600.0  # for which a client may read nothing of an answer that waits for it
 MAX_BYTES_OF_ALL_ANSWERS = 2**32
@@ -150,18 +151,28 @@ class Admitted:
             pass
 
     async def write_paced(
-        self, pieces: Iterable[bytes], write: Callable[[bytes], Awaitable[object]]
+        self,
+        pieces: Iterator[bytes],
+        write: Callable[[bytes], Awaitable[object]],
+        deltas: Iterable[Delta],
     ) -> None:
-        """Make a response, or part of one, without holding up other streams."""
-        await self._admissions.pacer.write(pieces, write, on_progress=self._note_reading)
+        """Make the `pieces` of a response to these deltas, without holding up other streams."""
 
-    async def join_paced(self, pieces: Iterable[bytes]) -> bytes:
+        async def write_some(data: bytes) -> None:
+            if self.answers is not None:  # the client has taken all that came before
+                self.answers.reader_left_at = time.monotonic()
+            if data:
+                await write(data)
+
+        await self._admissions.pacer.write(pieces, write_some, deltas)
+
+    async def join_paced(self, pieces: Iterator[bytes], deltas: Iterable[Delta]) -> bytes:
         parts: list[bytes] = []
 
         async def keep(part: bytes) -> None:
             parts.append(part)
 
-        await self.write_paced(pieces, keep)
+        await self.write_paced(pieces, keep, deltas)
         if sum(map(len, parts)) <= SLICE_BYTES:
             return b"".join(parts)
         return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
@@ -202,10 +213,6 @@ class Admitted:
         )
         self._hold(places)
         return self.answers
-
-    def _note_reading(self) -> None:
-        if self.answers is not None:
-            self.answers.reader_left_at = time.monotonic()
 
     def _hold(self, places: int) -> None:
         self._admissions.num_taken += places - self.places

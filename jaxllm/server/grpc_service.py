@@ -24,7 +24,8 @@ class InferenceService:
         async with self._service.admit(call.request_id) as admitted:
             started = await self._start(admitted, request, call)
             await admitted.complete([started.generation])
-            return await admitted.join_paced(grpc_responses.whole(started))
+            deltas = started.generation.whole_deltas()
+            return await admitted.join_paced(grpc_responses.whole(started), deltas)
 
     async def GenerateStream(self, request: pb.GenerateRequest, call: Call) -> None:
         # Not a generator: a cancelled one would hold its pages until it is garbage collected.
@@ -33,7 +34,7 @@ class InferenceService:
             chunks = grpc_responses.Chunks(started)
             async for updates in admitted.stream([started.generation]):
                 for _, delta in updates:
-                    await call.context.write(await admitted.join_paced(chunks.of(delta)))
+                    await call.context.write(await admitted.join_paced(chunks.of(delta), [delta]))
 
     async def Tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
         async with self._service.admit() as admitted:

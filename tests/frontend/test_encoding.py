@@ -35,6 +35,7 @@ def tokenized(monkeypatch):
 
     monkeypatch.setattr(Tokenizer, "encode", counted)
     monkeypatch.setattr(encoding, "SHORT_TEXT_BYTES", SHORT)
+    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", SHORT)
     return sizes
 
 
@@ -48,6 +49,13 @@ def test_tokenizing_stops_once_a_prompt_cannot_fit(frontend, tokenized):
     assert sum(tokenized) <= SHORT
 
 
+def test_a_long_context_is_filled_in_pieces(tiny, tokenized):
+    frontend = frontend_of(tiny(max_position_embeddings=4096))
+    with pytest.raises(RequestError, match="maximum context length"):
+        frontend.prompt("word " * 100_000)
+    assert max(tokenized) == SHORT and sum(tokenized) < 2 * 4096
+
+
 def test_a_long_text_of_few_tokens_still_fits(smol, tokenized):
     frontend, text = frontend_of(smol, max_model_len=256), "-" * 3000
     assert frontend.prompt(text).token_ids == frontend.tokenizer.encode(text)
@@ -59,7 +67,7 @@ def test_either_end_of_a_long_text_has_the_ids_of_the_whole(frontend, tokenized,
     whole = frontend.tokenizer.encode(text)
     assert frontend.encode(text, overflow=Overflow.KEEP_FIRST)[:CONTEXT] == whole[:CONTEXT]
     assert frontend.encode(text, overflow=Overflow.KEEP_LAST)[-CONTEXT:] == whole[-CONTEXT:]
-    assert sum(tokenized) <= 2 * SHORT
+    assert sum(tokenized) < len(text.encode()) / 2
 
 
 @pytest.mark.parametrize("special", [True, False])

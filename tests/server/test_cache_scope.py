@@ -1,14 +1,19 @@
 """What one API key or salt has sent never shows in what another finds cached."""
 
+import json
 import logging
+from contextlib import closing
 
 import grpc
 import openai
 import pytest
 
+from jaxllm.frontend.grammars import trial
+from jaxllm.frontend.grammars.json_schema import plain, rules
+from jaxllm.launch.exchange import Exchange
 from jaxllm.progress import log
 from tests.server.harness import refused, request
-from tests.server.http.support import served
+from tests.server.http.support import CHAT, HELLO, JSON, connect, served
 
 PROMPT = list(range(10, 140))
 CACHED = 128
@@ -86,6 +91,34 @@ def test_only_the_same_salt_with_the_same_key_hits(keyed, cached):
     senders = [(key, salt) for key in ("key-two", "key-one") for salt in salts]
     assert [cached(keyed, *each) for each in senders] == [0] * len(senders)
     assert [cached(keyed, *each) for each in senders] == [CACHED] * len(senders)
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+def test_a_schema_is_worked_on_once_for_each_key_and_salt(keyed, monkeypatch, has_tools):
+    calls = []
+
+    def counted(real):
+        return lambda *args, **how: calls.append(real) or real(*args, **how)
+
+    for owner, name in [(trial, "fault"), (rules, "expression"), (plain.Writer, "restated")]:
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
+    schema = {"type": "object", "properties": {f"private {has_tools}": {"type": "integer"}}}
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    if has_tools:
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+        fields = {"tools": [tool], "tool_choice": "required"}
+
+    def work(key, salt=None):
+        calls.clear()
+        body = json.dumps({"messages": HELLO, "stream": True, "cache_salt": salt} | fields)
+        with closing(connect(keyed)) as connection:
+            connection.request("POST", CHAT, body, JSON | bearer(key))
+            assert connection.getresponse().status == 200
+        return set(calls)
+
+    monkeypatch.setattr(Exchange, "submit_more", lambda *_: None)  # this model follows no grammar
+    assert len(work("key-one")) == 3 and not work("key-one")
+    assert len(work("key-two")) == len(work("key-one", "salt")) == 3
 
 
 def test_a_key_shares_its_prompts_between_the_protocols(keyed):

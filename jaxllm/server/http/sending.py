@@ -60,7 +60,8 @@ class Sender:
                 await response.prepare(self._request)
                 await response.write(bytes(start))
 
-        await admitted.write_paced(reply.whole(), write)
+        deltas = (delta for each in reply.generations for delta in each.whole_deltas())
+        await admitted.write_paced(reply.whole(), write, deltas)
         if not response.prepared:
             response = self._response = web.Response(body=start, content_type="application/json")
             await response.prepare(self._request)
@@ -77,6 +78,8 @@ class Sender:
             await response.write(piece)
 
         async for updates in answers:
-            await admitted.write_paced(reply.events(updates), write)
+            await admitted.write_paced(
+                reply.events(updates), write, (delta for _, delta in updates)
+            )
         self._between_events = False
         await response.write_eof(reply.last_events() + _DONE)
