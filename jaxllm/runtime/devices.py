@@ -79,7 +79,8 @@ def _open_only(count: int) -> None:
     is_chosen = jax.config.values[_VISIBLE] != "all"
     if is_chosen or xla_bridge.backends_are_initialized() or _asked_for_cpu():
         return
-    if count < count_gpus():
+    if count < (present := count_gpus()):
+        log.info("JAX opens %d of the %d GPUs. This process cannot use the others.", count, present)
         jax.config.update(_VISIBLE, ",".join(map(str, range(count))))
 
 
