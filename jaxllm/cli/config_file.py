@@ -26,7 +26,7 @@ def read(path: str, parser: Parser) -> Namespace:
             parser.parse_args(_words(flag, action, node), args)
         except UsageError as error:
             raise ConfigError(f"{path}, line {line}: {error}") from None
-        except (yaml.YAMLError, ValueError, TypeError, RecursionError):
+        except (yaml.YAMLError, ValueError, TypeError, KeyError, RecursionError):
             raise ConfigError(
                 f"{path}, line {line}: the value is not plain data. If it is text, quote it."
             ) from None

@@ -1,7 +1,7 @@
 """The flags of `vllm serve` that are no option here: those of 0.26, and common older ones.
 
 The parser and docs/options.md are both made from this table. A flag is refused if going on
-without it would change an answer, an interface, who may connect or what is kept on record.
+without it would change an answer, an interface or who may connect.
 """
 
 from collections.abc import Callable
@@ -86,7 +86,8 @@ GROUPS = [
     _idle(
         "XLA compiles every step, and jaxllm chooses its own kernels and CUDA graphs.",
         switches="""disable_cascade_attn disable_custom_all_reduce enable_flashinfer_autotune
-            enable_bf16x3_router_gemm specialize_active_lora jit_monitor_verbose enable_dbo""",
+            enable_bf16x3_router_gemm specialize_active_lora use_fp64_gumbel jit_monitor_verbose
+            enable_dbo""",
         values="""compilation_config optimization_level performance_mode max_cudagraph_capture_size
             max_seq_len_to_capture attention_backend attention_config override_attention_dtype
             kernel_config ir_op_priority moe_backend linear_backend all2all_backend
@@ -130,7 +131,8 @@ GROUPS = [
         switches="skip_mm_profiling disable_mm_preprocessor_cache",
         values="""mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
             mm_encoder_tp_mode mm_encoder_attn_backend mm_encoder_attn_dtype mm_tensor_ipc
-            mm_encoder_fp8_scale_path mm_ipc_gpu_memory_gb mm_encoder_fp8_scale_save_margin""",
+            mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_ipc_gpu_memory_gb
+            mm_encoder_fp8_scale_save_margin""",
     ),
     _idle(
         "One process serves clients and one runs each engine, on any core.",
@@ -145,15 +147,21 @@ GROUPS = [
             h11_max_incomplete_event_size""",
     ),
     _idle(
+        "No client certificate is asked for, and --ssl-certfile holds the server's whole chain.",
+        values="ssl_ca_certs",
+    ),
+    _idle(
         "The log has a fixed form and never holds answers. JAXLLM_LOGGING_LEVEL sets its level.",
-        switches="""enable_log_deltas log_error_stack aggregate_engine_logging
-            enable_logging_iteration_details""",
+        switches="""enable_log_outputs enable_log_deltas log_error_stack aggregate_engine_logging
+            enable_logging_iteration_details fail_on_environ_validation""",
+        values="log_config_file",
     ),
     _idle(
         "/metrics has a fixed set of metrics, and nothing else is measured or traced.",
         switches="""kv_cache_metrics cudagraph_metrics enable_mfu_metrics
             enable_layerwise_nvtx_tracing""",
-        values="show_hidden_metrics_for_version kv_cache_metrics_sample",
+        values="""show_hidden_metrics_for_version kv_cache_metrics_sample otlp_traces_endpoint
+            profiler_config""",
         lists="collect_detailed_traces",
     ),
     _idle(
@@ -220,7 +228,7 @@ GROUPS = [
     _refused(
         "FP8 follows the checkpoint, --quantization and --kv-cache-dtype, in every layer alike.",
         switches="calculate_kv_scales",
-        values="quantization_config mm_encoder_fp8_scale_save_path",
+        values="quantization_config",
         lists="kv_cache_dtype_skip_layers",
     ),
     _refused(
@@ -246,7 +254,6 @@ GROUPS = [
         lists="logits_processors",
     ),
     _refused("Requests are served in the order of arrival.", scheduling_policy=_only("fcfs")),
-    _refused("Tokens are drawn with float32 noise.", switches="use_fp64_gumbel"),
     _refused("Log probabilities are the model's raw ones.", logprobs_mode=_only("raw_logprobs")),
     _refused(
         "An adapter is applied whole, in the model's type, to the language model of the requests "
@@ -265,27 +272,19 @@ GROUPS = [
         structured_outputs_config=Values(
             "a backend alone", lambda value: isinstance(value, dict) and set(value) == {"backend"}
         ),
-        guided_decoding_backend=Values("a name alone", lambda value: ":" not in str(value)),
+        guided_decoding_backend=Values(
+            "a name, with no option but no-fallback",
+            lambda value: ":" not in str(value).removesuffix(":no-fallback"),
+        ),
         switches="enable_reasoning",
         values="reasoning_config",
     ),
     _refused(
-        "The server listens on TCP, and reads its whole certificate chain once, from "
-        "--ssl-certfile. Client certificates, a choice of ciphers and Unix sockets need a proxy "
-        "in front.",
+        "The server listens on TCP, and reads its certificate once. Client certificates, a choice "
+        "of ciphers and Unix sockets need a proxy in front.",
         ssl_cert_reqs=_only(0),
         switches="enable_ssl_refresh",
-        values="ssl_ca_certs ssl_ciphers uds",
-    ),
-    _refused(
-        "The log goes to standard error and never holds answers, and nothing is traced or "
-        "profiled. Use JAXLLM_LOGGING_LEVEL, --enable-log-requests and /metrics.",
-        switches="enable_log_outputs",
-        values="log_config_file otlp_traces_endpoint profiler_config",
-    ),
-    _refused(
-        "A VLLM_ variable that is not used gets a warning, and does not stop the start.",
-        switches="fail_on_environ_validation",
+        values="ssl_ciphers uds",
     ),
     _refused(
         "The server's own chat template renders every request, with all of its tools.",
@@ -293,7 +292,7 @@ GROUPS = [
     ),
     _refused(
         "The HTTP API lacks the route or field that it adds.",
-        fingerprint_mode=_only("none"),
+        fingerprint_mode=_only("full", "none"),
         switches="""enable_server_load_tracking enable_tokenizer_info_endpoint
             enable_per_request_metrics enable_return_routed_experts""",
         values="fingerprint_value tool_server",

@@ -1,7 +1,7 @@
 """YAML's values as JSON data, without the readings of YAML 1.1 that surprise.
 
-PyYAML takes `0100` for 64, `1:30` for 90, `1e6` for text and `no` for false. Here a number is
-decimal, and whatever is no number, `true`, `false` or `null` is text.
+PyYAML takes `0100` for 64, `1:30` for 90 and `1e6` for text. Here a number is decimal, and whatever
+is not a number, a boolean or null is text.
 """
 
 import re
@@ -14,17 +14,12 @@ from jaxllm.cli.parser import UsageError
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = "[0-9]+(?:_[0-9]+)*"
-
-
-def _refuse_as_unclear(text: str) -> None:
-    raise UsageError(f"`{text}` may be a switch or text. Write true or false, or put it in quotes.")
-
+_BOOLEANS = yaml.SafeLoader.bool_values  # true, yes, on, and their opposites
 
 # For each tag, the unquoted text that has it and how that is read.
 _SCALARS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "null": ("~|null|Null|NULL|", lambda text: None),
-    "bool": ("(?i:true|false)", lambda text: text.lower() == "true"),
-    "unclear": ("(?i:yes|no|on|off)", _refuse_as_unclear),
+    "bool": (f"(?i:{'|'.join(_BOOLEANS)})", lambda text: _BOOLEANS[text.lower()]),
     "int": (f"[-+]?{_DIGITS}", int),
     "float": (rf"[-+]?(?:{_DIGITS}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?", float),
     "merge": ("<<", str),
