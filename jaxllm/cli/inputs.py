@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from jaxllm.config.text import decode_text, read_text
+from jaxllm.config.text import decode_lines, decode_text, read_text
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
 
@@ -21,7 +21,16 @@ _PROMPT_TYPES = {"prompt": str, "prompt_token_ids": list, "messages": list}
 # Of `int | None`, int.
 _SETTINGS = {each.name: (get_args(each.type) or [each.type])[0] for each in fields(SamplingParams)}
 _KEYS = [*_PROMPT_TYPES, *_SETTINGS, "id"]
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
+# What shows that the lines of a *.csv or *.tsv file are more than prompts.
+_TABLE_SIGNS = re.compile(
+    r"""
+    \A\s*(prompt|text|question|input|instruction|query|message)s?[ ]*$  # one column's header
+    | \A\s*(,|.*[,;](?!\s|\d{3}\b|$))  # a first row of cells: prose has a space there
+    | ^"(.*"([,;]\S.*)?|[^"\n]*)$  # a quoted cell, or the first line of one
+    | \t
+    """,
+    re.VERBOSE | re.MULTILINE | re.IGNORECASE,
+)
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 _OPENS_AN_OBJECT = re.compile(r"""^[ \t]*\{\s*["']""", re.MULTILINE)
 
@@ -48,27 +57,22 @@ def read_stdin() -> str:
 
 def stdin_lines() -> Iterator[str]:
     """Each line as soon as it arrives, for a program that waits for an answer between them."""
-    for data in sys.stdin.buffer:
-        if not json.detect_encoding(data).startswith("utf-8"):
-            data += sys.stdin.buffer.read()  # UTF-16 and UTF-32 cannot be cut at a newline byte
-        yield from decode_text(data, "Standard input").split("\n")
+    return decode_lines(sys.stdin.buffer, "Standard input")
 
 
 def read_entries(path: str) -> list[Entry]:
     """One entry for each line that is not blank. `-` is standard input."""
     suffix = Path(path).suffix.lower()
-    if suffix in _TABLES:
-        raise ConfigError(
-            f"--input {path} is a table, but it must be text or JSON Lines. In pandas, "
-            '`to_json(FILE, orient="records", lines=True)` converts it. If each line is a whole '
-            "prompt, name it *.txt."
-        )
+    if suffix in (".xlsx", ".parquet"):
+        raise _table_error(path)
     text = read_stdin() if path == "-" else read_text(path)
     if suffix != ".txt":
         _refuse_other_json(text, path)
     is_json = suffix in (".jsonl", ".ndjson", ".json") or (
         suffix != ".txt" and _OPENS_AN_OBJECT.search(text) is not None
     )
+    if suffix in (".csv", ".tsv") and not is_json and _TABLE_SIGNS.search(text):
+        raise _table_error(path)
     # Not splitlines: U+2028 is text. Files that `cat` has joined each bring a byte order mark.
     lines = (line.removeprefix("\ufeff") for line in text.split("\n"))
     entries = [
@@ -79,6 +83,14 @@ def read_entries(path: str) -> list[Entry]:
     if not entries:
         raise ConfigError(f"--input {path} holds no prompts. It needs one on each line.")
     return entries
+
+
+def _table_error(path: str) -> ConfigError:
+    return ConfigError(
+        f"--input {path} is a table, but it must be text or JSON Lines. In pandas, "
+        '`to_json(FILE, orient="records", lines=True)` converts it. If each line is a whole '
+        "prompt, name it *.txt."
+    )
 
 
 def _refuse_other_json(text: str, path: str) -> None:

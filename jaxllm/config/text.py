@@ -1,8 +1,12 @@
 """Text as people save it: UTF-8, UTF-16 or UTF-32, with any line ending."""
 
+import codecs
 import json
 import os
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import IO
 
 from jaxllm.types.errors import ConfigError
 
@@ -27,6 +31,20 @@ def decode_text(data: bytes, name: str) -> str:
     if "\0" in text:
         raise ConfigError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
     return _unix_lines(text.lstrip("\ufeff"))  # some editors add a second mark
+
+
+def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
+    """Yield each line, without its ending, as soon as it arrives."""
+    first, rest = stream.readline(), ""
+    try:
+        for text in codecs.iterdecode(chain([first], stream), json.detect_encoding(first)):
+            *lines, rest = _unix_lines(rest + text).split("\n")
+            yield from lines
+    except UnicodeDecodeError as error:
+        raise ConfigError(
+            f"{name} is not {error.encoding.upper()} text. Send it as UTF-8."
+        ) from None
+    yield rest
 
 
 def _unix_lines(text: str) -> str:

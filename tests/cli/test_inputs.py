@@ -126,6 +126,21 @@ def test_token_ids_may_be_written_as_floats(monkeypatch):
     assert repr(read_entries("-")[0].content) == "[1, 2.5]"
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_table_whose_lines_are_whole_prompts_is_text(tmp_path, name):
+    prompts = ["Hi, what is 1,000 + 1?", '"Hamlet", who wrote it?', "Prompt"]
+    (tmp_path / name).write_text("\n".join(prompts))
+    assert [entry.content for entry in read_entries(str(tmp_path / name))] == prompts
+
+
+def test_a_piped_line_is_read_before_the_next_arrives(monkeypatch):
+    pipe_in(monkeypatch, "Hi\ncafé\n".encode("cp1252"))
+    lines = stdin_lines()
+    assert (next(lines), sys.stdin.buffer.tell()) == ("Hi", 3)
+    with pytest.raises(ConfigError, match="Standard input is not UTF-8"):
+        next(lines)
+
+
 def test_files_with_byte_order_marks_can_be_joined(monkeypatch):
     pipe_in(monkeypatch, '{"prompt": "Hi"}\n'.encode("utf-8-sig") * 2)
     assert [entry.content for entry in read_entries("-")] == ["Hi", "Hi"]
@@ -133,7 +148,17 @@ def test_files_with_byte_order_marks_can_be_joined(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "text", "cure"),
-    [("a.CSV", 'prompt,n\n"Hi, you",2', "to_json"), ("a", '{\n  "prompt": "Hi"\n}\n', "jq -c .")],
+    [
+        ("a.CSV", 'prompt,n\n"Hi, you",2', "to_json"),
+        ("a.csv", "Prompt\nHi", "to_json"),
+        ("a.csv", ",0\n0,Hi", "to_json"),
+        ("a.csv", "Case id;User text\n1;Hi", "to_json"),
+        ("a.csv", 'Hi\n"Hi, you"', "to_json"),
+        ("a.csv", 'Hi\n"Two\nlines"', "to_json"),
+        ("a.tsv", "1\tHi", "to_json"),
+        ("a.xlsx", "PK\3\4\0", "to_json"),
+        ("a", '{\n  "prompt": "Hi"\n}\n', "jq -c ."),
+    ],
 )
 def test_a_table_or_indented_json_is_refused_whole(tmp_path, name, text, cure):
     (tmp_path / name).write_text(text)
