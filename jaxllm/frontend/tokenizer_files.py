@@ -6,6 +6,7 @@ their own model has them. Many checkpoints name a class that does not fit, so he
 
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _WAYS_OUT = (
     "Name a model that has the same tokenizer with --tokenizer, or send token ids with "
     "--skip-tokenizer-init."
 )
+_SHARED_MEMORY = "/dev/shm"  # which a container can write to even if its root is read-only
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _SPACE_MARK = "▁"  # SentencePiece's
 _SPACE_BYTE = "Ġ"  # as a byte-level vocabulary spells it
@@ -32,22 +34,30 @@ _SPACE_BYTE = "Ġ"  # as a byte-level vocabulary spells it
 
 def load_tokenizer(folder: Path, name: str) -> Any:
     """`name` is what the user called the folder."""
-    try:
-        tokenizer = _load(folder, name)
-    except Exception as error:  # the Rust back end raises nothing more precise
-        cause = str(error).rstrip(".")
-        if "trust_remote_code" in cause:
-            cause = "it needs code from the model's repository, which jaxllm never runs"
-        elif not isinstance(error, ConfigError):
-            cause = f"{type(error).__name__}: {cause}"
-        raise ConfigError(
-            f"Cannot load the tokenizer of {name!r} from {folder} ({cause}). {_WAYS_OUT}"
-        ) from error
+    with _temporary_folder() as copy:
+        try:
+            tokenizer = _load(folder, Path(copy), name)
+        except Exception as error:  # the Rust back end raises nothing more precise
+            cause = str(error).rstrip(".")
+            if "trust_remote_code" in cause:
+                cause = "it needs code from the model's repository, which jaxllm never runs"
+            elif not isinstance(error, ConfigError):
+                cause = f"{type(error).__name__}: {cause}"
+            raise ConfigError(
+                f"Cannot load the tokenizer of {name!r} from {folder} ({cause}). {_WAYS_OUT}"
+            ) from error
     tokenizer.name_or_path = name
     return tokenizer
 
 
-def _load(folder: Path, name: str) -> Any:
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    for parent in (None, _SHARED_MEMORY):
+        with suppress(OSError):
+            return tempfile.TemporaryDirectory(dir=parent)
+    raise ConfigError("Loading a tokenizer needs a folder to write to. Set TMPDIR to one.")
+
+
+def _load(folder: Path, copy: Path, name: str) -> Any:
     with muted("transformers", lambda text: "PyTorch" in text):  # advice to install it
         import transformers
 
@@ -55,14 +65,12 @@ def _load(folder: Path, name: str) -> Any:
     settings = Settings.read_optional(folder / TOKENIZER_CONFIG)
     class_name = settings.get("tokenizer_class", model.get("tokenizer_class"))
     settings = settings.updated({"tokenizer_class": class_name})
-    with tempfile.TemporaryDirectory() as temporary:
-        copy = Path(temporary)
-        _copy_as_utf8(folder, copy, name)
-        # The rest of config.json would only make transformers check the model, and warn of it.
-        outline = {"model_type": model.get("model_type", ""), "tokenizer_class": class_name}
-        outline["transformers_version"] = transformers.__version__
-        (copy / "config.json").write_text(json.dumps(outline))
-        tokenizer = _from_vocabulary(copy, settings)
+    _copy_as_utf8(folder, copy, name)
+    # The rest of config.json would only make transformers check the model, and warn of it.
+    outline = {"model_type": model.get("model_type", ""), "tokenizer_class": class_name}
+    outline["transformers_version"] = transformers.__version__
+    (copy / "config.json").write_text(json.dumps(outline))
+    tokenizer = _from_vocabulary(copy, settings)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(
             f"it is a {type(tokenizer).__name__}, which does not run on the tokenizers library"
@@ -118,10 +126,25 @@ def _from_full_tokenizer(folder: Path, settings: Settings) -> Any:
     if suits_llama or settings.get("auto_map"):  # this refuses a class that needs remote code
         tokenizer = _from_named_class(folder)
     if not (suits_llama and isinstance(tokenizer, LlamaTokenizer)):
-        tokenizer = TokenizersBackend.from_pretrained(folder)
+        tokenizer = _with_prefix_space(TokenizersBackend.from_pretrained(folder), folder, settings)
     in_file = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
     _require_declared_ids(tokenizer, _declared_ids(folder, settings) | in_file)
     return tokenizer
+
+
+def _with_prefix_space(as_in_file: Any, folder: Path, settings: Settings) -> Any:
+    """If `add_prefix_space` contradicts the file, it holds where a class that fits applies it."""
+    wanted = settings.flag("add_prefix_space", in_file := _adds_prefix_space(as_in_file))
+    if wanted == in_file:
+        return as_in_file
+    named = _from_named_class(folder)
+    fits = type(getattr(named, "decoder", None)) is type(as_in_file.decoder)
+    return named if fits and _adds_prefix_space(named) == wanted else as_in_file
+
+
+def _adds_prefix_space(tokenizer: Any) -> bool:
+    tokens = tokenizer.backend_tokenizer.encode("a", add_special_tokens=False).tokens
+    return any(token.startswith((_SPACE_MARK, _SPACE_BYTE)) for token in tokens)
 
 
 def _is_llama_2s(definition: dict[str, Any]) -> bool:
@@ -222,17 +245,16 @@ def _require_spaces(backend: Any) -> None:
 
 
 def _warn_of_unused_settings(tokenizer: Any, settings: Settings) -> None:
-    backend = tokenizer.backend_tokenizer
-    added = [None, *backend.encode("").ids]
-    marks = (_SPACE_MARK, _SPACE_BYTE)
+    """transformers, and so vLLM, drops these too. Its own saves leave the first two out."""
+    added = [None, *tokenizer.backend_tokenizer.encode("").ids]
     is_applied = {
         "add_bos_token": tokenizer.bos_token_id in added,
         "add_eos_token": tokenizer.eos_token_id in added,
-        "add_prefix_space": any(token.startswith(marks) for token in backend.encode("a").tokens),
+        "add_prefix_space": _adds_prefix_space(tokenizer),
     }
     for key in is_applied:
         if settings.get(key) and not is_applied[key]:
             log.warning(
-                "%s in %s has no effect: the steps of %s decide what is added to a prompt.",
+                "%s in %s has no effect, as in vLLM: %s decides what is added to a prompt.",
                 *(key, settings.file, files.FULL_TOKENIZER),
             )

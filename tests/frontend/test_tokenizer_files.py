@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import sys
+import tempfile
 
 import pytest
 import tokenizers
@@ -195,6 +196,50 @@ def test_llama_2s_settings_apply_as_in_transformers(bare, settings):
     older.save(str(bare / "tokenizer.json"))
     texts = [*TEXTS, "<s>Hello</s>the cat"]
     assert ids_of(load(bare), texts) == ids_of(AutoTokenizer.from_pretrained(bare), texts)
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "class_name", "applies"),
+    [
+        ("llama", "GPT2Tokenizer", True),
+        ("qwen2", "Qwen2Tokenizer", True),
+        ("llama", "PreTrainedTokenizerFast", False),
+        ("llama", "LlamaTokenizerFast", False),
+    ],
+)
+def test_add_prefix_space_outranks_the_file_where_a_fitting_class_applies_it(
+    model_copy, model_type, class_name, applies, in_file
+):
+    file = model_copy / "tokenizer.json"
+    written = tokenizers.Tokenizer.from_file(str(file))
+    written.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=in_file)
+    written.save(str(file))
+    edit_json(model_copy / "config.json", model_type=model_type)
+    configure(model_copy, tokenizer_class=class_name, add_prefix_space=not in_file)
+    tokenizer = load(model_copy)
+    [token_ids] = ids_of(tokenizer, ["a b"], special=False)
+    assert tokenizer.decode(token_ids) == (" a b" if in_file != applies else "a b")
+
+
+@pytest.mark.parametrize("key", ["add_bos_token", "add_eos_token"])
+@pytest.mark.parametrize("value", [False, True])
+def test_tokenizer_json_decides_bos_and_eos_as_in_transformers(model_copy, key, value):
+    from transformers import AutoTokenizer
+
+    if value:
+        edit_json(model_copy / "tokenizer.json", post_processor=None)
+    edit_json(model_copy / "tokenizer_config.json", **{key: value})
+    assert ids_of(load(model_copy)) == ids_of(AutoTokenizer.from_pretrained(model_copy))
+
+
+def test_a_tokenizer_loads_with_no_temporary_folder(model_copy, tmp_path, monkeypatch):
+    expected = ids_of(load(model_copy))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert ids_of(load(model_copy)) == expected
+    monkeypatch.setattr("jaxllm.frontend.tokenizer_files._SHARED_MEMORY", tempfile.tempdir)
+    with pytest.raises(ConfigError, match="Set TMPDIR"):
+        load(model_copy)
 
 
 def write_tekken(folder, special_tokens):
