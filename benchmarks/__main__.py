@@ -1,112 +1,166 @@
-"""Measure jaxllm with random weights, then vLLM, and print both beside the hardware's floor."""
+"""Measure jaxllm with random weights, beside vLLM or another checkout, and the hardware's floor."""
 
 import argparse
 import json
 import os
-import shlex
-import subprocess
+import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.figures import ROWS, Row
-from benchmarks.workloads import CASES, WORKLOADS
-from jaxllm.config.engine import resolve
+from benchmarks import processes
+from benchmarks.adapters import write_adapter
+from benchmarks.measure import STARTS, Job
+from benchmarks.processes import Side
+from benchmarks.real_work import LONG_MODEL_LEN, REAL_WORK
+from benchmarks.table import Record, tables
+from benchmarks.tokenizer import write_tokenizer
+from benchmarks.workloads import ADAPTERS, CONFIG_ONLY, LORA_SETTINGS, SETTINGS, WORKLOADS, shrunk
+from jaxllm.config.engine import EngineConfig, resolve
 from jaxllm.config.options import EngineOptions
 
-type Results = dict[tuple[str, str], dict[str, Any]]  # by engine and case
-
-_CACHE_VARIABLES = ("JAXLLM_CACHE_DIR", "VLLM_CACHE_ROOT")
-
-
-def run(command: list[str], caches: str) -> Results:
-    """The JSON lines that a command prints. They are echoed, so that a later failure loses none."""
-    results, environment = {}, os.environ | dict.fromkeys(_CACHE_VARIABLES, caches)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        for line in process.stdout or ():
-            print(line, end="", file=sys.stderr)
-            if line.startswith('{"engine"'):
-                record = json.loads(line)
-                results[record["engine"].split()[0], record["case"]] = record
-    if process.returncode:
-        sys.exit(f"{shlex.join(command)} ended with status {process.returncode}")
-    return results
+SUITES = {"basic": [*WORKLOADS, "restart", "lora"], "real": ["coldstart", *REAL_WORK]}
+GROUPS = [list(WORKLOADS), ["restart"], ["lora"], SUITES["real"]]  # each shares an engine
+CASES = [case for group in GROUPS for case in group]
 
 
-def measure(command: Callable[[list[str]], list[str]], groups: list[list[str]]) -> Results:
-    """Each group of cases in a process of its own. The first finds an empty compile cache."""
-    results: Results = {}
-    with tempfile.TemporaryDirectory() as caches:
-        for group in filter(None, groups):
-            found = run(command(["startup"] if group == ["restart"] else group), caches)
-            for (engine, case), record in found.items():
-                if case == "run" and (earlier := results.get((engine, case))):
-                    earlier["compiled"] += record["compiled"]
-                    continue  # the first process measured the rates of most floors
-                again = case == "startup" and group == ["restart"]
-                results[engine, "restart" if again else case] = record
-    return results
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    add = parser.add_argument
+    add("model", type=Path, help="a folder with a config.json")
+    suites = "; ".join(f"{name} is {', '.join(cases)}" for name, cases in SUITES.items())
+    add("cases", nargs="*", metavar="case", help=f"a case or a suite (both): {suites}")
+    add("--engine", type=json.loads, default={}, metavar="JSON", help="more arguments of each LLM")
+    add("--ours", type=json.loads, default={}, metavar="JSON", help="the same, not for the peers")
+    add("--vllm", metavar="PYTHON", help="also run the vLLM that this interpreter has")
+    add("--vllm-path", metavar="PATH", help="PYTHONPATH for vLLM's process")
+    add("--checkout", type=Path, metavar="DIR", help="also run this other checkout of jaxllm")
+    add("--peer-only", action="store_true", help="leave out this checkout")
+    add("--repeats", type=int, default=1, metavar="N", help="take the median of N starts")
+    add("--tokenizer", type=Path, metavar="DIR", help="for the json case (a made-up one)")
+    add("--shrink", type=int, default=1, metavar="N", help="divide lengths by N, for a smoke test")
+    return parser
 
 
-def table_row(row: Row, results: Results) -> str:
-    ours, peer, floor = (
-        results.get((engine, row.case), {}).get(row.key) for engine in ("jaxllm", "vllm", "floor")
-    )
+def mistakes(args: argparse.Namespace) -> Iterator[str]:
+    if not (args.model / "config.json").is_file():
+        yield f"there is no config.json in {args.model}"
+    for case in set(args.cases) - {*CASES, *SUITES}:
+        yield f"unknown case {case!r}; choose from {', '.join([*SUITES, *CASES])}"
+    if not (isinstance(args.engine, dict) and isinstance(args.ours, dict)):
+        yield "--engine and --ours take a JSON object"
+    if args.vllm and not shutil.which(args.vllm):
+        yield f"--vllm names a Python interpreter, and there is none at {args.vllm}"
+    if args.vllm_path and not args.vllm:
+        yield "--vllm-path needs --vllm, which names the interpreter"
+    if args.checkout and not (args.checkout / "jaxllm/__init__.py").is_file():
+        yield f"there is no jaxllm package in {args.checkout}"
+    if args.peer_only and not (args.vllm or args.checkout):
+        yield "--peer-only needs --vllm or --checkout"
+    if args.tokenizer and not args.tokenizer.is_dir():
+        yield f"--tokenizer names a folder, and there is none at {args.tokenizer}"
+    if min(args.repeats, args.shrink) < 1:
+        yield "--repeats and --shrink must be at least 1"
 
-    def number(value: float | None) -> str:
-        return "-" if value is None else f"{value:,.{0 if value >= 1000 else 2}f}"
 
-    ratio = "-" if peer is None else f"{ours / peer if row.is_rate else peer / ours:.2f}x"
-    cells = [f"{row.case}: {row.unit}", number(ours), number(peer), ratio, number(floor)]
-    return f"| {' | '.join(cells)} |"
+def impossible_cases(config: EngineConfig, shrink: int) -> dict[str, str]:
+    """Each with its reason."""
+    reasons = {}
+    if config.model.moe:
+        reasons["lora"] = "the adapters of the lora case are for a model without experts"
+    if config.max_model_len < (length := shrunk(LONG_MODEL_LEN, shrink)):
+        reasons["long"] = f"the long case needs a model of {length:,} positions"
+    return reasons
+
+
+def sides(args: argparse.Namespace, scratch: Path) -> list[Side]:
+    own = str(processes.link_benchmarks(scratch))
+    inherited = list(filter(None, [os.environ.get("PYTHONPATH")]))
+
+    def checkout(name: str, root: Path, settings: dict[str, Any]) -> Side:
+        path = [own, str(root.resolve()), *inherited]
+        return Side(name, "jaxllm", sys.executable, path, settings)
+
+    found = [] if args.peer_only else [checkout("jaxllm", Path(__file__).parents[1], args.ours)]
+    if args.checkout:
+        found.append(checkout("checkout", args.checkout, {}))
+    if args.vllm:
+        found.append(Side("vllm", "vllm", args.vllm, [own, *filter(None, [args.vllm_path])], {}))
+    return found
+
+
+def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], root: Path) -> Job:
+    """What every side runs for these cases. The files that they need are written under `root`."""
+    model, adapters = config.model, []
+    settings: dict[str, Any] = {"model": str(args.model)} | CONFIG_ONLY | SETTINGS
+    if cases[0] in SUITES["real"]:
+        del settings["enable_prefix_caching"]
+    length = LONG_MODEL_LEN if "long" in cases else settings["max_model_len"]
+    settings["max_model_len"] = shrunk(length, args.shrink)
+    if "lora" in cases:
+        settings |= LORA_SETTINGS
+        adapters = [write_adapter(root, n, model).lora_path for n in range(1, ADAPTERS + 1)]
+    if "json" in cases:
+        tokenizer = args.tokenizer or write_tokenizer(root / "tokenizer", model.vocab_size)
+        settings |= {"skip_tokenizer_init": False, "tokenizer": str(tokenizer)}
+    return Job("", settings | args.engine, cases, model.vocab_size, adapters, args.shrink)
+
+
+def launches(
+    args: argparse.Namespace, config: EngineConfig, cases: set[str], scratch: Path
+) -> Iterator[tuple[Side, Job, Path | None]]:
+    """Each process to run, with its compile cache: None is the user's own, to save time.
+
+    The sides take turns, so that they meet the same machine and an unfinished run has ratios.
+    """
+    groups = filter(None, ([case for case in group if case in cases] for group in GROUPS))
+    jobs = [group_job(args, config, group, scratch) for group in groups]
+    every_side = sides(args, scratch)
+    for repeat, job, side in product(range(args.repeats), jobs, every_side):
+        start = job.cases[0].replace("restart", "startup")  # which finds what that one left
+        cache = scratch / f"{side.name}-{start}-{repeat}" if start in STARTS else None
+        yield side, job._replace(engine=side.engine, settings=job.settings | side.settings), cache
+    has_floor = [case for case in CASES if case in cases - {*STARTS, "capacity"}]
+    if has_floor and not args.peer_only:
+        side = every_side[0]._replace(name="floor", module="benchmarks.floor")
+        settings = jobs[-1].settings | side.settings
+        yield side, jobs[-1]._replace(cases=has_floor, settings=settings), None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("model", type=Path, help="a folder with a config.json")
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"of {', '.join(CASES)} (all)")
-    parser.add_argument("--engine", default="{}", help="more arguments of both LLMs, as JSON")
-    parser.add_argument("--ours", default="{}", help="the same for jaxllm alone")
-    parser.add_argument(
-        "--peer",
-        metavar="COMMAND",
-        help="runs vLLM when given `MODEL CASE... --engine JSON`; see docs/benchmarks.md",
-    )
-    args = parser.parse_args()
-    if not (args.model / "config.json").is_file():
-        parser.error(f"there is no config.json in {args.model}")
-    if unknown := set(args.cases) - set(CASES):
-        parser.error(f"unknown case {min(unknown)!r}; choose from {', '.join(CASES)}")
-    has_experts = resolve(EngineOptions(model=str(args.model))).model.moe is not None
-    if has_experts and "lora" in args.cases:
-        parser.error("the adapters of the lora case are for a model without experts")
-    possible = [case for case in CASES if not (has_experts and case == "lora")]
-    chosen = [*(args.cases or possible), *["startup"] * ("restart" in args.cases)]
-    cases = [case for case in CASES if case in chosen]
-    first = [case for case in cases if case in WORKLOADS]
-    lora, restart = ([case] * (case in cases) for case in ("lora", "restart"))
+    command_line = parser()
+    args = command_line.parse_intermixed_args()
+    for mistake in mistakes(args):
+        command_line.error(mistake)
+    config = resolve(EngineOptions(model=str(args.model), load_format="dummy"))
+    cases = {case for name in args.cases or SUITES for case in SUITES.get(name, [name])}
+    for case, reason in impossible_cases(config, args.shrink).items():
+        if case in args.cases:
+            command_line.error(reason)
+        cases.discard(case)
+    if "restart" in cases:
+        cases.add("startup")
 
-    model, ours = str(args.model), json.dumps(json.loads(args.engine) | json.loads(args.ours))
-    own = [sys.executable, "-m", "benchmarks.measure", model, ours]
-    results = measure(lambda group: [*own, *group], [first, lora, restart])
-    if args.peer:
-        peer, engine = [*shlex.split(args.peer), model], ["--engine", args.engine]
-        results |= measure(lambda group: [*peer, *group, *engine], [first + lora, restart])
-
-    facts = results["jaxllm", "run"]
-    print(
-        f"{args.model.resolve().name} on {facts['device']}, which read "
-        f"{facts['bytes_per_s'] / 1e12:.2f} TB/s and multiplied at "
-        f"{facts['flops_per_s'] / 1e12:.1f} TFLOP/s. "
-        f"Programs compiled after the start: {facts['compiled']}."
-        + ("" if args.peer else " vLLM was not run: give --peer.")
-    )
-    print("\n| Case | jaxllm | vLLM | Speed ratio | Floor |\n| --- | --: | --: | --: | --: |")
-    for row in ROWS:
-        if row.case in cases:
-            print(table_row(row, results))
+    options = {"engine": args.engine, "ours": args.ours, "shrink": args.shrink > 1 and args.shrink}
+    label = {"model": args.model.resolve().name, "options": {k: v for k, v in options.items() if v}}
+    records: list[Record] = []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before the end."))
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            for side, job, cache in launches(args, config, cases, Path(scratch)):
+                with closing(processes.run(side, job, cache)) as found:
+                    for figure in found:
+                        records.append({"engine": side.name} | label | figure)
+                        print(json.dumps(records[-1]), file=sys.stderr, flush=True)
+    finally:
+        print(tables(records), flush=True)
+    sys.exit(any("error" in record for record in records))
 
 
-main()
+if __name__ == "__main__":
+    main()

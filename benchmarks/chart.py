@@ -1,6 +1,7 @@
 """Draws docs/speed.svg from the table in docs/benchmarks.md, so that the two cannot disagree."""
 
 import math
+import re
 from html import escape
 from itertools import dropwhile, takewhile
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import NamedTuple
 DOCS = Path(__file__).parent.parent / "docs"
 TABLE, CHART = DOCS / "benchmarks.md", DOCS / "speed.svg"
 
-_WIDTH, _ROW_HEIGHT = 860, 22
-_EVEN_X, _DOUBLING_WIDTH = 430, 160  # on a log scale, a gain and a loss of one size look alike
+_CHARACTER_WIDTH, _ROW_HEIGHT = 7, 22
+_DOUBLING_WIDTH = 140  # on a log scale, a gain and a loss of one size look alike
 _FASTER, _SLOWER = "#2a6fb0", "#c8452d"
 
 
@@ -31,45 +32,54 @@ def measured_rows(page: str) -> list[Row]:
     for values in body:
         cells = dict(zip(header, values, strict=True))
         model = cells["Model"] or model
-        if ratio := cells["Speed ratio"]:
+        if ratio := _ratio(cells["Speed ratio"]):
             label = f"{cells['Case']}: {cells['Unit']}"
-            rows.append(Row(model, label, ratio, cells["Target"]))
+            rows.append(Row(model, label, ratio, _ratio(cells["Target"])))
     return rows
 
 
 def draw(rows: list[Row]) -> str:
-    height = (len(rows) + 3) * _ROW_HEIGHT
+    """The bars start right of the longest label, however far the worst row reaches."""
+    offsets = [0, *(_offset(ratio) for row in rows for ratio in (row.ratio, row.target) if ratio)]
+    labels_x = 20 + _CHARACTER_WIDTH * max(len(row.model) for row in rows)
+    even_x = labels_x + _CHARACTER_WIDTH * max(len(row.label) for row in rows) - min(offsets)
+    width, height = even_x + max(offsets) + 70, (len(rows) + 3) * _ROW_HEIGHT
     legend = "Speed against vLLM, on a log scale. Ticks are targets."
-    shapes = [f'<rect width="{_WIDTH}" height="{height}" fill="white"/>', _text(10, 20, legend)]
+    shapes = [f'<rect width="{width}" height="{height}" fill="white"/>', _text(10, 20, legend)]
     for index, row in enumerate(rows):
         top = (index + 2) * _ROW_HEIGHT
         if not index or row.model != rows[index - 1].model:
             shapes.append(_text(10, top + 12, row.model))
-        shapes += _bar(row, top)
-    shapes.append(f'<path d="M{_EVEN_X} {1.5 * _ROW_HEIGHT}V{height - 12}" stroke="gray"/>')
+        shapes += [_text(labels_x, top + 12, row.label), *_bar(row, even_x, top)]
+    shapes.append(f'<path d="M{even_x} {1.5 * _ROW_HEIGHT}V{height - 12}" stroke="gray"/>')
     opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" '
-        f'width="{_WIDTH}" font-family="sans-serif" font-size="13">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
+        f'width="{width}" font-family="sans-serif" font-size="13">'
     )
     return "\n".join([opening, *shapes, "</svg>\n"])
 
 
-def _bar(row: Row, top: int) -> list[str]:
-    end = _x(row.ratio)
-    left, right = sorted((end, _EVEN_X))
+def _bar(row: Row, even_x: int, top: int) -> list[str]:
+    end = even_x + _offset(row.ratio)
+    left, right = sorted((end, even_x))
     shapes = [
-        _text(150, top + 12, row.label),
         f'<rect x="{left}" y="{top}" width="{right - left}" height="15" '
-        f'fill="{_SLOWER if end < _EVEN_X else _FASTER}"/>',
+        f'fill="{_SLOWER if end < even_x else _FASTER}"/>'
     ]
     if row.target:
-        right = max(right, tick := _x(row.target))
+        right = max(right, tick := even_x + _offset(row.target))
         shapes.append(f'<path d="M{tick} {top - 2}v19" stroke="black" stroke-width="2"/>')
     return [*shapes, _text(right + 6, top + 12, row.ratio)]
 
 
-def _x(ratio: str) -> int:
-    return _EVEN_X + round(_DOUBLING_WIDTH * math.log2(float(ratio.removesuffix("x"))))
+def _ratio(cell: str) -> str:
+    """Without emphasis or a footnote's mark. It is empty if the cell has none."""
+    found = re.search(r"[\d.]+x", cell)
+    return found[0] if found else ""
+
+
+def _offset(ratio: str) -> int:
+    return round(_DOUBLING_WIDTH * math.log2(float(ratio.removesuffix("x"))))
 
 
 def _text(x: int, y: int, words: str) -> str:

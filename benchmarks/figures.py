@@ -1,42 +1,16 @@
-"""A case's figures, from any way to tell how long a workload takes: a clock, or the floor."""
+"""A basic case's figures, from any way to tell how long a workload takes: a clock, or the floor."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from benchmarks.workloads import ADAPTERS, WORKLOADS, Workload
 
 
-class Row(NamedTuple):
-    case: str
-    key: str
-    unit: str
-
-    @property
-    def is_rate(self) -> bool:
-        return self.key.endswith("_per_s")
-
-
-ROWS = [
-    Row("startup", "seconds", "s to the first token"),
-    Row("restart", "seconds", "the same, with a warm compile cache"),
-    Row("latency", "ms_per_token", "ms per token"),
-    Row("latency", "first_token_ms", "ms to the first token"),
-    Row("batch32", "decode_ms_per_step", "ms per decode step"),
-    Row("batch32", "total_tokens_per_s", "input + output tokens/s"),
-    Row("prefill", "ms", "ms"),
-    Row("throughput", "output_tokens_per_s", "output tokens/s"),
-    Row("sampled", "output_tokens_per_s", "output tokens/s"),
-    Row("lora", "output_tokens_per_s", "output tokens/s, 8 adapters"),
-    Row("lora", "ms_per_token", "ms per token, 1 adapter"),
-    Row("lora", "first_token_ms", "ms to the first token, 1 adapter"),
-]
-
-
-def figures(case: str, seconds: Callable[[Workload], float]) -> dict[str, float]:
+def figures(case: str, seconds: Callable[[Workload], float], shrink: int = 1) -> dict[str, float]:
     if case == "lora":
-        alone = figures("latency", lambda work: seconds(work._replace(adapters=1)))
-        return alone | figures("throughput", lambda work: seconds(work._replace(adapters=ADAPTERS)))
-    work = WORKLOADS[case]
+        alone = figures("latency", lambda work: seconds(work._replace(adapters=1)), shrink)
+        many = figures("throughput", lambda work: seconds(work._replace(adapters=ADAPTERS)), shrink)
+        return alone | many
+    work = WORKLOADS[case].shrunk(shrink)
     full = seconds(work)
     if case == "prefill":
         return {"ms": 1e3 * full}

@@ -1,21 +1,31 @@
 """The least time that the hardware allows with plain weights, from their bytes and arithmetic."""
 
+import json
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.adapters import linear_shapes
+from benchmarks.engines import Batch, Engine, Tokens
+from benchmarks.figures import figures
+from benchmarks.measure import Job, report
+from benchmarks.real_work import REAL_WORK, Client
 from benchmarks.workloads import RANK, Workload
+from jaxllm.config.engine import resolve
 from jaxllm.config.names import TOWER
+from jaxllm.config.options import EngineOptions
 from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.weight import named_weights
 from jaxllm.models.llama import Llama
+from jaxllm.runtime.devices import choose_layout
 from jaxllm.runtime.xla import xla_options
 from jaxllm.types.span import Span
 from pallas_kernels.fp8 import Fp8
@@ -53,7 +63,21 @@ def measure_ceilings(dtype: np.dtype) -> Ceilings:
     return Ceilings(bandwidth, 2 * side**3 / best(lambda x: x @ x.T, matrix))
 
 
-def least_seconds(model: Llama, layout: Layout, ceilings: Ceilings, work: Workload) -> float:
+class Reuse(NamedTuple):
+    """Tokens at the start of each prompt. A single number stands for all."""
+
+    cached: np.ndarray | int = 0  # that need no computing
+    shared: np.ndarray | int = 0  # whose keys a step also reads for an earlier request
+
+
+def least_seconds(
+    model: Llama,
+    layout: Layout,
+    ceilings: Ceilings,
+    work: Workload,
+    reuse: Reuse | None = None,
+    scores_prompts: bool = False,
+) -> float:
     """Prefill, then each decode step, each bound by the slower of its bytes and its arithmetic."""
     config = layout.model
     queries, keys = layout.size(Axis.QUERIES), layout.size(Axis.KEYS)
@@ -65,9 +89,9 @@ def least_seconds(model: Llama, layout: Layout, ceilings: Ceilings, work: Worklo
     last_dense, last_experts = _costs(model, layout, f"model.layers.{config.num_layers - 1}.mlp.")
     spans = Counter(layer.span for layer in config.layers)
 
-    def visible(positions: np.ndarray) -> int:
+    def visible(positions: np.ndarray, skipped: np.ndarray | int = 0) -> int:
         """The keys that queries at these positions see, in all layers."""
-        return sum(layers * visible_keys(span, positions) for span, layers in spans.items())
+        return sum(n * visible_keys(span, positions, skipped) for span, n in spans.items())
 
     def step(tokens: int, rows: int, keys_seen: int, keys_read: int) -> float:
         products = tokens * (dense.products + share * experts.products + adapter) + rows * head
@@ -83,16 +107,56 @@ def least_seconds(model: Llama, layout: Layout, ceilings: Ceilings, work: Worklo
         return max(flops / ceilings.flops_per_s, read / ceilings.bytes_per_s)
 
     inputs, outputs = np.array(work.inputs), np.array(work.outputs)
-    seconds = step(sum(work.inputs), len(inputs), sum(visible(np.arange(n)) for n in inputs), 0)
+    cached, shared = (np.broadcast_to(each, inputs.shape) for each in reuse or Reuse())
+    new = np.concatenate([np.arange(*ends) for ends in zip(cached, inputs, strict=True)])
+    rows = len(new) if scores_prompts else len(inputs)
+    seconds = step(len(new), rows, visible(new), visible(cached - 1, shared))
     for generated in range(1, outputs.max()):
-        positions = inputs[outputs > generated] + generated - 1
-        seconds += step(len(positions), len(positions), visible(positions), visible(positions))
+        running = outputs > generated
+        positions = inputs[running] + generated - 1
+        read = visible(positions, shared[running])
+        seconds += step(len(positions), len(positions), visible(positions), read)
     return seconds
 
 
-def visible_keys(span: Span | None, positions: np.ndarray) -> int:
-    firsts = sum(map(span.first_visible, positions.tolist())) if span else 0
-    return int((positions + 1).sum()) - firsts
+def visible_keys(span: Span | None, positions: np.ndarray, skipped: np.ndarray | int = 0) -> int:
+    """Those before position `skipped` are not counted."""
+    firsts = [span.first_visible(each) for each in positions.tolist()] if span else 0
+    return int((positions + 1 - np.maximum(firsts, skipped)).clip(0).sum())
+
+
+class IdealEngine(Engine):
+    """Takes the least time. It never evicts a prefix, and a step reads a shared one once."""
+
+    def __init__(self, seconds: Callable[[Workload, Reuse, bool], float]) -> None:
+        self._seconds = seconds
+        self._cache: list[np.ndarray] = []
+
+    def generate(self, prompts: list[Tokens], lengths: list[int], **sampling: Any) -> Batch:
+        samples = sampling.get("n", 1)
+        arrays = [np.array(prompt) for prompt in prompts for _ in range(samples)]
+        lengths = np.repeat(lengths, samples).tolist()
+        shared = [_longest_prefix(each, arrays[:i]) for i, each in enumerate(arrays)]
+        cached = [
+            min(len(each) - 1, max(in_batch, _longest_prefix(each, self._cache)))
+            for each, in_batch in zip(arrays, shared, strict=True)
+        ]
+        answers = [[0] * length for length in lengths]
+        self._cache += map(np.append, arrays, answers)
+        work = Workload(list(map(len, arrays)), lengths)
+        reuse = Reuse(np.array(cached), np.array(shared))
+        seconds = self._seconds(work, reuse, "prompt_logprobs" in sampling)
+        return Batch(seconds, answers, cached[::samples])
+
+    def stated_cache_tokens(self) -> int:
+        raise NotImplementedError("The ideal engine's cache has no limit.")
+
+
+def _longest_prefix(tokens: np.ndarray, others: list[np.ndarray]) -> int:
+    def common(other: np.ndarray) -> int:
+        return int(np.cumprod(tokens[: len(other)] == other[: len(tokens)]).sum())
+
+    return max((common(other) for other in others if other[0] == tokens[0]), default=0)
 
 
 def _costs(model: Llama, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
@@ -108,3 +172,20 @@ def _costs(model: Llama, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
                 cost = (size, size / 2) if fp8 else (size * layout.dtype.itemsize, size)
                 totals[int(Axis.EXPERTS in axes)] += cost
     return Cost(*totals[0]), Cost(*totals[1])
+
+
+def main(job: Job) -> None:
+    layout = choose_layout(resolve(EngineOptions.from_arguments(**job.settings)))
+    ceilings = measure_ceilings(layout.dtype)
+    report("run", {"device": layout.mesh.devices.flat[0].device_kind} | ceilings._asdict())
+    seconds = partial(least_seconds, Llama(layout), layout, ceilings.times(layout.mesh.size))
+    for case in job.cases:
+        if case in REAL_WORK:
+            client = Client(IdealEngine(seconds), case, job.vocab_size, job.shrink)
+            report(case, dict(REAL_WORK[case](client)))
+        else:
+            report(case, figures(case, seconds, job.shrink))
+
+
+if __name__ == "__main__":
+    main(Job(**json.loads(sys.argv[1])))

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import floor
-from benchmarks.measure import PEER_SETTINGS, generate, timed
-from benchmarks.workloads import WORKLOADS, Workload
-from jaxllm import LLM
+from benchmarks.engines import Jaxllm
+from benchmarks.measure import run_workload, timed
+from benchmarks.workloads import CONFIG_ONLY, SETTINGS, WORKLOADS, Workload
 from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.layers import mesh
@@ -70,8 +70,8 @@ def experts_hit(settings: dict[str, Any], vocabulary: int, work: Workload) -> fl
 
     jax.clear_caches()  # or the blocks would not be traced again
     settings = settings | {"enforce_eager": True}
-    with patch("jaxllm.layers.moe.route", counted), LLM(**settings) as llm:
-        generate(llm, vocabulary, [], work)
+    with patch("jaxllm.layers.moe.route", counted), closing(Jaxllm(settings)) as llm:
+        run_workload(llm, vocabulary, work)
     return float(np.mean(counts))
 
 
@@ -90,12 +90,13 @@ def bytes_read(layout: Layout, work: Workload, hit: float) -> float:
 
 def measure(model: str, ranks: int, engine: dict[str, Any], work: Workload) -> dict[str, Any]:
     length = {"max_model_len": work.inputs[0] + work.outputs[0]}
-    settings: dict[str, Any] = PEER_SETTINGS | TEXT_ONLY | length | engine | {"model": model}
+    settings: dict[str, Any] = SETTINGS | CONFIG_ONLY | TEXT_ONLY | length | engine
+    settings["model"] = model
     with as_first_of(ranks):
         layout = choose_layout(resolve(EngineOptions.from_arguments(**settings)))
         vocabulary = layout.local_size(Axis.VOCAB)  # another rank's token would embed as zeros
-        with LLM(**settings) as llm:
-            seconds = partial(timed, partial(generate, llm, vocabulary, []))
+        with closing(Jaxllm(settings)) as llm:
+            seconds = partial(timed, partial(run_workload, llm, vocabulary))
             step = (seconds(work) - seconds(work.answering(1))) / (work.outputs[0] - 1)
             packed = sum(x.nbytes for x in jax.live_arrays() if (x.dtype, x.ndim) == (jnp.int16, 1))
         hit = experts_hit(settings, vocabulary, work) if layout.model.moe else 0.0

@@ -1,11 +1,19 @@
-"""The requests of each case. They are the peer's, down to the seeds."""
+"""The requests of the basic cases, which run with prefix caching off."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 ADAPTERS, RANK = 8, 16
-SETTINGS = {"enable_prefix_caching": False, "max_model_len": 16384}  # of every engine
+SETTINGS = {"enable_prefix_caching": False, "max_model_len": 16384}
+LORA_SETTINGS = {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": RANK}
+CONFIG_ONLY = {"load_format": "dummy", "skip_tokenizer_init": True}
+
+
+def shrunk(tokens: int, factor: int) -> int:
+    """A length for a smoke test. An answer of several tokens keeps a decode step."""
+    return max(min(tokens, 2), tokens // factor)
 
 
 class Workload(NamedTuple):
@@ -17,6 +25,12 @@ class Workload(NamedTuple):
 
     def answering(self, tokens: int) -> "Workload":
         return self._replace(outputs=[tokens] * len(self.inputs))
+
+    def shrunk(self, factor: int) -> "Workload":
+        def each(lengths: Sequence[int]) -> list[int]:
+            return [shrunk(length, factor) for length in lengths]
+
+        return self._replace(inputs=each(self.inputs), outputs=each(self.outputs))
 
 
 def _mixed() -> Workload:
@@ -32,6 +46,3 @@ WORKLOADS = {
     "throughput": _mixed(),
     "sampled": _mixed()._replace(temperature=0.8, top_p=0.95),
 }
-# `lora` is `latency` with one adapter and `throughput` with all, in an engine of its own.
-# `restart` is `startup` again, in another process.
-CASES = [*WORKLOADS, "lora", "restart"]

@@ -1,0 +1,95 @@
+"""The rows of the benchmark's table, and the ratios to vLLM that the project aims for."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    case: str
+    key: str
+    unit: str
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.key.endswith(("_per_s", "_tokens"))
+
+
+ROWS = [
+    Row("startup", "seconds", "s to the first token"),
+    Row("restart", "seconds", "s to the first token"),
+    Row("latency", "ms_per_token", "ms per token"),
+    Row("latency", "first_token_ms", "ms to the first token"),
+    Row("batch32", "decode_ms_per_step", "ms per step"),
+    Row("batch32", "total_tokens_per_s", "tokens/s, in and out"),
+    Row("prefill", "ms", "ms"),
+    Row("throughput", "output_tokens_per_s", "tokens/s"),
+    Row("sampled", "output_tokens_per_s", "tokens/s"),
+    Row("lora", "output_tokens_per_s", "tokens/s, 8 adapters"),
+    Row("lora", "ms_per_token", "ms per token, 1 adapter"),
+    Row("lora", "first_token_ms", "ms to the first token, 1 adapter"),
+    Row("coldstart", "seconds", "s to the first token"),
+    *(Row("prefills", f"of_{n}_ms", f"ms for {n:,} tokens") for n in (1030, 2060, 4100)),
+    *(Row("batches", f"of_{n}_ms", f"ms per step of {n}") for n in (48, 96, 160)),
+    Row("long", "prefill_ms", "ms for 64,000 tokens"),
+    *(Row("long", f"turn_of_{n}_ms", f"ms for a turn of {n:,}") for n in (64, 256, 1024)),
+    Row("long", "alone_ms", "ms per step, alone"),
+    Row("long", "beside_31_ms", "ms per step, beside 31"),
+    Row("agents", "seconds", "s"),
+    Row("rollouts", "output_tokens_per_s", "tokens/s"),
+    Row("scoring", "seconds", "s"),
+    Row("json", "of_1_tokens_per_s", "tokens/s, 1 request"),
+    Row("json", "of_64_tokens_per_s", "tokens/s, 64 requests"),
+    Row("capacity", "stated_tokens", "tokens, as stated"),
+    Row("capacity", "held_tokens", "tokens, when filled"),
+    Row("capacity", "ms_per_token", "ms per token, when filled"),
+]
+
+CHECKOUT_TARGET = 0.98  # a change may cost a row 2%
+
+_LLAMA_8B_FP8 = {"long.prefill_ms": 1, "long.turn_of_64_ms": 1.3, "long.beside_31_ms": 1.15}
+
+# By the name of the model's folder, and whether the KV cache is FP8.
+TARGETS: dict[tuple[str, bool], dict[str, float]] = {
+    ("llama-3.1-8b", False): {
+        "startup.seconds": 2,
+        "restart.seconds": 4,
+        "latency.ms_per_token": 1.4,
+        "batch32.decode_ms_per_step": 1.2,
+        "prefill.ms": 1,
+        "throughput.output_tokens_per_s": 1.05,
+        "sampled.output_tokens_per_s": 1.05,
+        "lora.output_tokens_per_s": 1.3,
+        "coldstart.seconds": 2,
+        **{f"prefills.of_{n}_ms": 1.02 for n in (1030, 2060, 4100)},
+        **{f"batches.of_{n}_ms": 1.12 for n in (48, 96, 160)},
+        "long.prefill_ms": 1.02,
+        "long.turn_of_64_ms": 1.3,
+        "long.turn_of_256_ms": 1.15,
+        "long.beside_31_ms": 1.15,
+        "agents.seconds": 1.35,
+        "rollouts.output_tokens_per_s": 1.3,
+        "scoring.seconds": 1.05,
+        "capacity.stated_tokens": 0.96,
+        "capacity.held_tokens": 0.96,
+    },
+    ("llama-3.1-8b", True): _LLAMA_8B_FP8,
+    ("llama-3.1-8b-fp8-dynamic", True): _LLAMA_8B_FP8,
+    ("llama-3.2-1b", False): {
+        "latency.ms_per_token": 1.8,
+        "throughput.output_tokens_per_s": 1.2,
+        "json.of_1_tokens_per_s": 2.5,
+        "json.of_64_tokens_per_s": 1.5,
+    },
+    ("gemma-3-1b", False): {
+        "latency.ms_per_token": 1.8,
+        "throughput.output_tokens_per_s": 1.2,
+        "sampled.output_tokens_per_s": 1.2,
+    },
+    ("qwen3-30b-a3b-fp8", False): {
+        "latency.ms_per_token": 1.4,
+        "throughput.output_tokens_per_s": 1.1,
+    },
+    ("llama-4-maverick-fp8-4l", True): {
+        "latency.ms_per_token": 1.15,
+        "throughput.output_tokens_per_s": 1,
+    },
+}
