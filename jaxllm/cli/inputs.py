@@ -14,6 +14,7 @@ from typing import Any, get_args
 import msgspec
 
 from jaxllm.config.text import decode_lines, decode_text, read_text
+from jaxllm.types.checks import int_if_whole
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
 
@@ -160,12 +161,6 @@ def _setting(name: str, value: Any) -> Any:
     if name == "stop_token_ids" and isinstance(value, list):
         return [*map(int_if_whole, value)]
     return int_if_whole(value) if kind in (int, bool) else value
-
-
-def int_if_whole(value: Any) -> Any:
-    """In pandas, a column with an empty cell holds only floats. Very large ones are rounded."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole else value
 
 
 def _prompt_key(record: dict[str, Any]) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxllm.cli import flags
-from jaxllm.cli.inputs import Entry, int_if_whole
+from jaxllm.cli.inputs import Entry
+from jaxllm.types.checks import int_if_whole
 
 # The engine's other flags say how it runs, and a rerun after a crash may have to change them.
 _DECIDE_THE_ANSWER = (

@@ -76,8 +76,10 @@ def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
                 f"Two models were given, {args.named_model!r} and --model {args.model!r}. Keep one."
             )
         args.model = args.named_model
+    typed = Namespace(**vars(args))
     _fill_from_config(args)
-    _check_model_is_not_swallowed(args)
+    if "model" not in args:
+        _check_model_is_not_swallowed(typed)
     vllm_flags.review(args)
     _apply_shorthands(args)
     engine_options = EngineOptions(**flags.given(args, flags.served_engine_flags()))
@@ -143,7 +145,7 @@ def _check_model_is_not_swallowed(args: Namespace) -> None:
     for name in _taking_several():
         if name == "lora_modules":  # whose values cannot be taken for a model
             continue
-        if "model" not in args and len(getattr(args, name, ())) > 1:
+        if len(getattr(args, name, ())) > 1:
             raise UsageError(
                 f"No model was given, and --{name.replace('_', '-')} takes every word up to the "
                 "next flag. Put MODEL before the flags."

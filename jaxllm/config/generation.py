@@ -8,6 +8,7 @@ from jaxllm.config.files import GENERATION_CONFIG
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.settings import Settings
 from jaxllm.progress import log
+from jaxllm.types.checks import int_if_whole
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.sampling import SamplingParams
 
@@ -69,7 +70,9 @@ def sampling_defaults(options: EngineOptions, generation: Settings | None) -> di
 
 def _checked(values: dict[str, Any], source: str, cure: str) -> dict[str, Any]:
     defaults = {
-        name: values[key] for key, name in _SAMPLING_KEYS.items() if values.get(key) is not None
+        name: int_if_whole(values[key]) if name in ("top_k", "max_tokens") else values[key]
+        for key, name in _SAMPLING_KEYS.items()
+        if values.get(key) is not None
     }
     try:
         SamplingParams(**defaults)

@@ -43,6 +43,12 @@ def text(name: str, value: Any) -> str:
         ) from None
 
 
+def int_if_whole(value: Any) -> Any:
+    """For files, where tools write 20 as 20.0. A very large float has lost digits, and stays."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
 def _plain(value: Any) -> Any:
     """The Python value of a NumPy or JAX scalar."""
     return value.item() if getattr(value, "ndim", None) == 0 else value

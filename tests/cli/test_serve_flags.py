@@ -285,6 +285,7 @@ def test_a_config_file_reads_alike_however_it_was_saved(config, logged, encoding
         ("hf-overrides: {on: True, 1.10: ~}", """--hf-overrides '{"on": true, "1.10": null}'"""),
         ("hf-overrides: {<<: {a: 1, b: 1}, b: 2}", "--hf-overrides.a 1 --hf-overrides.b 2"),
         ("hf-overrides: {a: [yes, No, ON, off]}", "--hf-overrides.a '[true, false, true, false]'"),
+        ("served-model-name: [010, no]", f"{EngineOptions().model} --served-model-name 010 no"),
         ("hf-overrides.a+: [x, y]", "--hf-overrides.a+ x,y"),
         ("revision: 2024-13-01\nresponse-role: no", "--revision 2024-13-01 --response-role no"),
         ("enforce-eager: yes\ngrpc: Off", "--enforce-eager --no-grpc"),

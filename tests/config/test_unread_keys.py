@@ -141,6 +141,12 @@ def test_generation_keys_that_do_nothing_are_named(folder, logged):
     assert "no effect: min_new_tokens, suppress_tokens." in message
 
 
+def test_a_whole_float_counts_as_an_integer_in_sampling_defaults(folder):
+    (folder / "generation_config.json").write_text('{"top_k": 50.0}')
+    defaults = resolve(folder, override_generation_config={"max_new_tokens": 1e3}).sampling_defaults
+    assert repr(defaults) == "{'top_k': 50, 'max_tokens': 1000}"
+
+
 def test_other_sampling_defaults_keep_the_models_stops(folder, tmp_path):
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 6]}')
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.5}')
