@@ -270,10 +270,7 @@ def one_property(schema):
     [
         (one_field(dict[Unit, int]), [{}, {"m": 1}, {Unit.ODD: 1}, {"m": "1"}, {"mm": 1}]),
         (one_field(dict[Literal["a"], int]), [{"a": 1}, {"b": 1}]),
-        *(
-            (one_field(kind), ["x", 1])
-            for kind in (Path, bytes, pydantic.UUID4, pydantic.Json[int])
-        ),
+        *((one_field(kind), ["x", 1]) for kind in (Path, bytes, pydantic.Json[int])),
         (one_property({"propertyNames": {"type": "string"}, "type": "object"}), [{"a": 1}, 1]),
         (one_property(FLAG | {"propertyNames": {"pattern": "^o"}}), [{"ok": True}, {"ok": 1}]),
         (one_property({"propertyNames": {"pattern": "^o"}}), [{"on": 1}, {"no": 1}]),

@@ -2,11 +2,15 @@
 
 import json
 import re
+from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from jsonschema import Draft202012Validator, validators
 
 from jaxllm import RequestError
+from jaxllm.frontend.grammars.json_schema.fuel import STEPS_WITHOUT_TURN, Fuel
+from jaxllm.frontend.grammars.json_schema.plain import Writer
 from jaxllm.sampling_params import StructuredOutputsParams
 from tests.frontend.json_schema.support import (
     allows,
@@ -48,6 +52,9 @@ def check(schema, values):
         ({"type": "number", "minimum": 0, "maximum": 1e20}, [0, 2.5, 10**20, 10**20 + 1, -1]),
         ({"type": "number", "minimum": -1.7976931348623157e308}, [-2.5, 7, -(10**309)]),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.25}, [0, 0.2, 0.25, 0.26]),
+        ({"type": "number", "multipleOf": 0.1, "maximum": 0.25}, [0.2, 0.3]),
+        (INTEGER | {"multipleOf": 5, "exclusiveMinimum": -5, "maximum": 12}, [-5, 0, 10, 12, 15]),
+        (INTEGER | {"multipleOf": 5, "minimum": -7, "exclusiveMaximum": 10}, [-10, -5, 5, 10]),
         (INT64 | {"multipleOf": 5}, [-10, 11, 2**63 + 2]),
         ({"patternProperties": {"^a": INT64}}, [{"a": 7}, {"a": 2**63}]),
         (
@@ -205,6 +212,13 @@ def test_combined_schemas_allow_what_a_validator_does(schema, values):
     check(schema, values)
 
 
+@pytest.mark.parametrize("keyword", ["format", "contentEncoding"])
+def test_base64_is_enforced(keyword):
+    matcher = matcher_of(TEXT | {keyword: "base64"})
+    assert all(allows(matcher, b64encode(bytes(range(n, 256))).decode()) for n in range(250, 257))
+    assert not any(allows(matcher, each) for each in ("a", "a b=", "YQ", "YQ==YQ=="))
+
+
 def test_keywords_as_hand_written_tools_have_them():
     marked = TEXT | {"required": True, "enum": None, "format": None, "maxLength": None}
     matcher = matcher_of({"type": "object", "properties": {"a": marked}, "required": None})
@@ -220,6 +234,8 @@ def test_keywords_as_hand_written_tools_have_them():
         (r"^[a&&b~~]+$", "a&~b", "c"),
         (r"^[+--]$", ",", "."),
         (r"^[\w-.]\_\<\/$", "-_</", "-_/"),
+        (r'^[^"]+$', "a\n\\", 'a"'),
+        (r"^[^\\/]+$", 'a\t"', "a\\"),
         (r"^[^]$", "\n", ""),
         (r"^[^]]+$", "a", "]"),
         (r"^a[]?$", "a", "a]"),
@@ -264,6 +280,42 @@ def test_look_around_is_left_out_unless_strict_and_the_rest_holds(caplog, patter
         compiled(response_format(TEXT | {"pattern": pattern}, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("keyword", "beside", "good", "bad"),
+    [
+        ({"multipleOf": 0.07}, {"maximum": 1}, 0.14, 2),
+        ({"multipleOf": 2**40}, INTEGER, 2**41, 0.5),
+        ({"patternProperties": {"^a": TEXT, "b$": TEXT}}, {}, {"ab": ""}, {"b": 1}),
+        ({"patternProperties": {"^a": TEXT, "^.": {}}}, record(x=TEXT), {"b": 1}, {"x": 1}),
+        ({"patternProperties": {"^(?!a)": INTEGER}}, record(["a"], a=TEXT), {"a": ""}, {"a": 1}),
+    ],
+)
+def test_what_llguidance_cannot_follow_gives_way_unless_strict(keyword, beside, good, bad):
+    matcher = compiled(response_format(keyword | beside))
+    assert allows(matcher, good) and not allows(matcher, bad)
+    with pytest.raises(RequestError, match=f'"{next(iter(keyword))}" cannot be enforced'):
+        compiled(response_format(keyword | beside, strict=True))
+
+
+def test_patterns_that_cannot_overlap_keep_their_own_values():
+    schema = {"patternProperties": {"^[a-z]+$": TEXT, "^[0-9]+$": INTEGER}}
+    check(schema, [{"a": "", "1": 1}, {"a": 1}, {"1": ""}])
+
+
+def test_large_schemas_take_turns_and_small_ones_wait_for_none():
+    large = record(**{f"p{n}": INTEGER | {"minimum": n} for n in range(2500)})
+    under_way = Fuel()
+    under_way.spend(STEPS_WITHOUT_TURN + 1)
+    with ThreadPoolExecutor() as pool:
+        try:
+            waiting = pool.submit(Writer().restated, large, best_effort=False)
+            pool.submit(Writer().restated, record(a=TEXT), best_effort=False).result(60)
+            assert not wait([waiting], 1).done
+        finally:
+            under_way.rest()
+        waiting.result(60)
+
+
 def test_alternatives_that_always_overlap_are_served_unless_strict():
     schema = {"oneOf": [record(a=TEXT), record(b=TEXT)]}
     assert allows(compiled(response_format(schema)), {"a": ""})
@@ -304,6 +356,7 @@ def test_a_schema_in_another_response_format_is_refused(kind, beside):
         ({"required": "a"}, '"required" of'),
         ({"allOf": [{"multipleOf": 10**400 + n} for n in range(20)]}, "too many digits"),
         ({"oneOf": [record(a={"$ref": "#/$defs/0"})], "$defs": DOUBLING}, "too many"),
+        ({"pattern": "(" * 10**5 + ")" * 10**5}, "nest groups"),
         ({"pattern": "[a"}, "never closes"),
         (
             {"allOf": [{"anyOf": [record(**{f"{c}{n}": TEXT}) for c in "ab"]} for n in range(30)]},

@@ -10,7 +10,17 @@ from uuid import UUID
 
 import pytest
 from openai import pydantic_function_tool
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, create_model
+from pydantic import (
+    UUID1,
+    UUID4,
+    Base64Bytes,
+    Base64UrlBytes,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    create_model,
+)
 
 from tests.frontend.json_schema.support import allows, compiled, matcher_of, random_text
 from tests.frontend.tools.support import planned
@@ -62,6 +72,8 @@ KINDS = {
     "date": (date, "2024-02-29"),
     "times": (tuple[datetime, time], ["2000-02-29T23:59:59Z", "01:02:03Z"]),
     "addresses": (tuple[UUID, IPv4Address], [UUID(int=1), "10.0.0.1"]),
+    "versions of uuid": (tuple[UUID1, UUID4], [UUID(int=1, version=1), UUID(int=1, version=4)]),
+    "base64": (tuple[Base64Bytes, Base64UrlBytes], ["+/8=", "-_8="]),
     "keys by date": (dict[date, bool], {"2024-01-31": True}),
     "keys by uuid": (dict[UUID, bool], {UUID(int=1): True}),
     "keys by pattern": (dict[Annotated[str, StringConstraints(pattern="^k")], int], {"k1": 1}),

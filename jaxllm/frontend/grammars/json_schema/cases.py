@@ -170,24 +170,24 @@ class Number:
         if other.values is not None:
             ends = [-math.inf, *sorted(other.values), math.inf]
             return [self & Number(low=(a, 1), high=(b, -1)) for a, b in pairwise(ends)]
-        own, theirs = self._spacing(), other._spacing()
+        own, theirs = self.spacing(), other.spacing()
         if theirs and (not own or own % theirs):
             raise Unenforceable
         (low, above), (high, below) = other.low, other.high
         return [self & Number(high=(low, above - 1)), self & Number(low=(high, below + 1))]
 
-    def _spacing(self) -> Exact | None:
+    def spacing(self) -> Exact | None:
         return (self.step or 1).numerator if self.is_integer else self.step
 
     def _has(self, value: Exact) -> bool:
         if self.values is not None and value not in self.values:
             return False
-        spacing = self._spacing()
+        spacing = self.spacing()
         return self.low <= (value, 0) <= self.high and not (spacing and value % spacing)
 
     def _is_empty(self) -> bool:
         (low, above), (high, _) = self.low, self.high
-        if isinstance(low, float) or isinstance(high, float) or not (spacing := self._spacing()):
+        if isinstance(low, float) or isinstance(high, float) or not (spacing := self.spacing()):
             return self.low > self.high
         first = low + (-low % spacing or above * spacing)
         return (first, 0) > self.high

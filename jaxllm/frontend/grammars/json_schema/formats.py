@@ -10,11 +10,26 @@ _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]+)?(?:[zZ]|[+-]{_MINUTE})"
 
+
+def _uuid(version: str, variant: str) -> str:
+    digit = "[0-9a-fA-F]"
+    return f"^{digit}{{8}}-{digit}{{4}}-{version}{digit}{{3}}-{variant}{digit}{{3}}-{digit}{{12}}$"
+
+
+def _base64(last_two: str) -> str:
+    """Padded, and with no stray bits in its last character, which strict readers refuse."""
+    digit = f"[A-Za-z0-9{last_two}]"
+    return f"^(?:{digit}{{4}})*(?:{digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?$"
+
+
 # Each with its pattern, or None if it is left to llguidance.
 FORMATS: dict[str, str | None] = {
     "date": f"^{_DATE}$",
     "time": f"^{_TIME}$",
     "date-time": f"^{_DATE}[tT]{_TIME}$",
-    "uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "uuid": _uuid("[0-9a-fA-F]", "[0-9a-fA-F]"),
+    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
+    **dict.fromkeys(("base64", "byte"), _base64("+/")),  # pydantic's name, and OpenAPI's
+    "base64url": _base64("_-"),
     **dict.fromkeys(("duration", "email", "hostname", "ipv4", "ipv6", "uri")),
 }

@@ -26,6 +26,16 @@ def is_misread(schema: Plain) -> bool:
     return has_fraction or any(abs(each) > _LARGEST_SAFE for each in schema.get("enum", bounds))
 
 
+def can_be_step(step: float) -> bool:
+    """Whether llguidance reads this `multipleOf`. It multiplies by 10 until no fraction is left,
+    in floats, so 0.07 becomes 7000000000000001, and the result must fit in 32 bits.
+    """
+    scaled = step
+    while scaled % 1:
+        scaled *= 10
+    return scaled < 2**32
+
+
 def can_be_narrowed(schema: Plain) -> bool:
     """Whether llguidance can allow every listed number, or a part of the range."""
     if "enum" in schema:

@@ -4,14 +4,17 @@ Python's and Rust's spellings that ECMA-262 lacks, such as `(?i)` and `\\Z`, kee
 pydantic passes them on as they were written.
 """
 
+import json
 import re
 import reprlib
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
+from jaxllm.frontend.grammars import trial
 from jaxllm.types.errors import RequestError
 
 ANY_CHARACTER = r"[\s\S]"
+MAX_NESTING = 250  # of groups, as in Rust's regex
 
 _ESCAPE = r"""\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}
     |\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|x[0-9a-fA-F]{2}|[ux]\{[0-9a-fA-F]{1,6}\}
@@ -48,12 +51,27 @@ def translated(pattern: str) -> tuple[str, bool]:
         is_exact &= kind not in ("look_around", "back_reference", "boundary")
         if kind in ("group", "look_around"):
             groups.append(["(" if kind == "group" else piece])
+            if len(groups) > MAX_NESTING + 1:
+                raise RequestError(f"a pattern may nest groups at most {MAX_NESTING} deep.")
         elif piece == ")" and len(groups) > 1:
             closed = groups.pop()
             groups[-1].append("".join(closed) + ")" if closed[0] == "(" else "(?:)")
         else:
             groups[-1].append(dot if piece == "." else _piece(kind, piece))
     return "".join(piece for group in groups for piece in group), is_exact
+
+
+def any_of(regexes: Iterable[str]) -> str:
+    return "|".join(f"(?:{each})" for each in regexes)
+
+
+def may_overlap(regexes: Iterable[str]) -> bool:
+    """Whether llguidance finds that a name can match two of them, which it cannot follow."""
+    schema = {"type": "object", "patternProperties": {each: {} for each in regexes}}
+    fault = trial.fault(f"start: %json {json.dumps(schema)}")
+    if fault and "disjoint" not in fault:
+        raise RequestError(f"{fault}.")
+    return bool(fault)
 
 
 def one_of(texts: Iterable[str]) -> str:
@@ -70,7 +88,7 @@ def _other_than(texts: list[str]) -> str:
         for first, group in groupby(filter(None, texts), lambda text: text[0])
     }
     ways = [first + _other_than(rest) for first, rest in rests.items()]
-    ways.append(f"[^{''.join(rests)}]{ANY_CHARACTER}*" if rests else f"{ANY_CHARACTER}+")
+    ways.append(f"{_all_but(''.join(rests))}{ANY_CHARACTER}*" if rests else f"{ANY_CHARACTER}+")
     return f"(?:{'|'.join(ways)}){'' if '' in texts else '?'}"
 
 
@@ -113,8 +131,13 @@ def _set(text: str) -> str:
                 pieces.append(named)
         at += 1
     if inside := "".join(pieces):
-        return f"[{negation}{inside}]"
+        return _all_but(inside) if negation else f"[{inside}]"
     return ANY_CHARACTER if negation else r"[^\s\S]"
+
+
+def _all_but(members: str) -> str:
+    """llguidance lets `"` and `\\` into any set that has every control character, so NUL goes."""
+    return f"[^{members}\\x00]" if '"' in members or "\\\\" in members else f"[^{members}]"
 
 
 def _member(text: str) -> int | str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from jaxllm.frontend.grammars.json_schema import patterns
+from jaxllm.frontend.grammars.json_schema import numbers, patterns
 from jaxllm.frontend.grammars.json_schema.cases import (
     EVERY_VALUE,
     Array,
@@ -24,8 +24,9 @@ from jaxllm.frontend.grammars.json_schema.cases import (
     String,
 )
 from jaxllm.frontend.grammars.json_schema.formats import FORMATS
+from jaxllm.frontend.grammars.json_schema.fuel import Fuel
 from jaxllm.frontend.grammars.json_schema.reading import read
-from jaxllm.frontend.grammars.json_schema.solving import Fuel, Solver
+from jaxllm.frontend.grammars.json_schema.solving import Solver
 from jaxllm.progress import log
 from jaxllm.types.errors import RequestError
 
@@ -33,6 +34,7 @@ type Plain = dict[str, Any]
 
 _LONGEST = 2**24  # more characters or items than any answer has, and few enough for llguidance
 _INLINED_CHARACTERS = 200
+_STEPS_OF_A_TRIAL = 5000
 
 
 class Writer:
@@ -50,6 +52,8 @@ class Writer:
             return _Document(solver, self._fuel, give_way, self.definitions).write((read(written),))
         except RecursionError:
             raise RequestError("its references lead too deep, or in a circle.") from None
+        finally:
+            self._fuel.rest()
 
 
 @cache
@@ -64,6 +68,8 @@ def _warn_of(keyword: str) -> None:
 def _refuse(keyword: str) -> None:
     reason = {
         "pattern": ", as it has look-around, \\b or a back-reference",
+        "patternProperties": ", as a name may match two patterns, or one has look-around",
+        "multipleOf": ", as it has too many digits, in decimal or as a float",
         "oneOf": ", as its alternatives may overlap and it is no anyOf",
     }.get(keyword, "")
     raise RequestError(
@@ -85,6 +91,7 @@ class _Document:
         self._possible: set[Schemas] = set()  # those that some value is valid by
         self._written: dict[Schemas, Plain] = {}
         self._names: dict[Any, str] = {}
+        self._overlapping: dict[frozenset[str], bool] = {}
         self._unwritten: list[tuple[str, list[Case]]] = []
 
     def write(self, root: Schemas) -> Plain:
@@ -167,7 +174,7 @@ class _Document:
             case Constant():
                 return {"type": case.type, "enum": sorted(case.values, key=bool)}
             case Number():
-                return _number(case)
+                return _number(case, self._give_way)
             case String():
                 return _string(case)
             case Array():
@@ -183,20 +190,41 @@ class _Document:
         listed = {n: self._schema(case.value(n)) for n in (*case.properties, *case.required)}
         if others is False:
             listed = {name: each for name, each in listed.items() if each is not False}
-        more = [
-            {
-                "properties": {name: {} for name in each.listed},
-                "patternProperties": {p: self._schema((s,)) for p, s in each.patterns.items()},
-                "additionalProperties": self._schema((each.others,)),
-            }
-            for each in case.patterned
-        ]
+        more = self._patterned(case)
         if case.names and (pattern := self._names_pattern(case)) is not None:
             more.append({"patternProperties": {pattern: {}}, "additionalProperties": False})
         written = {"type": "object", "properties": listed, "required": list(case.required)}
         count = self._enforceable_count(case, listed, is_closed=others is False and not more)
         written |= {"additionalProperties": others} | _count(count, "Properties")
         return written | {"allOf": more} if more else written
+
+    def _patterned(self, case: Object) -> list[Plain]:
+        """Patterns that overlap give way to one, whose value is valid by any of their schemas."""
+        regexes = sorted({regex for each in case.patterned for regex in each.patterns})
+        if overlap := len(regexes) > 1 and self._overlap(frozenset(regexes)):
+            self._give_way("patternProperties")
+        written = []
+        for each in case.patterned:
+            others = self._schema((each.others,))
+            by_regex = {regex: self._schema((s,)) for regex, s in each.patterns.items()}
+            if overlap:
+                ways = (by_regex.get(regex, others) for regex in regexes)
+                possible = [way for way in ways if way is not False]
+                by_regex = {patterns.any_of(regexes): {"anyOf": possible} if possible else False}
+            written.append(
+                {
+                    "properties": {name: {} for name in each.listed},
+                    "patternProperties": by_regex,
+                    "additionalProperties": others,
+                }
+            )
+        return written
+
+    def _overlap(self, regexes: frozenset[str]) -> bool:
+        if regexes not in self._overlapping:
+            self._fuel.spend(_STEPS_OF_A_TRIAL)
+            self._overlapping[regexes] = patterns.may_overlap(sorted(regexes))
+        return self._overlapping[regexes]
 
     def _names_pattern(self, case: Object) -> str | None:
         strings = [each for each in self._solver.cases(case.names) if each.type == "string"]
@@ -206,7 +234,7 @@ class _Document:
         if case.patterned or any(len(each) != 1 or None in each for each in ways):
             self._give_way("propertyNames")
             return None
-        return "|".join(f"(?:{pattern})" for [pattern] in ways) or r"[^\s\S]"
+        return patterns.any_of(str(pattern) for [pattern] in ways) or r"[^\s\S]"
 
     def _enforceable_count(self, case: Object, listed: Plain, *, is_closed: bool) -> Count:
         """llguidance counts optional properties only up to one, in a closed object."""
@@ -242,15 +270,25 @@ def _json(number: Exact) -> int | float:
     return int(number) if number.denominator == 1 else float(number)
 
 
-def _number(case: Number) -> Plain:
+def _number(case: Number, give_way: Callable[[str], None]) -> Plain:
     if case.values is not None:
         return {"type": "number", "enum": list(map(_json, case.values))}
     written: Plain = {"type": "integer" if case.is_integer else "number"}
-    for keyword, (bound, is_exclusive) in (("minimum", case.low), ("maximum", case.high)):
-        if not isinstance(bound, float):
-            written[f"exclusive{keyword.title()}" if is_exclusive else keyword] = _json(bound)
-    if step := case.step:
-        written["multipleOf"] = step.numerator if case.is_integer else _json(step)
+    step = case.step and case.spacing()
+    for keyword, inwards, (bound, is_exclusive) in (
+        ("minimum", 1, case.low),
+        ("maximum", -1, case.high),
+    ):
+        if isinstance(bound, float):
+            continue
+        if step:  # to a multiple, as llguidance misreads some bounds between them
+            bound += inwards * (-inwards * bound % step or abs(is_exclusive) * step)
+            is_exclusive = 0
+        written[f"exclusive{keyword.title()}" if is_exclusive else keyword] = _json(bound)
+    if step and numbers.can_be_step(_json(step)):
+        written["multipleOf"] = _json(step)
+    elif step:
+        give_way("multipleOf")
     return written
 
 

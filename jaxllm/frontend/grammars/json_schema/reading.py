@@ -257,8 +257,12 @@ class _Reader:
         regexes = [patterns.translated(each) for each in by_pattern]
         if not all(is_exact for _, is_exact in regexes):
             unsupported.append("patternProperties")
-        schemas = zip(regexes, map(self.schema, by_pattern.values()), strict=True)
-        own = Patterned(tuple(listed), {regex: s for (regex, _), s in schemas}, others or ANYTHING)
+        # A regex that is not exact may match a listed name that the pattern does not.
+        schemas = {
+            regex: self.schema(each) if is_exact or not listed else ANYTHING
+            for (regex, is_exact), each in zip(regexes, by_pattern.values(), strict=True)
+        }
+        own = Patterned(tuple(listed), schemas, others or ANYTHING)
         return replace(case, others=(ANYTHING,) if others else (), patterned=(own,))
 
 
@@ -311,6 +315,8 @@ def _string(written: Written, unsupported: list[str]) -> String:
     if not is_exact:
         unsupported.append("pattern")
     formats = tuple(name for name in FORMATS if name == written.get("format"))
+    if not formats and written.get("contentEncoding") == "base64":
+        formats = ("base64",)
     return String(_count(written, "Length"), (regex,) if regex else (), formats)
 
 

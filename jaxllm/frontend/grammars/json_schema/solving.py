@@ -25,30 +25,13 @@ from jaxllm.frontend.grammars.json_schema.cases import (
     Union,
     Unsupported,
 )
-from jaxllm.types.errors import RequestError
+from jaxllm.frontend.grammars.json_schema.fuel import Fuel
 
-MAX_STEPS = 500_000  # for all schemas of a request
 MAX_CASES = 64  # into which conditions and exclusions may split one case
 _COMPARED_LEVELS = (1, 3)  # a tag is looked for first
 
 # A case, and the parts that wait until all its properties are known.
 type _Draft = tuple[Case, tuple[Part, ...]]
-
-
-class Fuel:
-    """Bounds the work. Conditions and exclusions get the first half, and then are unenforceable."""
-
-    def __init__(self) -> None:
-        self._steps = 0
-
-    @property
-    def is_low(self) -> bool:
-        return self._steps > MAX_STEPS // 2
-
-    def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise RequestError("there are too many properties and alternatives. Send fewer.")
 
 
 class Solver:
