@@ -14,7 +14,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from jaxllm.config.text import read_text
-from jaxllm.frontend.histories import arrangements
+from jaxllm.frontend.histories import arrangements, with_calls_as_text
 from jaxllm.frontend.messages import Message, joined, use_mistral_ids
 from jaxllm.frontend.template import Refusal, render
 from jaxllm.frontend.template_probe import (
@@ -91,6 +91,8 @@ class ChatTemplate:
             shapes = _overridden(shapes or Shapes(), content_format)
             if shapes.whole_tools and arguments["tools"]:
                 write = partial(write, tools=list(map(whole_tool, arguments["tools"])))
+            if not shapes.shows_calls and "tool_calls" not in source:
+                conversation = list(map(with_calls_as_text, conversation))
             candidates = (_shaped(each, shapes, placeholder) for each in arrangements(conversation))
             return _first_accepted(candidates, write)
         except RequestError:

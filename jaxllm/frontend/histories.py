@@ -3,6 +3,7 @@
 OpenAI's API has no such rules, so agents send what those templates refuse or pass over.
 """
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -29,6 +30,16 @@ def arrangements(conversation: list[Message]) -> Iterator[list[Message]]:
         if plainer not in tried:
             tried.append(plainer)
             yield plainer
+
+
+def with_calls_as_text(message: Message) -> Message:
+    """For a template that has no place for calls. Each is a line of JSON after the text."""
+    if "tool_calls" not in message:
+        return message
+    lines = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
+    calls = {"content": [{"type": "text", "text": "\n".join(lines)}]}
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": _merged_parts([message, calls])}
 
 
 def _one_system_message(conversation: list[Message]) -> list[Message]:

@@ -36,6 +36,7 @@ class Shapes:
     """The form in which a template takes each thing."""
 
     content: Mapping[str, Content] = field(default_factory=dict)  # by role
+    shows_calls: bool = True
     arguments_as_text: bool = False
     null_beside_calls: bool = False  # it shows calls only where the content is null
     whole_tools: bool = False  # it fails on a tool with no description or parameters
@@ -75,13 +76,11 @@ def probed_shapes(render: Render) -> Shapes | None:
         return [*asking, message]
 
     ways = product([False, True], repeat=2)
-    as_text, null = next(
-        (way for way in ways if 1 in _shown(render, calling(1, *way))), (False, False)
-    )
+    found = next((way for way in ways if 1 in _shown(render, calling(1, *way))), None)
+    as_text, null = found or (False, False)
     content |= form_of("tool", calling(0, as_text, null), [])
-    return Shapes(
-        content, as_text, null, whole_tools=not _shown(partial(render, tools=[BARE_TOOL]), asking)
-    )
+    whole_tools = not _shown(partial(render, tools=[BARE_TOOL]), asking)
+    return Shapes(content, found is not None, as_text, null, whole_tools)
 
 
 def whole_tool(tool: Any) -> Any:
@@ -112,9 +111,11 @@ def left_out(render: Render, conversation: list[Message]) -> Message | None:
         for index, message in enumerate(conversation)
     ]
     shown = _shown(render, marked)
-    if not users or not users <= shown:
-        return None
-    return next((conversation[index] for index in others if index not in shown), None)
+    lost = next((conversation[index] for index in others if index not in shown), None)
+    if lost and not users:  # as when the user has another name, such as "human"
+        as_user = marked[others[0]] | {"role": "user"}
+        return lost if _shown(render, [as_user]) else None
+    return lost if users <= shown else None
 
 
 def _mark(number: int) -> str:

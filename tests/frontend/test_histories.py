@@ -74,7 +74,7 @@ def rendered(tiny_frontend):
 def test_content_arrives_by_whatever_way_the_template_reads_it(rendered, template):
     options = {"chat_template_kwargs": {"open": "["}}
     assert rendered(template, said("user", "Name a fish."), **options) == "[Name a fish.]"
-    history = [said("system", "S"), ASKED, calling("x", content="A"), result("x")]
+    history = [said("system", "S"), ASKED, said("assistant", "A"), result("x")]
     assert rendered(template, *history, **options) == "[S][Q][A][X]"
 
 
@@ -126,6 +126,21 @@ def test_a_message_that_the_template_would_leave_out_is_refused(rendered, role):
     template = each_message("{% if m.role in ['user', 'assistant'] %}" + TURN + "{% endif %}")
     with pytest.raises(RequestError, match=f"leave out a message with the role '{role}'"):
         rendered(template, ASKED, said(role, "a"))
+
+
+def test_a_user_under_another_name_is_not_left_out(rendered):
+    template = each_message("{% if m.role in ['system', 'user'] %}" + TURN + "{% endif %}")
+    with pytest.raises(RequestError, match="leave out a message with the role 'human'"):
+        rendered(template, said("system", "S"), said("human", "a"))
+    assert rendered(each_message(TURN), said("human", "a")) == "human:a;"
+
+
+def test_calls_reach_a_template_that_has_no_place_for_them_as_text(rendered):
+    history = [ASKED, calling("x", content="A"), result("x"), calling("é"), result("é")]
+    shown = '{"name": "f", "arguments": {"a": "%s"}}'
+    assert rendered(each_message("{{ m.content }};"), *history) == (
+        f"Q;A\n\n{shown % 'x'};X;{shown % 'é'};É;"
+    )
 
 
 def test_documents_that_the_template_would_leave_out_are_refused(rendered):

@@ -51,13 +51,16 @@ _WAYS_OUT = {
     "functions": "Use tools.",
     "verbosity": "Ask for that in a message.",
 }
-# Settings under another server's name, each with the field that it means.
+# Settings under another server's name, each with the fields that say the same here.
 # A client that speaks to many servers may send both.
 _MISNAMED = {
-    "max_new_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "stop_sequences": "stop",
-    **dict.fromkeys(("grammar", "json_schema", "regex", "structural_tag"), "structured_outputs"),
+    "max_new_tokens": ("max_tokens", "max_completion_tokens"),
+    "max_output_tokens": ("max_tokens", "max_completion_tokens"),
+    "stop_sequences": ("stop",),
+    "grammar": ("structured_outputs", "guided_grammar"),
+    "json_schema": ("structured_outputs", "guided_json", "response_format"),
+    "regex": ("structured_outputs", "guided_regex"),
+    "structural_tag": ("structured_outputs",),
 }
 # Whatever their values, these change no answer of vLLM's either.
 _WITHOUT_EFFECT = {
@@ -204,8 +207,8 @@ def refuse_misnamed(document: Mapping[str, Any]) -> None:
         message = "extra_body is an argument of the openai package. Put its fields in the request."
         raise HttpError(400, message, param="extra_body")
     for name, meant in _MISNAMED.items():
-        if document.get(name) and document.get(meant) is None:
-            raise HttpError(400, f"There is no field {name}. Use {meant}.", param=name)
+        if document.get(name) and all(document.get(each) is None for each in meant):
+            raise HttpError(400, f"There is no field {name}. Use {meant[0]}.", param=name)
 
 
 def refuse_misplaced(document: Mapping[str, Any], names: Iterable[str], way_out: str) -> None:

@@ -65,6 +65,7 @@ def test_values_that_change_nothing_pass_in_silence(api, logged):
     assert post(api, CHAT, messages=HELLO, max_tokens=1, **harmless).status == 200
     assert not [record for record in logged if "unknown" in record.getMessage()]
     assert post(api, CHAT, messages=HELLO, max_tokens=1, max_new_tokens=1).status == 200
+    assert post(api, CHAT, messages=HELLO, max_completion_tokens=1, max_new_tokens=1).status == 200
 
 
 def test_max_completion_tokens_holds_for_a_completion(api):
