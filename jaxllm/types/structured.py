@@ -84,13 +84,14 @@ class StructuredOutputsParams:
                 f'{{"regex": "[0-9]+"}}; got {reprlib.repr(value)}.'
             )
         given = {name: each for name, each in given.items() if each is not None}
-        names = [each.name for each in fields(cls)]
+        kind = type(value) if isinstance(value, cls) else cls
+        names = [each.name for each in fields(kind)]
         if unknown := [name for name in given if name not in names]:
             raise RequestError(
                 f"structured_outputs has no field {reprlib.repr(unknown[0])}. "
                 f"It has: {', '.join(names)}."
             )
-        return (type(value) if isinstance(value, cls) else cls)(**given)
+        return kind(**given)
 
     @classmethod
     def from_response_format(cls, response_format: Any) -> Self | None:
@@ -132,6 +133,23 @@ class ToolCallParams(StructuredOutputsParams):
     @property
     def subject(self) -> str:
         return "The parameters in tools"
+
+
+@dataclass
+class CallNamesParams(StructuredOutputsParams):
+    """Free text, in which a call that follows one of the `openers` has one of the `names`."""
+
+    names: tuple[str, ...] = ()
+    openers: tuple[str, ...] = ()
+    has_bare_names: bool = False  # a name may stand outside JSON
+    markers: tuple[str, ...] = ()  # the special tokens that the text may hold
+
+    def __post_init__(self) -> None:
+        """The names were checked with the tools."""
+
+    @property
+    def subject(self) -> str:
+        return "tool_choice.allowed_tools"
 
 
 def json_document(name: str, value: Any) -> dict[str, Any]:

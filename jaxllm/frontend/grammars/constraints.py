@@ -8,11 +8,11 @@ from functools import cache, partial
 from typing import Any
 
 from jaxllm.frontend.cache_scope import scoped_cache
-from jaxllm.frontend.grammars import trial
+from jaxllm.frontend.grammars import call_names, trial
 from jaxllm.frontend.grammars.lark import grammar_of, without_special_tokens
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import Constraint
-from jaxllm.types.structured import StructuredOutputsParams
+from jaxllm.types.structured import CallNamesParams, StructuredOutputsParams
 from jaxllm.types.vocabulary import Vocabulary
 
 # Each of a request's `n` sequences compiles the grammar anew.
@@ -60,7 +60,10 @@ class Constraints:
             raise RequestError(
                 f"Structured output cannot use this model's tokenizer: {self._why_unusable}."
             )
-        grammar = grammar_of(params, self._is_special)
+        if isinstance(params, CallNamesParams):
+            grammar = call_names.grammar_of(params, self._special_id)
+        else:
+            grammar = grammar_of(params, lambda text: self._special_id(text) is not None)
         if n * len(grammar) > MAX_GRAMMAR_CHARACTERS_OF_ALL_SAMPLES:
             raise RequestError(
                 f"n ({n}) times the grammar's {len(grammar)} characters may be at most "
@@ -88,10 +91,11 @@ class Constraints:
         vocabulary.prepare()
         return vocabulary
 
-    def _is_special(self, text: str) -> bool:
+    def _special_id(self, text: str) -> int | None:
         assert self.vocabulary is not None
         token_id = self._backend.token_to_id(text)
-        return token_id is not None and self.vocabulary.tokenizer.is_special_token(token_id)
+        is_special = token_id is not None and self.vocabulary.tokenizer.is_special_token(token_id)
+        return token_id if is_special else None
 
     def _token_id(self, token: str | int | None) -> int | None:
         token_id = self._backend.token_to_id(token) if isinstance(token, str) else token

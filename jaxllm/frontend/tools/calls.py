@@ -72,6 +72,7 @@ class CallFormat:
     closers: tuple[str, ...] = ()  # may be left out
     inner_markers: tuple[str, ...] = ()
     unmarked_starts: tuple[str, ...] = ()  # how calls begin that have no opener
+    has_bare_names: bool = False  # a name may stand outside JSON
     new_id: Callable[[], str] = _openai_id
 
     @property
@@ -82,13 +83,17 @@ class CallFormat:
     def starts(self) -> tuple[str, ...]:
         return self.openers + self.unmarked_starts
 
-    def leads_to_call(self, reader: Reader, writer: Writer, names: Container[str]) -> Reading[bool]:
+    def leads_to_call(
+        self, reader: Reader, writer: Writer, names: Container[str], allowed: Container[str] | None
+    ) -> Reading[bool]:
         """Reads from one of the `starts` until that is known. All is held, and nothing written."""
         marked = yield from reader.take(*self.openers)
         only_names = None if marked else names
         try:
             with suppress(Malformed):
-                yield from self.syntax(_Lookahead(reader, writer, self.markers, only_names))
+                yield from self.syntax(
+                    _Lookahead(reader, writer, self.markers, only_names, allowed)
+                )
         except _Begins:
             return True
         return False

@@ -20,15 +20,21 @@ TOOL_CALL_PARSERS = {
         _LLAMA_OPENERS,
         _LLAMA_CLOSERS,
         unmarked_starts=("{", "["),
+        has_bare_names=True,
     ),
     "mistral": CallFormat(
         json_calls.mistral,
         ("[TOOL_CALLS]",),
         inner_markers=("[CALL_ID]", "[ARGS]"),
+        has_bare_names=True,
         new_id=new_mistral_id,
     ),
     "pythonic": CallFormat(
-        python_calls.call_list, _LLAMA_OPENERS, _LLAMA_CLOSERS, unmarked_starts=("[",)
+        python_calls.call_list,
+        _LLAMA_OPENERS,
+        _LLAMA_CLOSERS,
+        unmarked_starts=("[",),
+        has_bare_names=True,
     ),
 }
 

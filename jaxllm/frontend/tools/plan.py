@@ -19,7 +19,7 @@ from jaxllm.progress import log
 from jaxllm.types import checks
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
-from jaxllm.types.structured import ToolCallParams
+from jaxllm.types.structured import CallNamesParams, ToolCallParams
 
 
 def plan_answers(
@@ -49,6 +49,10 @@ def plan_answers(
     parallel = parallel_tool_calls is None or checks.switch(
         "parallel_tool_calls", parallel_tool_calls
     )
+    if isinstance(choice, Tool):
+        allowed, parallel = {choice.name: choice}, False
+    elif choice == "required":
+        allowed = by_name
     if choice != "none" and not params.detokenize:
         raise RequestError('Tool calls need text: set detokenize=True, or tool_choice "none".')
 
@@ -82,12 +86,21 @@ def plan_answers(
             if constraint is not None:
                 constraint = replace(constraint, start_after=reasoning.closer)
                 is_open = True  # text that the constraint has not seen must not pass for content
-            ending = call_format if choice == "auto" else None
-            stages.insert(
-                0, partial(reasoning.read, is_open=bool(is_open), call_format=ending, names=by_name)
-            )
+            read = partial(reasoning.read, is_open=bool(is_open))
+            if call_format and choice != "none":  # a model may call a tool in its reasoning
+                read = partial(read, call_format=call_format, names=by_name, allowed=allowed)
+                markers = call_format.markers
+            stages.insert(0, read)
             markers += (reasoning.opener, reasoning.closer)
             stops = partial(StopStringsAfterReasoning, reasoning=reasoning, is_open=bool(is_open))
+
+    if call_format and choice == "auto" and allowed and constraint is None:
+        constraint = CallNamesParams(
+            names=tuple(allowed),
+            openers=call_format.openers,
+            has_bare_names=call_format.has_bare_names,
+            markers=markers,
+        )
 
     def new_parser() -> AnswerParser:
         writer = Writer((call_format or REQUIRED_CALLS).new_id, parallel=parallel)

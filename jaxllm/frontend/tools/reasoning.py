@@ -37,11 +37,12 @@ class ReasoningFormat:
         is_open: bool,
         call_format: CallFormat | None = None,
         names: Container[str] = (),
+        allowed: Container[str] | None = None,
     ) -> Reading[None]:
         """Newlines beside the markers are dropped, as chat templates write them back.
 
-        Reasoning that no answer follows ends at its first call in `call_format`, which is left
-        unread. With an answer, that call was only a thought. Until that is known, the text waits.
+        Reasoning that no answer follows ends at its first call in `call_format`, and the rest is
+        read as calls. With an answer, that call was only a thought. Until then, the text waits.
         """
         if (yield from reader.take_after_space(self.opener)):
             reader.release()
@@ -61,12 +62,13 @@ class ReasoningFormat:
                 return
             if call_format and (yield from reader.sees(starts)):
                 start = reader.mark()
-                is_call = yield from call_format.leads_to_call(reader, writer, names)
+                is_call = yield from call_format.leads_to_call(reader, writer, names, allowed)
                 read = reader.since(start)
                 if is_call or self.closer in read:
                     reader.rewind(start)
                     if (yield from self._has_no_answer(reader)):
                         reader.release()
+                        yield from call_format.read(reader, writer, names, allowed)
                         return
                     starts = ()
                 else:

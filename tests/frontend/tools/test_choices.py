@@ -1,8 +1,13 @@
 """Which calls a tool_choice allows."""
 
+import re
+
 import pytest
+from tokenizers import Tokenizer, decoders, models
+from tokenizers.pre_tokenizers import ByteLevel
 
 from jaxllm import RequestError
+from jaxllm.frontend.grammars.constraints import Constraints
 from tests.frontend.json_schema.support import allows, compiled
 from tests.frontend.tools.support import STYLES, parsed, planned, tool
 
@@ -91,3 +96,47 @@ def test_long_ids_are_kept_beside_other_tools():
 def test_a_function_gets_no_argument_that_it_does_not_list(properties):
     matcher = grammar([tool("f", {"type": "object", "properties": properties})], named("f"))
     assert allows(matcher, {}) and not allows(matcher, {"age": 1})
+
+
+@pytest.mark.parametrize(("parser", "write"), STYLES.values(), ids=STYLES)
+def test_a_forced_call_is_kept_if_the_model_makes_it_in_its_reasoning(parser, write):
+    def answer(choice, *names):
+        options = {"prompt": "<think>", "reasoning_parser": "qwen3", "tools": TOOLS}
+        text = "So\n" + write([(name, {}) for name in names])
+        return parsed(text, parser, tool_choice=choice, **options)
+
+    assert answer("required", "a", "b") == ("So", "", [("a", "{}"), ("b", "{}")], "tool_calls")
+    assert answer(named("b"), "b", "b") == ("So", "", [("b", "{}")], "stop")
+    for choice in (named("b"), allowed("required", "b"), allowed("auto", "b")):
+        assert answer(choice, "a") == ("So\n" + write([("a", {})]), "", [], "stop")
+
+
+@pytest.mark.parametrize(
+    "style", ["hermes", "llama3-tagged", "pythonic-tagged", "mistral-v3", "mistral-v11"]
+)
+@pytest.mark.parametrize("special", [False, True])
+def test_with_auto_the_model_can_begin_only_calls_that_are_allowed(style, special):
+    parser, write = STYLES[style]
+    names = ["b", *(f"größe_{number**5}" for number in range(200))]
+    tools, choice = list(map(tool, ["a", "bb", *names])), allowed("auto", *names)
+    params, _ = planned(parser, tools=tools, tool_choice=choice, reasoning_parser="qwen3")
+    backend = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer, backend.decoder = ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<end>", *(params.markers if special else ())])
+    constraints = Constraints(backend, backend.get_vocab_size(), {256})
+    constraint = constraints.of(params.clone().structured_outputs, 1, [])
+
+    def can_begin(text):
+        matcher = constraints.vocabulary.matcher(constraint.grammar)
+        for token in backend.encode(text.removesuffix("<end>")).ids:
+            if not matcher.compute_logit_bias()[token] or not matcher.consume_token(token):
+                return False
+        return matcher.is_accepting() or not text.endswith("<end>")
+
+    call = write([("b", {"name": "a"})])
+    for text in ("", 'Größe: {"name": "a"}', call, f"<think>In <tool_call> tags</think>{call}"):
+        assert can_begin(f"{text}<end>"), text
+    for name in ("a", "bb", "z"):
+        start = write([(name, {"q": 1})])
+        start = start[: re.search(rf"\b{name}\b", start).end()]
+        assert not can_begin(start) and not can_begin(f"Well.\n{call}\n{start}"), start
