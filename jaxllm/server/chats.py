@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxllm.frontend import Frontend, Overflow, Prompt
+from jaxllm.frontend.messages import checked_messages
 from jaxllm.frontend.tools import REASONING_PARSERS, AnswerParser, plan_answers
 from jaxllm.frontend.tools.definitions import checked_tools
 from jaxllm.server.options import ServerOptions
@@ -21,6 +22,12 @@ def check_defaults(frontend: Frontend, options: ServerOptions) -> None:
 
 def opens_turn(add_generation_prompt: bool | None, continue_final_message: bool) -> bool:
     return not continue_final_message if add_generation_prompt is None else add_generation_prompt
+
+
+def final_turn(messages: list[Any]) -> tuple[str, str]:
+    """The role and the text of the last message."""
+    [last], _ = checked_messages(messages[-1:])
+    return last["role"], "\n".join(part["text"] for part in last["content"] if "text" in part)
 
 
 def render(

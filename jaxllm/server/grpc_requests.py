@@ -55,6 +55,7 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
     overflow = overflow_for(_if_set(request, "truncate_prompt_tokens"), keep_first=keep_first)
     tokenized, new_parser = prompt(frontend, options, request, overflow), None
     if request.HasField("chat"):
+        _, last_text = chats.final_turn([_chat_message(chat.messages[-1])])
         params, new_parser = chats.plan(
             options,
             params,
@@ -62,7 +63,7 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
             tools=_tools(chat),
             tool_choice=_tool_choice(chat),
             parallel_tool_calls=_if_set(chat, "parallel_tool_calls"),
-            continue_final_message=chat.continue_final_message,
+            continued=last_text if chat.continue_final_message else None,
         )
     tokenized = _truncated(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.

@@ -29,14 +29,15 @@ def plan_answers(
     tools: Any = None,
     tool_choice: Any = None,
     parallel_tool_calls: Any = None,
-    continue_final_message: bool = False,
+    continued: str | None = None,
     enable_auto_tool_choice: bool = True,
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> tuple[SamplingParams, Callable[[], AnswerParser]]:
     """The params to start the request with, and a maker of parsers, one for each answer.
 
-    `prompt` is the rendered chat. The tool arguments are as OpenAI's API has them, unchecked.
+    `prompt` is the rendered chat, and `continued` the text of its final message if the answer goes
+    on from that. The tool arguments are as OpenAI's API has them, unchecked.
     """
     call_format = _named("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS)
     reasoning = _named("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
@@ -81,7 +82,7 @@ def plan_answers(
 
     stops: Callable[..., StopStrings] = StopStrings
     if reasoning is not None:
-        is_open = reasoning.left_open(prompt or "", continued=continue_final_message)
+        is_open = reasoning.left_open(prompt or "", continued=continued)
         if is_open is not False:
             if constraint is not None:
                 constraint = replace(constraint, start_after=reasoning.closer)

@@ -17,14 +17,17 @@ class ReasoningFormat:
     closer: str
     opener_is_implied: bool = False
 
-    def left_open(self, prompt: str, *, continued: bool) -> bool | None:
+    def left_open(self, prompt: str, *, continued: str | None) -> bool | None:
         """Whether the prompt opens the reasoning or closes it. None if the model is to decide.
 
         Only its end counts, since earlier turns and the user's own text can hold markers too.
+        `continued` is the text of a final message that the answer goes on from.
         """
-        if continued:
-            return prompt.rfind(self.opener) > prompt.rfind(self.closer)
         end = prompt.rstrip()
+        if text := (continued or "").strip():
+            opened = text.startswith(self.opener)
+            opened |= end.removesuffix(text).rstrip().endswith(self.opener)
+            return opened and self.closer not in text
         if end.endswith(self.closer):
             return False
         return True if self.opener_is_implied or end.endswith(self.opener) else None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from jaxllm.frontend.messages import checked_messages
 from jaxllm.frontend.tools import Answer, AnswerParser, ToolCall
 from jaxllm.server import chats
 from jaxllm.server.http import conversations, fields, logprobs, settings
@@ -43,6 +42,7 @@ class ChatReply(Reply):
         if conversation.reasoning_effort == "none" and chats.must_reason(options, prompt):
             message = 'reasoning_effort cannot be "none": the chat template opens the reasoning.'
             raise HttpError(400, message, param="reasoning_effort")
+        last_role, last_text = chats.final_turn(conversation.messages)
         params, self._new_parser = chats.plan(
             options,
             params,
@@ -50,20 +50,17 @@ class ChatReply(Reply):
             tools=conversation.tools,
             tool_choice=asked.tool_choice,
             parallel_tool_calls=asked.parallel_tool_calls,
-            continue_final_message=conversation.continue_final_message,
+            continued=last_text if conversation.continue_final_message else None,
         )
         prompt = settings.fitted(prompt, asked, max_tokens, frontend.config)
         generation = frontend.start(prompt, params, service.adapter_for(asked.model))
         super().__init__(service, asked, [generation])
 
-        [last], _ = checked_messages(conversation.messages[-1:])
         opens_turn = chats.opens_turn(
             conversation.add_generation_prompt, conversation.continue_final_message
         )
-        self._role = options.response_role if opens_turn else last["role"]
-        self._echo = ""
-        if asked.echo and last["role"] == self._role:
-            self._echo = "\n".join(part["text"] for part in last["content"] if "text" in part)
+        self._role = options.response_role if opens_turn else last_role
+        self._echo = last_text if asked.echo and last_role == self._role else ""
         self._about_prompt: Json = {}
         if asked.return_token_ids:
             self._about_prompt["prompt_token_ids"] = prompt.token_ids

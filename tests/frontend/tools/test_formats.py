@@ -145,6 +145,22 @@ def test_reasoning_is_split_from_the_answer(parser, prompt, text, reasoning, con
 
 
 def test_a_continued_message_goes_on_in_its_reasoning_or_its_content():
-    options = {"reasoning_parser": "qwen3", "continue_final_message": True, "tools": None}
+    options = {"reasoning_parser": "qwen3", "continued": "a", "tools": None}
     assert parsed("b</think>c", prompt=f"{OPENED}a", **options)[:2] == ("b", "c")
     assert parsed("b</think>c", prompt=f"{CLOSED}a", **options)[:2] == ("", "b</think>c")
+
+
+@pytest.mark.parametrize(
+    ("continued", "reasoning", "content"),
+    [
+        ("It is", "", "b"),
+        ("The <think> tag", "", "b"),
+        ("", "", "b"),
+        ("<think>a</think>It is", "", "b"),
+        ("<think>\na", "b", ""),
+    ],
+)
+def test_only_the_continued_message_can_open_its_reasoning(continued, reasoning, content):
+    prompt = f"user\nWhat is <think>?\nassistant\n{continued}"
+    answer = parsed("b", prompt=prompt, continued=continued, reasoning_parser="qwen3", tools=None)
+    assert answer[:2] == (reasoning, content)

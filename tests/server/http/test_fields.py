@@ -107,6 +107,15 @@ def test_a_call_ends_reasoning_that_is_never_closed(thinker):
     assert choice["finish_reason"] == "tool_calls"
 
 
+def test_a_marker_that_the_user_typed_opens_no_reasoning_in_a_continued_message(reciter_model):
+    template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    messages = [{"role": "user", "content": "<think>?"}, {"role": "assistant", "content": "It"}]
+    with served(reciter_model, {"chat_template": template}, reasoning_parser="qwen3") as server:
+        server.model.recite(" opens.")
+        answer = both_ways(server, CHAT, messages=messages, continue_final_message=True)
+    assert answer["choices"][0]["message"]["content"] == " opens."
+
+
 def test_stop_strings_end_the_answer_and_not_the_reasoning(thinker):
     thinker.model.recite("I wait.\nThen act.</think>\n\nAct\nmore")
 
