@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
-import numpy as np
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    import numpy as np
 
 ID_BYTES = 4
 
@@ -39,5 +41,7 @@ class TokenIds(Struct, frozen=True, array_like=True, gc=False):
         view = memoryview(self.data).cast("i")
         return view[index].tolist() if isinstance(index, slice) else view[index]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "np.ndarray":
+        import numpy as np  # not sooner, or `jaxllm --help` would wait for it
+
         return np.array(np.frombuffer(self.data, np.int32), dtype, copy=copy)
