@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Reversible
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 from llguidance import LLExecutor, LLMatcher
 
+from jaxllm.engine.batching_pool import BatchingPool
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.requests import EngineRequest
 from jaxllm.types.step import Mask, mask_size
@@ -18,13 +19,15 @@ QUICK_SECONDS = 0.002
 # A step that the devices have already finished still waits this long, or on a small model every
 # mask would be late.
 GRACE_SECONDS = 0.001
+# It waits on while masks keep coming, up to this long for each. Most take a twentieth of that.
+GRACE_SECONDS_PER_MASK = 0.000_25
 _POLL_SECONDS = 0.0005
 
 
 class Workers(NamedTuple):
     """Each kind of work has threads of its own, so that none queues behind a slower kind."""
 
-    quick: Executor  # masks that a step waits for
+    quick: BatchingPool  # masks that a step waits for
     fresh: Executor  # ordinary compilations
     slow: Executor
 
@@ -32,7 +35,10 @@ class Workers(NamedTuple):
     def threads(cls) -> Self:
         """They start when first used."""
         count = max(2, min(4, (os.cpu_count() or 1) // 4))  # more would only queue for the GIL
-        return cls(*(ThreadPoolExecutor(count, f"jaxllm-{lane}-masks") for lane in cls._fields))
+        fresh, slow = (
+            ThreadPoolExecutor(count, f"jaxllm-{lane}-masks") for lane in cls._fields[1:]
+        )
+        return cls(BatchingPool(count, "jaxllm-quick-masks"), fresh, slow)
 
     def close(self) -> None:
         for lane in self:
@@ -122,11 +128,19 @@ class Guide:
         return mask if rest == self._nothing else rest
 
 
-def await_quick_masks(guides: Reversible[Guide], devices_are_busy: Callable[[], bool]) -> None:
-    """Wait while that costs other requests nothing."""
+def await_quick_masks(
+    guides: Iterable[Guide], pool: BatchingPool, devices_are_busy: Callable[[], bool]
+) -> None:
+    """Wait while that costs other requests little."""
+    masks = [guide.mask for guide in guides if guide.is_quick]
     deadline = time.monotonic() + GRACE_SECONDS
-    for guide in reversed(guides):  # the last to be asked for, or each mask would wake this thread
-        while guide.is_quick and not guide.mask.done():
+    latest, num_queued = deadline + GRACE_SECONDS_PER_MASK * len(masks), pool.num_queued
+    pool.start()
+    for mask in reversed(masks):  # the last to be asked for, or each mask would wake this thread
+        while not pool.wait(mask, _POLL_SECONDS):
+            if pool.num_queued < num_queued:
+                deadline = min(time.monotonic() + GRACE_SECONDS, latest)
+                num_queued = pool.num_queued
             if time.monotonic() > deadline and not devices_are_busy():
+                pool.start_all()  # nobody will look again whether one of them is stuck
                 return
-            wait([guide.mask], _POLL_SECONDS)

@@ -119,18 +119,22 @@ class _Loop:
             idle = not in_flight
             depth = len(in_flight) if plan is None else capacity.steps_in_flight(plan)
             while in_flight and len(in_flight) >= depth:
-                self._report(self._scheduler.absorb(in_flight.popleft()()))
+                outputs = self._scheduler.absorb(in_flight.popleft()())
+                self._workers.quick.start()
+                self._report(outputs)
 
     def _dispatch_guided(self, plan: StepPlan, in_flight: _InFlight) -> None:
         """Masks follow from the last step's tokens. They are made while this step's body runs."""
         scheduler, step = self._scheduler, self._executor.begin(plan)
+        outputs = []
         # In a pipeline those tokens are known already, and waiting would leave stages idle.
         while in_flight and self._executor.capacity.feeds_back_on_devices:
-            self._report(scheduler.absorb(in_flight.popleft()()))
-        await_quick_masks(scheduler.guides(plan).values(), step.is_running)
+            outputs += scheduler.absorb(in_flight.popleft()())
+        await_quick_masks(scheduler.guides(plan).values(), self._workers.quick, step.is_running)
         masks, errors = scheduler.take_masks(plan, partial(self._inbox.put, _MaskCame()))
         in_flight.append(step.sample(masks))
-        self._report(errors)
+        # Only now, or the thread that takes them would compete for the GIL while the sampler waits.
+        self._report(outputs + errors)
 
     def _receive(self, message: _Message) -> None:
         if isinstance(message, Change) or (

@@ -25,8 +25,10 @@ class Head:
     ) -> None:
         self._run, self._programs = stage.run, stage.programs
         self._slots, self._altered = slots, altered
+        self._masks: BySlot[Mask | None] = {}  # what the devices hold
 
     def admit(self, admission: Admission) -> None:
+        self._masks.pop(admission.slot, None)  # a sleep may have emptied the devices
         if penalties.are_used(admission.request.sampler):
             entry = penalties.of(admission, self._programs.layout.model.vocab_size)
             self._run("set_penalties", np.array(admission.slot, np.int32), entry)
@@ -34,10 +36,18 @@ class Head:
     def set_masks(
         self, sampled: list[batching.Sampled], slots: set[int], masks: Mapping[int, Mask | None]
     ) -> None:
+        """Those of `slots` with no mask are late, and keep their rows of the body's output.
+
+        Within a string, a mask is mostly the same as the last, and then it is not sent again.
+        """
+        slots = {
+            each for each in slots if each not in masks or masks[each] != self._masks.get(each)
+        }
         if guided := [pair for pair in sampled if pair[0].slot in slots]:
             name = f"set_masks_{bucket_for(len(guided), self._programs.row_buckets)}"
             shape = self._programs[name].idle_inputs[1].shape
             self._run(name, *batching.mask_inputs(guided, masks, shape))
+            self._masks.update((chunk.slot, masks.get(chunk.slot)) for chunk, _ in guided)
 
     def sample(self, sampled: list[batching.Sampled], masked: Collection[int] = ()) -> ReadSamples:
         guessing = [(chunk, end) for chunk, end in sampled if chunk.guesses]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxllm.engine import guide
+from jaxllm.engine.batching_pool import BatchingPool
 from jaxllm.engine.loop import run_engine
 from jaxllm.engine.messages import Stop, Submit, UseVocabulary
 from jaxllm.types.requests import Constraint, EngineRequest
@@ -73,6 +74,7 @@ def test_only_the_sampler_waits_and_only_while_a_constrained_request_runs(monkey
 
     def at_once(self, token_id):
         compute(self, token_id)
+        self._workers.quick.start()
         self.mask.result()
 
     monkeypatch.setattr(guide.Guide, "_request_mask", at_once)
@@ -105,12 +107,68 @@ def test_others_finish_while_a_grammar_compiles_and_its_mask_wakes_the_loop(monk
     assert len(executor.plans) < 70, "the loop spun while it waited"
 
 
+@pytest.mark.timeout(60)
+def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
+    requests = [guided(id_, "[a-f]{9}") for id_ in range(4)]
+    compute, may_go_on, finished = guide.Guide._compute, threading.Event(), []
+
+    def stuck_at_the_fourth(self, token_id):
+        if (self._request.id, self._num_generated) == (0, 4):
+            assert self.is_quick and may_go_on.wait(30)
+        return compute(self, token_id)
+
+    def on_finish(id_):
+        finished.append(id_)
+        if len(finished) == 3:
+            may_go_on.set()
+
+    monkeypatch.setattr(guide, "QUICK_SECONDS", 60)
+    monkeypatch.setattr(guide.Guide, "_compute", stuck_at_the_fourth)
+    assert serve(SimulatedExecutor(), requests, on_finish) == list(map(solo, requests))
+    assert finished[-1] == 0
+
+
+def test_quick_masks_are_made_by_one_thread_unless_it_is_stuck():
+    pool, may_go_on = BatchingPool(2, "masks"), threading.Event()
+    jobs = [pool.submit(threading.get_ident) for _ in range(64)]
+    pool.start()
+    assert len({job.result(30) for job in jobs}) == 1
+    stuck, behind = pool.submit(may_go_on.wait, 30), pool.submit(int)
+    pool.start()
+    assert any(pool.wait(behind, 0.01) for _ in range(2000)) and not stuck.done()
+    may_go_on.set()
+    pool.shutdown()
+
+
 def test_a_step_waits_for_quick_masks_only_while_the_devices_are_busy():
     late, slow = (SimpleNamespace(is_quick=each, mask=Future()) for each in (True, False))
-    guide.await_quick_masks([slow], devices_are_busy=lambda: pytest.fail("it waited"))
+    pool = BatchingPool(1, "masks")
+    guide.await_quick_masks([slow], pool, devices_are_busy=lambda: pytest.fail("it waited"))
     busy = [False, True, True]
-    guide.await_quick_masks([slow, late], devices_are_busy=busy.pop)
+    guide.await_quick_masks([slow, late], pool, devices_are_busy=busy.pop)
     assert not busy
+
+
+@pytest.mark.parametrize(
+    ("polls_apart", "at_a_time", "waits"), [(1, 4, True), (1, 1, False), (4, 20, False)]
+)
+def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, at_a_time, waits):
+    clock = []
+    guides = [SimpleNamespace(is_quick=True, mask=Future()) for _ in range(40)]
+    queue = [each.mask for each in guides]
+
+    def wait(mask, seconds):
+        if not mask.done():
+            clock.append(seconds)
+            for _ in range(at_a_time * (len(clock) % polls_apart == 0)):
+                queue.pop(0).set_result(None)
+            pool.num_queued = len(queue)
+        return mask.done()
+
+    pool = SimpleNamespace(num_queued=40, wait=wait, start=int, start_all=int)
+    monkeypatch.setattr(guide, "time", SimpleNamespace(monotonic=lambda: sum(clock)))
+    guide.await_quick_masks(guides, pool, devices_are_busy=lambda: False)
+    assert (not queue) == waits
 
 
 @pytest.mark.parametrize(

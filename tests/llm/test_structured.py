@@ -10,6 +10,7 @@ from jaxllm import LLM, LoRARequest, SamplingParams
 from jaxllm.config.options import EngineOptions
 from jaxllm.engine.guide import Guide
 from jaxllm.launch import Client
+from jaxllm.runtime.stage import Stage
 from jaxllm.sampling_params import StructuredOutputsParams
 from tests.conftest import ON_GPU
 from tests.matching import log_softmax, random_prompt, reference_logits
@@ -102,6 +103,22 @@ def test_masks_on_time_or_late_give_the_references_tokens(
             assert samples[0] == samples[1] and len(set(samples[0])) == 3
             assert all(regex.fullmatch(PATTERN, text) for text in samples[0])
         assert llm._client.stats().num_preemptions
+
+
+def test_a_mask_is_sent_only_if_the_devices_lack_it(tiny, monkeypatch):
+    run, names = Stage.run, []
+    monkeypatch.setattr(Stage, "run", lambda *given: names.append(given[1]) or run(*given))
+    monkeypatch.setattr("jaxllm.engine.guide.GRACE_SECONDS", 30)
+    form = StructuredOutputsParams(regex="[a-m]{40}")
+    params = SamplingParams(max_tokens=30, structured_outputs=form)
+    with LLM(tiny(), max_num_seqs=1) as llm:
+        for _ in range(2):
+            names.clear()
+            [output] = llm.generate(random_prompt(4), params, use_tqdm=False)
+            assert regex.fullmatch("[a-m]{30}", output.outputs[0].text)
+            assert 0 < names.count("set_masks_1") < 10
+            llm.sleep()
+            llm.wake_up()
 
 
 @pytest.mark.slow
