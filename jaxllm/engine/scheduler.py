@@ -8,6 +8,7 @@ from collections.abc import Callable
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.guesses import guess
 from jaxllm.engine.guide import Guide
+from jaxllm.engine.padding import edge_below, is_worth_cutting
 from jaxllm.engine.page_keys import OpenPrompts
 from jaxllm.engine.pager import Pager
 from jaxllm.engine.sequence import Run, Sequence
@@ -397,12 +398,37 @@ class Scheduler:
         """A chunk of as many of the tokens that the host holds as the step and the pages allow."""
         sequence, start = run.sequence, run.num_scheduled
         wanted = self._reach(sequence, start, step)
+        if wanted == sequence.length and self._fills_step_last(run, step):
+            wanted = self._end_with_least_padding(run, step)
         end = min(wanted, self._tiles.whole_around(sequence, self._pager.reach(run)).start)
         step.short_of_pages |= end < wanted
         if end > start:
             self._include(run, self._known_chunk(run, end, step), step)
         if end == wanted < sequence.length:  # cut short, so no later prompt may start
             step.budget = 0
+
+    def _fills_step_last(self, run: Run, step: _Step) -> bool:
+        """Whether no other chunk can follow this run's."""
+        is_newest = run is next(reversed(self._running.values()))
+        return is_newest and (
+            len(self._waiting) == len(step.plan.admissions) or not self._free_slots
+        )
+
+    def _end_with_least_padding(self, run: Run, step: _Step) -> int:
+        """The end of a step's last chunk: at a bucket's edge, if the rest is cheaper later."""
+        sequence, start, costs = run.sequence, run.num_scheduled, self._capacity.step_costs
+        if costs is None:
+            return sequence.length
+        used = self._capacity.max_num_batched_tokens - step.budget
+        size = used + sequence.length - start
+        if (room := edge_below(costs, size) - used) <= 0:
+            return sequence.length
+        end = self._tiles.whole_around(sequence, start + room).start
+        decodes = 0  # a pipeline gives them steps of their own, and a cut takes their guesses
+        if self._capacity.feeds_back_on_devices:
+            decodes = sum(each.num_scheduled < each.sequence.max_computed for each in step.runs)
+        is_cheaper = is_worth_cutting(costs, size, sequence.length - end, end, decodes)
+        return end if end > start and is_cheaper else sequence.length
 
     def _known_chunk(self, run: Run, end: int, step: _Step) -> Chunk:
         sequence, size = run.sequence, self._page_size

@@ -1,17 +1,22 @@
 """How much one step may hold, by the options or else by the device."""
 
 from jaxllm.config.engine import EngineConfig
+from jaxllm.config.model import ModelConfig
 from jaxllm.config.vision import VisionConfig
 from jaxllm.layers.groups import group_layers
 from jaxllm.layers.sharding import Layout
 from jaxllm.runtime.allocator import Memory
+from jaxllm.runtime.buckets import token_buckets
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.step import Capacity, TileCapacity
+from jaxllm.types.step import Capacity, StepCosts, TileCapacity
 
 LARGE_GPU_BYTES = 70 << 30
 # These GPUs read so many bytes in about 3 ms, and the host takes about 1 ms for a step.
 FAST_GPUS, QUICK_WEIGHT_BYTES = (90, 100, 103), 8 << 30
 QUICK_TOKENS = 32  # up to here, a step takes about as long as reading the weights
+# A GPU reads a weight in the time that it takes to multiply it by about so many tokens.
+TOKENS_PER_READ = 200
+MULTIPLIES_PER_HOST_STEP = 300 * 10**9  # what an H100 does in the host's millisecond for a step
 # What one step may encode, which is how long other requests wait for their next token.
 PATCHES_PER_STEP = 16_384
 
@@ -51,6 +56,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         stage_starts=starts,
         speculation=options.speculative.speculation if options.speculative else None,
         tiles=_tile_capacity(vision, tokens) if vision else None,
+        step_costs=_step_costs(layout, tokens) if layout.gpu else None,
     )
 
 
@@ -58,6 +64,29 @@ def quick_tokens(layout: Layout, weight_bytes: int) -> int:
     """As in `Capacity`, for a device that holds so many bytes of weights."""
     is_fast = layout.gpu is not None and layout.gpu.compute_capability in FAST_GPUS
     return QUICK_TOKENS if is_fast and weight_bytes < QUICK_WEIGHT_BYTES else 0
+
+
+def _step_costs(layout: Layout, tokens: int) -> StepCosts:
+    read, multiplied = _count_weights(layout.model)
+    for_devices = TOKENS_PER_READ * read // multiplied
+    for_host = MULTIPLIES_PER_HOST_STEP * layout.mesh.size // multiplied
+    return StepCosts(tuple(token_buckets(tokens, on_gpu=True)), max(for_devices, for_host))
+
+
+def _count_weights(model: ModelConfig) -> tuple[int, int]:
+    """Those that a step reads, and those that each token of a prompt is multiplied by."""
+    read = multiplied = (
+        2 * (model.num_heads + model.num_kv_heads) * model.head_dim * model.num_layers
+    )
+    for layer in model.layers:
+        if layer.sparse and (moe := model.moe):
+            shared = moe.shared_width or 0
+            read += 3 * (shared + moe.num_experts * moe.expert_width)
+            multiplied += 3 * (shared + moe.experts_per_token * moe.expert_width)
+        else:
+            read += 3 * model.intermediate_size
+            multiplied += 3 * model.intermediate_size
+    return (read + model.vocab_size) * model.hidden_size, multiplied * model.hidden_size
 
 
 def _tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:

@@ -46,6 +46,13 @@ class Speculation(Struct, frozen=True):
     lookup: tuple[int, int] | None = None
 
 
+class StepCosts(Struct, frozen=True):
+    """What decides a step's time on a GPU."""
+
+    buckets: tuple[int, ...]  # a step's tokens are padded to the next of these
+    least_tokens: int  # however small a step is, it takes as long as computing so many
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """What an executor can hold.
 
@@ -65,6 +72,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     packed_weights: bool = False  # whether small steps read a packed copy of the weights
     quick_tokens: int = 0  # a step of up to so many takes the devices about as long as the host
+    step_costs: StepCosts | None = None  # with them, a prompt may be cut at a bucket's edge
 
     @property
     def num_stages(self) -> int:

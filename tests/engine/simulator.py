@@ -146,6 +146,7 @@ class SimulatedExecutor:
         stages=1,
         speculation=None,
         quick_tokens=0,
+        step_costs=None,
     ):
         self.capacity = Capacity(
             num_pages=num_pages,
@@ -158,6 +159,7 @@ class SimulatedExecutor:
             stage_starts=tuple(range(stages)),
             speculation=speculation,
             quick_tokens=quick_tokens,
+            step_costs=step_costs,
         )
         self.features = {}  # the key of the tile in each slot
         self.pages = [[0] * page_size for _ in range(num_pages)]

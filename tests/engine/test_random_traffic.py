@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from jaxllm.engine import scheduler
 from jaxllm.types.requests import EngineRequest, SamplerSettings, Tile
 from jaxllm.types.span import Span
-from jaxllm.types.step import Speculation, TileCapacity
+from jaxllm.types.step import Speculation, StepCosts, TileCapacity
 from jaxllm.types.token_ids import TokenIds
 from tests.engine.grammars import EOS, PATTERNS, constraint
 from tests.engine.simulator import FULL, POISON, VOCABULARY, Rig, adapter, is_broken, solo
@@ -90,6 +90,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation):
         mask_ends=lambda: rng.random() < [0.15, 0.5, 0.9, 1][seed % 4],
         depth=rng.choice([1, 2, None, 3]) if stages == 1 and not speculation else None,
         quick_tokens=(0, 2, 4)[seed % 3],
+        step_costs=StepCosts((1, 2, 4, 8, 16, 64), seed % 5) if seed % 5 else None,
         speculation=speculation,
         stages=stages,
         prefix_caching=rng.random() < 0.8,
@@ -99,6 +100,13 @@ def run_scenario(seed, local, images, grammars, stages, speculation):
         max_num_seqs=rng.choice([1, 3, 8, 16][local:]),
         max_num_batched_tokens=max(length, rng.choice([1, 5, 16, 64])),
     )
+    choose_end, cuts = rig.scheduler._end_with_least_padding, []
+
+    def counting_cuts(run, step):
+        cuts.append((end := choose_end(run, step)) < run.sequence.length)
+        return end
+
+    rig.scheduler._end_with_least_padding = counting_cuts
     # The longest requests need the whole pool.
     room = max(n for n in range(100) if rig.executor.capacity.pages_for(n) <= num_pages)
     stems = [rng.choices(range(VOCABULARY), k=length) for length in (3, 8, 17, 17 + 20 * local)]
@@ -136,7 +144,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation):
     assert not rig.executor.on_host and not rig.scheduler.stats().adapters_in_slots
     assert sorted(rig.scheduler.adapters._free) == list(range(max_loras))
 
-    seen = Counter(preemptions=rig.scheduler.stats().num_preemptions)
+    seen = Counter(preemptions=rig.scheduler.stats().num_preemptions, cuts=sum(cuts))
     seen["right guesses"] = rig.scheduler.stats().num_right_guesses
     seen["swaps"] = len(rig.executor.loads) - len(set(rig.executor.loads))
     seen["late masks"] = sum(not c.token_ids for plan in rig.executor.plans for c in plan.chunks)
@@ -177,7 +185,7 @@ def test_every_request_ends_as_if_it_ran_alone(first_seed, local, images):
     seen = run_scenarios(seeds, local, images, grammars=False)
     for kind in (
         *("preemptions", "aborts", "hits", "stop", "length", "error"),
-        *("swaps", "adapter hits", "failed loads", "unloads"),
+        *("swaps", "adapter hits", "failed loads", "unloads", "cuts"),
     ):
         assert seen[kind] >= 40, f"the scenarios hardly cover {kind}"
 
@@ -203,7 +211,7 @@ def test_so_does_a_constrained_one_however_late_its_masks_are(count, local, imag
 )
 def test_so_does_one_in_a_pipeline(count, stages):
     seen = run_scenarios(range(count), local=True, images=True, grammars=True, stages=stages)
-    for kind in ("preemptions", "aborts", "hits", "late masks", "stop", "length"):
+    for kind in ("preemptions", "aborts", "hits", "late masks", "stop", "length", "cuts"):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 
@@ -222,7 +230,7 @@ def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
 
     monkeypatch.setattr(scheduler, "guess", guess)
     seen = run_scenarios(range(count), True, True, True, stages, Speculation(5))
-    for kind in ("preemptions", "aborts", "hits", "stop", "length", "right guesses"):
+    for kind in ("preemptions", "aborts", "hits", "stop", "length", "right guesses", "cuts"):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 

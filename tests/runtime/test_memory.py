@@ -11,6 +11,7 @@ from jaxllm.layers.groups import group_layers
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.allocator import Memory
 from jaxllm.runtime.devices import choose_layout
+from jaxllm.runtime.limits import batch_limits
 from jaxllm.runtime.memory import fit
 from jaxllm.runtime.shares import GIB
 from jaxllm.types.span import Span
@@ -106,3 +107,15 @@ def test_steps_are_quick_only_for_a_small_model_on_a_fast_gpu(shared, capability
     layout = replace(choose_layout(config), gpu=Gpu(capability, 132))
     capacity = fit(config, layout, Llama(layout), Memory(80 * GIB, 80 * GIB))
     assert bool(capacity.quick_tokens) == quick
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"),
+    [("llama-3.1-8b", 200, 230), ("llama-3.2-1b", 280, 330), ("qwen3-30b-a3b-fp8", 2000, 2500)],
+)
+def test_a_steps_least_cost_follows_the_weights_that_it_reads(shared, name, low, high):
+    config = config_of(shared / "configs" / name, dtype="bfloat16")
+    layout, memory = choose_layout(config), Memory(80 * GIB, 80 * GIB)
+    assert batch_limits(config, [layout], memory).step_costs is None
+    costs = batch_limits(config, [replace(layout, gpu=Gpu(90, 132))], memory).step_costs
+    assert low < costs.least_tokens < high

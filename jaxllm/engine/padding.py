@@ -1,0 +1,31 @@
+"""Whether a step that is just above a bucket's edge should leave its last tokens to the next one.
+
+Times are in tokens: the time that one more token adds to a large step.
+"""
+
+from bisect import bisect_left, bisect_right
+
+from jaxllm.types.step import StepCosts
+
+# The KV cache of about so many tokens takes as long to read as the weights do.
+CONTEXT_LIKE_WEIGHTS = 65536
+
+
+def edge_below(costs: StepCosts, size: int) -> int:
+    """The largest step of up to `size` tokens that has no padding."""
+    return costs.buckets[bisect_right(costs.buckets, size) - 1]
+
+
+def is_worth_cutting(costs: StepCosts, size: int, rest: int, context: int, decodes: int) -> bool:
+    """Whether to move the `rest` of a step's last chunk, which follows `context` tokens, to the
+    next step. That one has `decodes` tokens of other sequences in any case."""
+    saved = _time(costs, size) - _time(costs, size - rest)
+    # The sequence runs for one more step, so it also bears its share of what that costs anyway.
+    added = _time(costs, decodes + rest) - _time(costs, decodes) * decodes / (decodes + 1)
+    return saved > added + costs.least_tokens * context / CONTEXT_LIKE_WEIGHTS
+
+
+def _time(costs: StepCosts, size: int) -> float:
+    """Reading the weights and computing overlap only in part."""
+    padded = costs.buckets[bisect_left(costs.buckets, size)]
+    return max(costs.least_tokens, padded + costs.least_tokens / 2)
