@@ -37,9 +37,10 @@ class _Request:
     lora_request: LoRARequest | None
     lease: Lease | None  # keeps its adapter loaded
     failure: JaxllmError | None
+    output: RequestOutput | None = None
 
-    def output(self) -> RequestOutput:
-        return replace(self.generation.result(), lora_request=self.lora_request)
+    def finish(self) -> None:
+        self.output = replace(self.generation.result(), lora_request=self.lora_request)
 
 
 class LLM:
@@ -252,13 +253,16 @@ class LLM:
                     num_tokens += len(item.token_ids)
                     if item.finish_reason is not None and generations[index].finished:
                         ended.add(index)
+                for index in ended:  # now, while the devices work on the others
+                    if running[index].failure is None:
+                        running[index].finish()
                 if use_tqdm:
                     rate = num_tokens / (time.perf_counter() - start)
                     bar.set_postfix_str(f"{num_tokens} tokens, {rate:.1f} tokens/s", refresh=False)
                     bar.update(len(ended))
         if any(request.failure for request in requests):
             raise _batch_error(requests)
-        return [request.output() for request in requests]
+        return [request.output for request in requests if request.output]
 
     def _deltas(self, request: _Request) -> Generator[Delta]:
         with closing(self._client.stream([request.generation])) as steps:
@@ -330,5 +334,5 @@ def _batch_error(requests: list[_Request]) -> GenerationError:
     return GenerationError(
         f"{len(failed)} of {len(requests)} requests failed, the first at index {failed[0]}: "
         f"{cause}.{others}",
-        [None if request.failure else request.output() for request in requests],
+        [request.output for request in requests],
     )

@@ -1,6 +1,5 @@
 """Decides which tokens each step computes, and turns what the steps return into outputs."""
 
-import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -15,12 +14,12 @@ from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.engine.tiles import NO_TILES, StepTiles, TileCache
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.errors import GenerationError
+from jaxllm.types.logprobs import PackedLogprobs, are_finite
 from jaxllm.types.requests import (
     AdapterRef,
     EngineOutput,
     EngineRequest,
     EngineStats,
-    TokenLogprobs,
 )
 from jaxllm.types.step import (
     LAST_SAMPLED,
@@ -221,10 +220,10 @@ class Scheduler:
                 continue
             if chunk.targets:
                 scores = result.prompt_logprobs[run.slot]
-                if not all(math.isfinite(score.logprob) for score in scores):
+                if not are_finite(scores):
                     outputs.append(self._fail(run))
                     continue
-                run.sequence.prompt_logprobs += map(TokenLogprobs.packed, scores)
+                run.sequence.prompt_logprobs += scores
             if not chunk.samples or run.put_off:
                 continue
             outputs.append(
@@ -234,7 +233,7 @@ class Scheduler:
                 outputs += self._take_further(run, chunk, result)
         return outputs
 
-    def _take(self, run: Run, token_id: int, logprobs: TokenLogprobs | None) -> EngineOutput:
+    def _take(self, run: Run, token_id: int, logprobs: PackedLogprobs | None) -> EngineOutput:
         if token_id == NON_FINITE:
             return self._fail(run)
         computed = run.sequence.length  # a LAST_SAMPLED is known by now

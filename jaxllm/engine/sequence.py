@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from jaxllm.engine.guide import Guide
 from jaxllm.engine.page_keys import PageKeys, PromptKeys
+from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.requests import (
     EngineOutput,
     EngineRequest,
     FinishReason,
-    PackedLogprobs,
     Tile,
-    TokenLogprobs,
 )
 from jaxllm.types.token_ids import TokenIds
 
@@ -64,7 +63,7 @@ class Sequence:
             later.add(TokenIds.of(self.tokens(start, stop)), self.tiles_in(start, stop), start)
         return shared.keys[first:] + later.keys[max(0, first - count) : end - count]
 
-    def append(self, token_id: int, logprobs: TokenLogprobs | None) -> EngineOutput:
+    def append(self, token_id: int, logprobs: PackedLogprobs | None) -> EngineOutput:
         """Take a sampled token, and say what the client is to be told."""
         position = self.length
         self.output_token_ids.append(token_id)

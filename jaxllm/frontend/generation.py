@@ -170,7 +170,7 @@ class Generation:
         self.num_output_tokens += len(token_ids)
         logprobs = None
         if choice.logprobs is not None:
-            logprobs = Positions.of((output.logprobs or [])[: len(token_ids)], self._pieces)
+            logprobs = Positions([*(output.logprobs or ())[: len(token_ids)]], self._pieces)
         if self.keeps_result:
             choice.keep(text, token_ids, logprobs)
         if choice.finish_reason is not None:

@@ -1,14 +1,15 @@
 """The logprobs of many tokens, kept as the engine's packed rows until they are read."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import Any, Self
 
 import numpy as np
 
 from jaxllm.frontend.detokenizer import Pieces
+from jaxllm.types.logprobs import PackedLogprobs, unpack
 from jaxllm.types.outputs import Logprob, PositionLogprobs
-from jaxllm.types.requests import PackedLogprobs, TokenLogprobs
+from jaxllm.types.requests import TokenLogprobs
 from jaxllm.types.token_ids import TokenIds
 
 _NO_RANK = 0
@@ -17,8 +18,7 @@ _NO_RANK = 0
 class Positions(Sequence[Any]):
     """Reads like a list of PositionLogprobs, each built anew. A prompt's starts with None.
 
-    Built, 20 logprobs take eight times the memory, and are 22 objects that each full pass of the
-    garbage collector visits while every stream waits.
+    Built, 20 logprobs take eight times the memory.
     """
 
     def __init__(self, rows: list[PackedLogprobs | None], pieces: Pieces | None) -> None:
@@ -45,10 +45,6 @@ class Positions(Sequence[Any]):
         self._rows += later._rows
 
     @classmethod
-    def of(cls, rows: Iterable[TokenLogprobs], pieces: Pieces | None) -> Self:
-        return cls([row.packed() for row in rows], pieces)
-
-    @classmethod
     def of_prompt(
         cls, rows: list[PackedLogprobs], shown: TokenIds, scored: TokenIds, pieces: Pieces | None
     ) -> Self:
@@ -63,11 +59,10 @@ class Positions(Sequence[Any]):
     def _built(self, packed: PackedLogprobs | None) -> PositionLogprobs | None:
         if packed is None:
             return None
-        row = TokenLogprobs.unpacked(packed)
-        position = {row.token_id: Logprob(row.logprob, None if row.rank == _NO_RANK else row.rank)}
-        likeliest = zip(row.top_token_ids, row.top_logprobs, strict=True)
-        for rank, (token_id, logprob) in enumerate(likeliest, 1):
-            position[token_id] = Logprob(logprob, rank)
+        token_id, logprob, rank, top_ids, top_logprobs = unpack(packed)
+        position = {token_id: Logprob(logprob, None if rank == _NO_RANK else rank)}
+        for index, token_id in enumerate(top_ids):
+            position[token_id] = Logprob(top_logprobs[index], index + 1)
         if self._pieces is not None:
             for token_id, entry in position.items():
                 entry.decoded_token = self._pieces.text(token_id)

@@ -1,20 +1,20 @@
 """The host's side of the output head: draws a step's tokens and scores its prompts."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 
 import numpy as np
 
 from jaxllm.runtime import batching, logprobs, penalties, records
 from jaxllm.runtime.buckets import bucket_for
 from jaxllm.runtime.stage import Stage
-from jaxllm.types.requests import TokenLogprobs
+from jaxllm.types.logprobs import PackedLogprobs, pack_columns
 from jaxllm.types.step import Admission, Chunk, Mask, StepResult
 
 type BySlot[T] = dict[int, T]
-type Drawn = tuple[int, TokenLogprobs | None]
+type Drawn = tuple[int, PackedLogprobs | None]
 type ReadSamples = Callable[[], StepResult]  # without prompt logprobs
-type ReadScores = Callable[[], BySlot[list[TokenLogprobs]]]
+type ReadScores = Callable[[], BySlot[list[PackedLogprobs]]]
 
 
 class Head:
@@ -86,10 +86,9 @@ class Head:
         wanted = [self._slots.settings[slot].logprobs for slot in slots] if full else []
 
         def read() -> Iterable[Drawn]:
-            entries: list[TokenLogprobs | None] = [None] * len(slots)
+            entries: list[PackedLogprobs | None] = [None] * len(slots)
             if any(top is not None for top in wanted):
-                each = zip(logprobs.to_host(scores), wanted, strict=False)
-                entries = [None if top is None else logprobs.keep_top(e, top) for e, top in each]
+                entries = _packed(np.asarray(scores), wanted)
             return zip(np.asarray(tokens).tolist(), entries, strict=False)
 
         return read
@@ -107,11 +106,12 @@ class Head:
         padded = records.in_blocks(rows, self._programs.scored_rows)
         blocks = [self._run(name, records.pack(block)) for block in padded]
 
-        def read() -> BySlot[list[TokenLogprobs]]:
-            entries = (entry for block in blocks for entry in logprobs.to_host(block))
+        def read() -> BySlot[list[PackedLogprobs]]:
+            words = np.concatenate([np.asarray(block) for block in blocks])
+            ends = accumulate(count for _, count, _ in wanted)
             return {
-                slot: [logprobs.keep_top(entry, top) for entry in islice(entries, count)]
-                for slot, count, top in wanted
+                slot: pack_columns(*logprobs.columns_of(words[end - count : end], top))
+                for (slot, count, top), end in zip(wanted, ends, strict=True)
             }
 
         return read
@@ -119,6 +119,16 @@ class Head:
     def _alters_head(self, rows: np.ndarray) -> bool:
         """Few adapters do, so the others share the base model's programs for the head."""
         return bool(self._altered) and any(map(self._altered.get, set(rows["adapter"].tolist())))
+
+
+def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs | None]:
+    """For each row, with as many of the likeliest tokens as it wants, if it wants logprobs."""
+    by_top = {
+        top: pack_columns(*logprobs.columns_of(words, top))
+        for top in set(wanted)
+        if top is not None
+    }
+    return [None if top is None else by_top[top][row] for row, top in enumerate(wanted)]
 
 
 def _while_right(drawn: list[Drawn], chunk: Chunk) -> list[Drawn]:

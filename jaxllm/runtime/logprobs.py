@@ -1,49 +1,43 @@
 """Log probabilities of chosen tokens and of the likeliest ones."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxllm.types.requests import TokenLogprobs
 from jaxllm.types.sampling import MAX_LOGPROBS
 from pallas_kernels.invariance import batch_invariant, sum_in_order
 
 GROUP = 128
 
 
-class Logprobs(NamedTuple):
-    token_ids: jax.Array  # [rows]
-    logprobs: jax.Array  # [rows]
-    ranks: jax.Array  # [rows]
-    top_token_ids: jax.Array  # [rows, MAX_LOGPROBS]
-    top_logprobs: jax.Array  # [rows, MAX_LOGPROBS]
+# int32 [rows, 3 + 2 * MAX_LOGPROBS]: the fields of a TokenLogprobs, with floats as their bits. It
+# is one array because the host pays for each transfer.
+type Logprobs = jax.Array
 
 
 def compute(logits: jax.Array, token_ids: jax.Array) -> Logprobs:
-    """logits: [rows, vocabulary]. token_ids: [rows]."""
-    total = _log_total(logits)
-    chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1)
-    ranks = 1 + (logits > chosen).sum(axis=1)
+    """logits: float32 [rows, vocabulary]. token_ids: [rows].
+
+    The logits are read once for the groups' maxima, and once more for the total and the rank.
+    """
     top_logits, top_ids = _top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
-    return Logprobs(token_ids, (chosen - total)[:, 0], ranks, top_ids, top_logits - total)
+    chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1)
+    peak = top_logits[:, :1]
+    weights = jnp.exp(logits - peak)
+    mass = sum_in_order(weights, 1) if batch_invariant.value else weights.sum(axis=1)
+    total = peak + jnp.log(mass)[:, None]
+    ranks = 1 + (logits > chosen).sum(axis=1, keepdims=True)
+    logprob, top_logprobs = (
+        jax.lax.bitcast_convert_type(each - total, jnp.int32) for each in (chosen, top_logits)
+    )
+    return jnp.hstack([token_ids[:, None], logprob, ranks, top_ids, top_logprobs], dtype=jnp.int32)
 
 
-def to_host(logprobs: Logprobs) -> list[TokenLogprobs]:
-    columns = [array.tolist() for array in jax.device_get(logprobs)]
-    return [TokenLogprobs(*row) for row in zip(*columns, strict=True)]
-
-
-def keep_top(entry: TokenLogprobs, count: int) -> TokenLogprobs:
-    del entry.top_token_ids[count:], entry.top_logprobs[count:]
-    return entry
-
-
-def _log_total(logits: jax.Array) -> jax.Array:
-    if not batch_invariant.value:
-        return jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    peak = logits.max(axis=1, keepdims=True)
-    return peak + jnp.log(sum_in_order(jnp.exp(logits - peak), 1))[:, None]
+def columns_of(words: np.ndarray, top: int) -> tuple[np.ndarray, ...]:
+    """The fields in some rows of `Logprobs`, with only so many of the likeliest tokens."""
+    floats, middle = words.view(np.float32), (words.shape[1] + 3) // 2
+    likeliest = words[:, 3:middle][:, :top], floats[:, middle:][:, :top]
+    return words[:, 0], floats[:, 1], words[:, 2], *likeliest
 
 
 def _top_k(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

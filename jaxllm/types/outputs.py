@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from jaxllm.types.lora import LoRARequest
 
 
-@dataclass(slots=True)
-class Logprob:
+# A batch returns these by the hundred thousand. If the garbage collector tracked them, they would
+# set off its full passes. The decorator is for `dataclasses.asdict` and its kin.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
+class Logprob(Struct, gc=False):
     """One token's log probability under the model, before any sampling setting."""
 
     logprob: float

@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from typing import Literal, Self
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 from msgspec.structs import replace
 
+from jaxllm.types.logprobs import PackedLogprobs, pack, unpack
 from jaxllm.types.token_ids import TokenIds
 
 type FinishReason = Literal["stop", "length", "error"]
-type PackedLogprobs = bytes  # a TokenLogprobs, as one small object
 
 
 class SamplerSettings(Struct, frozen=True, kw_only=True):
@@ -92,23 +92,21 @@ class TokenLogprobs(Struct, array_like=True):
     top_logprobs: list[float]
 
     def packed(self) -> PackedLogprobs:
-        return msgpack.encode(self)
+        return pack(self.token_id, self.logprob, self.rank, self.top_token_ids, self.top_logprobs)
 
     @staticmethod
     def unpacked(row: PackedLogprobs) -> "TokenLogprobs":
-        return _LOGPROBS.decode(row)
+        token_id, logprob, rank, top_ids, top_logprobs = unpack(row)
+        return TokenLogprobs(token_id, logprob, rank, list(top_ids), list(top_logprobs))
 
 
-_LOGPROBS = msgpack.Decoder(TokenLogprobs)
-
-
-class EngineOutput(Struct, array_like=True):
+class EngineOutput(Struct, array_like=True, gc=False):
     """What one step added to one sequence. Its last output has a finish reason."""
 
     request_id: int
     token_ids: list[int]  # a stop token is included; empty on an error
     finish_reason: FinishReason | None = None
-    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
+    logprobs: list[PackedLogprobs] | None = None  # one for each of `token_ids`
     # In the first output only: one for each prompt token but the first.
     prompt_logprobs: list[PackedLogprobs] | None = None
     num_cached_tokens: int = 0  # in the first output only

@@ -6,8 +6,9 @@ from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.lora import AdapterArrays
-from jaxllm.types.requests import AdapterRef, EngineRequest, Tile, TokenLogprobs
+from jaxllm.types.requests import AdapterRef, EngineRequest, Tile
 from jaxllm.types.span import Span
 
 # As an input: the token last sampled in this slot, which the host may not have read yet.
@@ -150,11 +151,11 @@ class StepResult(Struct):
     """What a step produced, by slot."""
 
     token_ids: dict[int, int]  # for each chunk that samples, unless that was put off
-    logprobs: dict[int, TokenLogprobs]  # for those whose request asks
-    prompt_logprobs: dict[int, list[TokenLogprobs]]  # for each chunk with targets
+    logprobs: dict[int, PackedLogprobs]  # for those whose request asks
+    prompt_logprobs: dict[int, list[PackedLogprobs]]  # for each chunk with targets
     # For a chunk with guesses, `token_ids` has the token in the place of the first. These follow
     # it, one for each guess that was right.
-    further: dict[int, list[tuple[int, TokenLogprobs | None]]] = {}
+    further: dict[int, list[tuple[int, PackedLogprobs | None]]] = {}
 
 
 # By slot, then by layer: the residual stream, float32 [the chunk's tokens, hidden], on its way into

@@ -147,7 +147,7 @@ class Deployment:
                             raise ConfigError(output.error)
                         answer = answers[output.request_id]
                         answer.token_ids += output.token_ids
-                        answer.logprobs += map(TokenLogprobs.unpacked, output.prompt_logprobs or ())
-                        answer.logprobs += output.logprobs or ()
+                        for rows in (output.prompt_logprobs, output.logprobs):
+                            answer.logprobs += map(TokenLogprobs.unpacked, rows or ())
                         unfinished -= output.finish_reason is not None
         return list(answers.values())

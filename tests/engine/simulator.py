@@ -72,7 +72,7 @@ def sample(request, output, generated, allowed):
 
 def score(cell, token_id):
     logprob = math.nan if cell is NAN else -(hash((cell, token_id)) % 1000) / 100
-    return TokenLogprobs(token_id, logprob, 1, [], [])
+    return TokenLogprobs(token_id, logprob, 1, [], []).packed()
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Answer:
             [token_id for output in outputs for token_id in output.token_ids],
             outputs[-1].finish_reason,
             [entry for output in outputs for entry in output.logprobs or []] or None,
-            (rows := outputs[0].prompt_logprobs) and list(map(TokenLogprobs.unpacked, rows)),
+            outputs[0].prompt_logprobs,
         )
 
 

@@ -65,7 +65,7 @@ def test_a_stop_string_waits_for_min_tokens(start):
 
 def test_a_stop_string_inside_a_step_cuts_its_tokens_and_logprobs(start):
     generation = start(stop="b", logprobs=0)
-    rows = [TokenLogprobs(token, -0.5, 1, [], []) for token in (A, B, C)]
+    rows = [TokenLogprobs(token, -0.5, 1, [], []).packed() for token in (A, B, C)]
     delta = generation.update(EngineOutput(generation.requests[0].id, [A, B, C], logprobs=rows))
     assert (delta.text, delta.token_ids, len(delta.logprobs)) == ("a", [A, B], 2)
     assert generation.result().outputs[0].cumulative_logprob == -1.0
@@ -78,12 +78,14 @@ def test_logprobs_have_the_shape_of_vllms(start):
         EngineOutput(
             request_id,
             [C],
-            logprobs=[TokenLogprobs(C, -4.0, 7, [TURN, A], [-1.0, -2.0])],
+            logprobs=[TokenLogprobs(C, -4.0, 7, [TURN, A], [-1.0, -2.0]).packed()],
             prompt_logprobs=[TokenLogprobs(B, -3.0, 5, [], []).packed()],
         )
     )
     second = generation.update(
-        EngineOutput(request_id, [A], "length", [TokenLogprobs(A, -2.5, 2, [B, A], [-1.5, -2.5])])
+        EngineOutput(
+            request_id, [A], "length", [TokenLogprobs(A, -2.5, 2, [B, A], [-1.5, -2.5]).packed()]
+        )
     )
     result = generation.result()
     assert [list(row.items()) for row in result.outputs[0].logprobs] == [

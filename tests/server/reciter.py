@@ -95,7 +95,7 @@ class Reciter:
 
 
 def _certain(token_id):
-    return TokenLogprobs(token_id, 0.0, 1, [], [])
+    return TokenLogprobs(token_id, 0.0, 1, [], []).packed()
 
 
 def _obey(prompt):

@@ -45,10 +45,11 @@ class Scorer(Reciter):
         return lambda: result
 
     def _scored(self, row, count):
-        token_id, top = row.token_id, tokens(LIKELIEST)
+        token_id, top = TokenLogprobs.unpacked(row).token_id, tokens(LIKELIEST)
         rank = top.index(token_id) + 1 if token_id in top else 9
         logprob = self.top_logprobs[rank - 1] if token_id in top else -float(token_id)
-        return TokenLogprobs(token_id, logprob, rank, top[:count], self.top_logprobs[:count])
+        row = TokenLogprobs(token_id, logprob, rank, top[:count], self.top_logprobs[:count])
+        return row.packed()
 
 
 def engine_for(folder, executor, **options):
