@@ -1,64 +1,110 @@
-"""Times causal attention over prompts on a Hopper GPU, in Triton and in Mosaic GPU."""
+"""Times attention alone on an H100: over prompts, and over random mixes of lengths."""
 
+import argparse
 import sys
-from dataclasses import replace
-from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.kernel_time import seconds_for_each
+from benchmarks.attention_steps import (
+    MAX_LENGTH,
+    MAX_REQUESTS,
+    MAX_TOKENS,
+    PAGE,
+    Request,
+    Step,
+    Timer,
+)
 from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
+from jaxllm.runtime.batching import MAX_SHORT_CHUNK
 from jaxllm.runtime.devices import choose_layout
-from pallas_kernels.attention import RaggedBatch, paged_attention
-from pallas_kernels.target import Gpu
+from jaxllm.runtime.schedules import heads_of
+from pallas_kernels.attention.tiles import Heads
 
 # Prompts in a step, and the tokens of each. Uneven ones straddle the kernels' blocks.
-STEPS = ((1, 4096), (1, 8192), (8, 1024), (14, 571))
-LAYERS = 4  # in one program
+PROMPTS = ((1, 2048), (1, 4096), (1, 8192), (8, 1024), (14, 571))
+CACHE_TOKENS = 400_000  # in 16 bits: about what an H100 holds beside Llama-3.1-8B
+WINDOWS = (None, None, 4096)
+LIMIT, ALLOWANCE = 1.5, 10e-6  # a layer should take at most LIMIT * its floor + ALLOWANCE seconds
 
 
-def batch_of(prompts: int, length: int, page_size: int) -> RaggedBatch:
-    """Padded to a power of two, with pages in no order."""
-    padding = (0, 2 ** (prompts * length - 1).bit_length() - prompts * length)
-    slots, positions = np.divmod(np.arange(prompts * length), length)
-    pages = np.random.default_rng(0).permutation(prompts * -(-length // page_size))
-    each = (np.pad(x, padding, constant_values=-1) for x in (slots, positions))
-    slots, positions, table = (jnp.int32(x) for x in (*each, pages.reshape(prompts, -1)))
-    return RaggedBatch(slots, positions, table, jnp.zeros(1, jnp.int32))
+def random_step(rng: np.random.Generator) -> Step:
+    """Decodes, of which some may share a prefix, and in two steps of five a few chunks."""
+
+    def between(least: float, most: float) -> int:
+        return int(np.exp(rng.uniform(np.log(least), np.log(most + 1))))
+
+    fp8, window = bool(rng.integers(2)), WINDOWS[rng.integers(len(WINDOWS))]
+    while True:
+        count, longest = between(1, MAX_REQUESTS), between(512, MAX_LENGTH - MAX_TOKENS)
+        chunks = int(rng.integers(1, min(count, 3) + 1)) if rng.random() < 0.4 else 0
+        lengths = [between(64, longest) for _ in range(count)]
+        lengths[rng.integers(count)] = longest
+        requests = [Request(length) for length in lengths[chunks:]]
+        if rng.random() < 0.3:
+            prefix, group = between(256, 16_384) // PAGE * PAGE, between(2, 256)
+            requests = [
+                Request(min(prefix + each.cached, MAX_LENGTH - 1), 1, prefix * bool(index % group))
+                for index, each in enumerate(requests)
+            ]
+        most = (MAX_TOKENS - len(requests)) // max(chunks, 1)
+        others = [Request(length, between(2, most)) for length in lengths[:chunks]]
+        requests += sorted(others, key=lambda one: (one.new > MAX_SHORT_CHUNK, -sum(one)))
+        held = sum(cached + new - common + PAGE for cached, new, common in requests)
+        if held <= CACHE_TOKENS * (1 + fp8):
+            return Step(requests, window, fp8)
 
 
-def attend(gpu: Gpu, batch: RaggedBatch, layers: list[tuple[jax.Array, jax.Array]]) -> object:
-    return [paged_attention(q, kv, batch, gpu=gpu, scale=q.shape[-1] ** -0.5) for q, kv in layers]
+def describe(step: Step) -> str:
+    decodes = [each.cached for each in step.requests if each.new == 1]
+    parts = [f"{len(decodes)} decodes of up to {max(decodes):,}"] if decodes else []
+    if prefix := max(each.common for each in step.requests):
+        parts.append(f"a prefix of {prefix:,}")
+    parts += [f"{new:,} on {cached:,}" for cached, new, _ in step.requests if new > 1]
+    return ", ".join(
+        parts + [f"a window of {step.window}"] * bool(step.window) + ["FP8"] * step.fp8
+    )
 
 
-def main(folder: str) -> None:
-    config = resolve(EngineOptions(model=folder, load_format="dummy"))
-    layout, page_size = choose_layout(config), config.options.block_size
-    if layout.gpu is None or layout.gpu.compute_capability != 90:
-        sys.exit("This needs a Hopper GPU.")
-    heads, kv_heads, dim = layout.model.num_heads, layout.model.num_kv_heads, layout.model.head_dim
+def time_prompts(timer: Timer, heads: Heads) -> None:
+    steps = [Step([Request(0, length)] * count) for count, length in PROMPTS]
+    timer.compile(steps)
+    print("| Prompts | Tokens each | µs | TFLOP/s |\n| --: | --: | --: | --: |")
+    for (count, length), step in zip(PROMPTS, steps, strict=True):
+        flops = 2 * count * length * (length + 1) * heads.kv_heads * heads.group * heads.dim
+        seconds = timer.seconds(step)
+        print(f"| {count} | {length:,} | {1e6 * seconds:,.1f} | {flops / seconds / 1e12:,.0f} |")
 
-    def normal(seed: int, *shape: int) -> jax.Array:
-        return jax.random.normal(jax.random.key(seed), shape, layout.dtype)
 
-    print("| Prompts | Tokens each | Kernel | µs | TFLOP/s |\n| --: | --: | --- | --: | --: |")
-    for prompts, length in STEPS:
-        batch = batch_of(prompts, length, page_size)
-        cache = (batch.page_table.size, kv_heads, 2, page_size, dim)
-        layers = [
-            (normal(2 * layer, len(batch.slots), heads, dim), normal(2 * layer + 1, *cache))
-            for layer in range(LAYERS)
-        ]
-        flops = 2 * prompts * length * (length + 1) * heads * dim
-        for name, mosaic in (("Triton", False), ("Mosaic GPU, where it applies", True)):
-            gpu = replace(layout.gpu, mosaic=mosaic)
-            seconds = seconds_for_each(partial(attend, gpu), batch, layers)
-            figures = f"{1e6 * seconds:,.1f} | {flops / seconds / 1e12:,.0f}"
-            print(f"| {prompts} | {length:,} | {name} | {figures} |", flush=True)
+def time_mixes(timer: Timer, heads: Heads, count: int, seed: int, shown: int) -> None:
+    rng = np.random.default_rng(seed)
+    steps = [random_step(rng) for _ in range(count)]
+    timer.compile(steps)
+    seconds = np.array([timer.seconds(step) for step in steps])
+    floors = np.array([step.floor(heads) for step in steps])
+    of_limit = seconds / (LIMIT * floors + ALLOWANCE)
+    print(f"\n{(of_limit <= 1).sum()} of {count} mixes are within the limit. The worst:\n")
+    print("| Mix | µs | Floor | Of the limit |\n| --- | --: | --: | --: |")
+    for index in np.argsort(-of_limit)[:shown]:
+        figures = f"{1e6 * seconds[index]:,.1f} | {1e6 * floors[index]:,.1f}"
+        print(f"| {describe(steps[index])} | {figures} | {of_limit[index]:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
+    parser.add_argument("model", help="a folder with a config.json")
+    parser.add_argument("--mixes", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--show", type=int, default=5, help="how many of the worst mixes to list")
+    args = parser.parse_args()
+    layout = choose_layout(resolve(EngineOptions(model=args.model, load_format="dummy")))
+    if layout.gpu is None:
+        sys.exit("This needs a GPU.")
+    heads = heads_of(layout)
+    timer = Timer(heads, layout.gpu, CACHE_TOKENS)
+    time_prompts(timer, heads)
+    time_mixes(timer, heads, args.mixes, args.seed, args.show)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

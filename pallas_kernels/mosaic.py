@@ -10,8 +10,6 @@ from jax.typing import DTypeLike
 
 type Ref = Any
 
-# They gain on long prompts, which come in large steps, and each bucket slows a cold start.
-MIN_TOKENS = 4096
 MULTIPLIERS = 2
 ROWS = 64  # of one tensor-core product, and so of one warpgroup
 ROW_TILE = 8  # shared memory is addressed in this many rows

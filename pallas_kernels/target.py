@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MIN_COMPUTE_CAPABILITY = 80
+# Mosaic GPU kernels gain on long prompts, which come in large steps. A bucket slows a cold start.
+MOSAIC_TOKENS = 4096
 
 
 @dataclass(frozen=True)

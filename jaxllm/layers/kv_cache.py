@@ -8,6 +8,7 @@ import jax
 from jaxllm.layers.groups import Group
 from jaxllm.layers.sharding import Axis, Layout
 from pallas_kernels.attention import RaggedBatch
+from pallas_kernels.attention.schedule import Schedule
 
 
 class Paging(NamedTuple):
@@ -21,9 +22,14 @@ class Caches:
     """The cache while one step is traced. Layers take their array in turn, and put it back."""
 
     def __init__(
-        self, arrays: list[jax.Array], groups: Sequence[Group], pagings: Sequence[Paging]
+        self,
+        arrays: list[jax.Array],
+        groups: Sequence[Group],
+        pagings: Sequence[Paging],
+        schedules: Sequence[Schedule] | None,
     ) -> None:
-        self.arrays = list(arrays)
+        """`pagings` are by group, and `schedules`, which only a GPU needs, by layer."""
+        self.arrays, self._schedules = list(arrays), schedules
         self._places = {
             layer: (array, paging)
             for group, paging in zip(groups, pagings, strict=True)
@@ -32,6 +38,8 @@ class Caches:
 
     def take(self, layer: int) -> tuple[jax.Array, Paging]:
         array, paging = self._places[layer]
+        if self._schedules is not None:
+            paging = paging._replace(ragged=paging.ragged._replace(schedule=self._schedules[layer]))
         return self.arrays[array], paging
 
     def put(self, layer: int, array: jax.Array) -> None:

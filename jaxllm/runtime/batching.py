@@ -1,8 +1,8 @@
 """Turns a step plan into records. Its cost is a few list operations for each sequence."""
 
 import hashlib
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Callable, Mapping
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxllm.runtime import penalties, records
 from jaxllm.types.requests import SamplerSettings
 from jaxllm.types.step import NO_ADAPTER, Admission, Capacity, Chunk, Mask
 
+MAX_SHORT_CHUNK = 32  # tokens, which fill one of attention's tiles
 _SETTINGS = (
     *("temperature", "min_p", "top_p", "top_k"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -33,18 +34,23 @@ class Placed(NamedTuple):
         return [pair for pair in zip(self.chunks, self.ends, strict=True) if pair[0].samples]
 
 
-def place(chunks: list[Chunk]) -> Placed:
-    """Decodes go first, as attention expects, and the longest of them first, to even its load."""
+def place(chunks: list[Chunk], by_prefix: Callable[[Chunk], bytes] | None = None) -> Placed:
+    """Decodes go first, then short chunks, then the others from the longest context down.
+
+    That is the order in which attention's kernels take over from each other. Among the first two,
+    `by_prefix` brings together those that can share their reading.
+    """
     decodes = [chunk for chunk in chunks if len(chunk.token_ids) == 1]
-    decodes.sort(key=lambda chunk: -chunk.start)
     longer = [chunk for chunk in chunks if len(chunk.token_ids) > 1]
-    ordered = decodes + sorted(longer, key=lambda chunk: not _is_guessed_decode(chunk))
-    ends = np.cumsum([len(chunk.token_ids) for chunk in ordered]).tolist()
+    short = [chunk for chunk in longer if len(chunk.token_ids) <= MAX_SHORT_CHUNK]
+    long = [chunk for chunk in longer if len(chunk.token_ids) > MAX_SHORT_CHUNK]
+    long.sort(key=lambda chunk: -chunk.start - len(chunk.token_ids))
+    if by_prefix:
+        decodes.sort(key=by_prefix)
+        short.sort(key=by_prefix)
+    ordered = decodes + short + long
+    ends = list(accumulate([len(chunk.token_ids) for chunk in ordered]))
     return Placed(ordered, ends, len(decodes))
-
-
-def _is_guessed_decode(chunk: Chunk) -> bool:
-    return len(chunk.token_ids) == chunk.guesses + 1
 
 
 def before_guesses(chunk: Chunk, end: int) -> list[Sampled]:
@@ -66,7 +72,6 @@ def token_records(
     run["slot"] = [chunk.slot for chunk in decodes]
     run["position"] = [chunk.start for chunk in decodes]
     run["adapter"] = [adapters[chunk.slot] for chunk in decodes]
-    run["is_decode"] = 1
     pages = np.fromiter(chain.from_iterable([chunk.pages for chunk in decodes]), np.int32)
     run["cells"] = pages.reshape(count, groups) * size + run["position"][:, None] % size
     for chunk, end in zip(placed.chunks[count:], placed.ends[count:], strict=True):
@@ -76,10 +81,6 @@ def token_records(
         run["token_id"], run["slot"], run["position"] = chunk.token_ids, chunk.slot, positions
         run["cells"] = rows * size + positions[:, None] % size
         run["adapter"] = adapters[chunk.slot]
-        # The kernel for chunks would leave most of a GPU idle. The other has room for few tokens.
-        run["is_decode"] = _is_guessed_decode(chunk) and end <= capacity.max_num_seqs
-    if count == len(placed.chunks) and bucket <= capacity.max_num_seqs:
-        tokens["is_decode"] = 1  # padding alone would keep the kernel for chunks busy for 5 µs
     return tokens
 
 

@@ -8,25 +8,32 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib.xla_client import batched_device_put
 
 
+class Replicate:
+    """Puts a host's array on each device of a mesh. One that is already there stays."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._everywhere, self._devices = NamedSharding(mesh, PartitionSpec()), mesh.local_devices
+
+    def __call__(self, array: jax.Array | np.ndarray) -> jax.Array:
+        if not isinstance(array, np.ndarray):
+            return array
+        like, copies = jax.core.ShapedArray(array.shape, array.dtype), [array] * len(self._devices)
+        return batched_device_put(like, self._everywhere, copies, self._devices, True)
+
+
 class Call:
     """A program with its weights bound. Other arguments must be exactly what it was made for."""
 
-    def __init__(self, compiled: Any, weights: list[jax.Array], mesh: Mesh) -> None:
+    def __init__(self, compiled: Any, weights: list[jax.Array], put: Replicate) -> None:
         plain = compiled._executable.unsafe_call
         used = sorted(plain.kept_var_idx)
         self._weights = [weights[index] for index in used if index < len(weights)]
         self._others = [index - len(weights) for index in used if index >= len(weights)]
         self._execute = compiled.runtime_executable().execute_sharded
         self._handlers, self._result_tree = plain.out_handler.handlers, compiled.out_tree
-        self._everywhere, self._devices = NamedSharding(mesh, PartitionSpec()), mesh.local_devices
+        self._put = put
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.tree.leaves(arguments)
-        results = self._execute(self._weights + [self._placed(leaves[i]) for i in self._others])
+        results = self._execute(self._weights + [self._put(leaves[i]) for i in self._others])
         return self._result_tree.unflatten(results.consume_with_handlers(self._handlers))
-
-    def _placed(self, array: jax.Array | np.ndarray) -> jax.Array:
-        if not isinstance(array, np.ndarray):
-            return array
-        like, copies = jax.core.ShapedArray(array.shape, array.dtype), [array] * len(self._devices)
-        return batched_device_put(like, self._everywhere, copies, self._devices, True)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxllm.checkpoints.update import Update
 from jaxllm.runtime import allocator, batching, records
 from jaxllm.runtime.adapters import AdapterLoader
+from jaxllm.runtime.attention import AttentionPlanner
 from jaxllm.runtime.buckets import bucket_for
 from jaxllm.runtime.drafter import Drafter
 from jaxllm.runtime.handover import Handover
@@ -49,6 +50,8 @@ class DeviceExecutor:
         first, last = self.stages[0], self.stages[-1]
         self.capacity, self._token_buckets = first.programs.capacity, first.programs.token_buckets
         self._slots = batching.SlotSettings(self.capacity)
+        schedules = first.programs.schedules
+        self._attention = schedules and AttentionPlanner(schedules, self.capacity)
         altered = adapters.alters_head if adapters else {}
         self._head = Head(last, self._slots, altered) if last.layout.is_last else None
         self._drafter = draft and Drafter(draft, self.capacity, first.layout.model.vocab_size)
@@ -123,6 +126,8 @@ class DeviceExecutor:
                 f"The weights need {needed / 2**30:.1f} GiB of host memory, and {free / 2**30:.1f} "
                 f"GiB are free. Free some{', or use sleep(level=2)' * keep_weights}."
             )
+        if self._attention:
+            self._attention.forget()
         for stage in self.stages + self._draft_stages:
             stage.residence().sleep(keep_weights=stage in keeping)
 
@@ -138,6 +143,8 @@ class DeviceExecutor:
         if self.adapters is not None:
             self.adapters.close()
             self.adapters = None
+        if self._attention:
+            self._attention.forget()
         for part in self.parts:
             part.close()
 
@@ -160,15 +167,19 @@ class DeviceExecutor:
             for call in first.programs.encodings(plan.tiles):
                 first.run(*call)
         chunks = self._drafter.fill(plan) if self._drafter else plan.chunks
-        placed, results = batching.place(chunks), []
+        attention, results = self._attention, []
+        placed = attention.place(chunks) if attention else batching.place(chunks)
         if placed.chunks:  # or the step only draws samples that were put off
             bucket = bucket_for(placed.ends[-1], self._token_buckets)
             tokens = batching.token_records(placed, self._slots.adapters, self.capacity, bucket)
             adapted = (tokens["adapter"] != NO_ADAPTER).any()
             name = first.programs.body(kind, bucket, adapted)
+            if attention:
+                attention.plan(placed, tokens)
             for part in self.route:
                 if isinstance(part, Stage):
-                    results.append(part.run(name, records.pack(tokens)))
+                    schedules = [attention.words_for(part)] if attention else []
+                    results.append(part.run(name, records.pack(tokens), *schedules))
                 else:
                     part.run(f"handover_{bucket}")
             if (last := self.stages[-1]).programs.needs_finish(kind, bucket):
@@ -184,6 +195,8 @@ class DeviceExecutor:
 
     def _admit(self, admission: Admission) -> None:
         self._slots.admit(admission)
+        if self._attention:
+            self._attention.admit(admission)
         if cached := admission.cached_pages:
             pages = np.zeros_like(self.stages[0].programs["set_pages"].idle_inputs[1])
             # Attention may read, and then masks, pages that it cannot see. They must be in range.

@@ -14,6 +14,7 @@ from jaxllm.layers.packed import abstract_packed
 from jaxllm.layers.sharding import Layout
 from jaxllm.models.llama import Llama
 from jaxllm.runtime import buckets, penalties, records, step
+from jaxllm.runtime.schedules import Schedules
 from jaxllm.types.requests import Tile
 from jaxllm.types.step import Capacity
 from pallas_kernels.invariance import MIN_TOKENS, batch_invariant
@@ -78,6 +79,9 @@ class Programs:
         tokens, rows = capacity.max_num_batched_tokens, capacity.max_num_seqs
         self.token_buckets = buckets.at_least(least, buckets.token_buckets(tokens, on_gpu))
         self.row_buckets = buckets.at_least(least, buckets.row_buckets(rows, on_gpu))
+        self.schedules = (
+            Schedules(layout, capacity, max_model_len, self.token_buckets) if on_gpu else None
+        )
         self.scored_rows = max(least, min(MAX_SCORED_ROWS, tokens))
         vision = layout.model.vision if layout.is_first else None
         together = on_gpu and not layout.batch_invariant
@@ -137,18 +141,21 @@ class Programs:
             layout.layers,
             self.groups,
             self.state,
+            self.schedules and (self.schedules.index_of_layer, self.schedules.formats),
         ]
 
     def _add_body(self) -> None:
         token = records.token(len(self.groups))
-        for kind in ("forward", "observe"):
-            forward = partial(
-                step.forward, layout=self.layout, groups=self.groups, observed=kind == "observe"
-            )
-            for tokens in self.token_buckets:
-                body = partial(forward, finished=not self.needs_finish(kind, tokens))
+        forward = partial(
+            step.forward, layout=self.layout, groups=self.groups, schedules=self.schedules
+        )
+        for tokens in self.token_buckets:
+            idle = (self.schedules.idle(tokens),) if self.schedules else ()
+            for kind in ("forward", "observe"):
+                finished = not self.needs_finish(kind, tokens)
+                body = partial(forward, observed=kind == "observe", finished=finished)
                 plain, adapted = (self.body(kind, tokens, each) for each in (False, True))
-                self._add(body, token, tokens, plain, adapted, "body")
+                self._add(body, token, tokens, plain, adapted, "body", idle)
         if self.needs_finish("forward", self.token_buckets[-1]):
             plain, adapted = (self.body("finish", FINISHED_ROWS, each) for each in (False, True))
             self._add(step.finish, records.FINISH, FINISHED_ROWS, plain, adapted, "last layer")
@@ -176,8 +183,9 @@ class Programs:
         name: str,
         name_with_adapters: str | None = None,
         part: Part = "head",
+        more_inputs: tuple[np.ndarray, ...] = (),
     ) -> None:
-        idle = (records.pack(records.padding(record, count)),)
+        idle = (records.pack(records.padding(record, count)), *more_inputs)
         self._all[name] = Program(function, idle, part, packed=count <= MAX_TOKENS)
         if name_with_adapters and self.layout.lora:
             adapted = step.with_adapters(function, record, self.layout)

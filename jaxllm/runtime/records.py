@@ -16,7 +16,6 @@ def token(groups: int) -> np.dtype:
             ("slot", np.int32),
             ("position", np.int32),
             ("cells", np.int32, (groups,)),  # page * page_size + offset, in each group of layers
-            ("is_decode", np.int32),
             ("adapter", np.int32),  # its slot, or NO_ADAPTER
         ]
     )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.calling import Call
+from jaxllm.runtime.calling import Call, Replicate
 from jaxllm.runtime.compiler import Compiler
 from jaxllm.runtime.programs import Programs
 from jaxllm.runtime.residence import Residence, zeros_for_abstract
@@ -21,6 +21,7 @@ class Stage:
     def __init__(self, model: Llama, programs: Programs, compiler: Compiler) -> None:
         self.model, self.programs, self.compiler = model, programs, compiler
         self.layout = programs.layout
+        self.put = Replicate(self.layout.mesh)
         self._held = Residence(programs, Weights(model, self.layout))
         self._calls: dict[str, Call] = {}
         self._running = threading.Lock()  # adapters are installed from a thread of their own
@@ -29,7 +30,7 @@ class Stage:
         programs, held = self.programs, self._held
         if name not in self._calls:
             weights = jax.tree.leaves(programs.weights_for(name, held.weights.leaves, held.packed))
-            self._calls[name] = Call(self.compiler[name], weights, self.layout.mesh)
+            self._calls[name] = Call(self.compiler[name], weights, self.put)
         with self._running:
             state, result = self._calls[name](programs.state_for(name, held.state), *inputs)
             held.state = state._replace(caches=state.caches or held.state.caches)

@@ -23,6 +23,7 @@ from jaxllm.models.llama import Llama
 from jaxllm.runtime import logprobs, penalties, records
 from jaxllm.runtime.logprobs import Logprobs
 from jaxllm.runtime.penalties import Penalties
+from jaxllm.runtime.schedules import Schedules
 from jaxllm.types.step import FIRST_FEATURE, LAST_SAMPLED, NON_FINITE, Capacity, mask_size
 from pallas_kernels import sampling
 from pallas_kernels.attention import RaggedBatch
@@ -81,9 +82,11 @@ def forward(
     model: Llama,
     state: State,
     words: jax.Array,
+    schedule_words: jax.Array | None = None,
     *,
     layout: Layout,
     groups: Sequence[Group],
+    schedules: Schedules | None,
     observed: bool = False,
     finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
@@ -93,7 +96,6 @@ def forward(
     # Each token names its own pages, so the host never sends a page table.
     page_size = state.caches[0].shape[3]
     entries = (_slots_to_write(state, slots), positions // page_size)
-    num_decodes = tokens["is_decode"].sum(keepdims=True)
     x, horizons = state.hidden[: len(ids)], None
     if layout.is_first:
         x = model.embed(jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids))
@@ -107,9 +109,12 @@ def forward(
     tables, pagings = [], []
     for group, table in enumerate(state.page_tables):
         tables.append(table.at[entries].set(cells[:, group] // page_size, mode="drop"))
-        ragged = RaggedBatch(slots, positions, tables[group], num_decodes, horizons)
+        ragged = RaggedBatch(slots, positions, tables[group], None, horizons)
         pagings.append(Paging(cells[:, group], ragged))
-    caches = Caches(state.caches, groups, pagings)
+    by_layer = None
+    if schedules is not None and schedule_words is not None:
+        by_layer = schedules.by_layer(len(ids), schedule_words)
+    caches = Caches(state.caches, groups, pagings, by_layer)
     stream = model(x, positions, caches, finished=finished)
     hidden = jax.lax.dynamic_update_slice(state.hidden, stream[-1], (0, 0))
     state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
@@ -161,10 +166,10 @@ def with_adapters(
 ) -> Callable[..., tuple[State, Any]]:
     """Any of the four above, for a batch in which some records name an adapter."""
 
-    def adapted(model: Llama, state: State, words: jax.Array) -> tuple[State, Any]:
+    def adapted(model: Llama, state: State, words: jax.Array, *rest: Any) -> tuple[State, Any]:
         assert state.bank is not None
         slots = records.unpack(words, record)["adapter"]
-        return function(bind(model, layout, state.bank, slots), state, words)
+        return function(bind(model, layout, state.bank, slots), state, words, *rest)
 
     return adapted
 

@@ -44,10 +44,19 @@ def paged_attention(
         return reference.paged_attention(*arguments)
     from pallas_kernels.attention import triton
 
-    if gpu.mosaic and not batch_invariant.value and dtype == queries.dtype:
-        from pallas_kernels.attention import mosaic
+    assert batch.schedule is not None
+    assert batch.schedule.format.invariant == batch_invariant.value
+    if not batch.schedule.format.mosaic:
+        return triton.paged_attention(*arguments)
+    from pallas_kernels.attention import mosaic
 
-        if mosaic.takes(queries, cache, gpu):
-            chunks = mosaic.prefill_attention(queries, cache, batch, scale, window, chunked)
-            return triton.paged_attention(*arguments, gpu, chunks)
-    return triton.paged_attention(*arguments, gpu)
+    if cache_scales is None:
+        chunks = mosaic.prefill_attention(queries, cache, batch, scale, window, chunked)
+    else:
+        from pallas_kernels.attention.widened import widen_contexts
+
+        widened = widen_contexts(cache, batch, queries.dtype)
+        key_scale, value_scale = cache_scales
+        chunks = mosaic.prefill_attention(queries, *widened, scale * key_scale, window, chunked)
+        chunks *= value_scale
+    return triton.paged_attention(*arguments, chunks.astype(dtype))

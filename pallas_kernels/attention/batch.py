@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import jax
 
+from pallas_kernels.attention.schedule import Schedule
+
 
 class RaggedBatch(NamedTuple):
     """A sequence's tokens are adjacent and in order. Padding is last, with slot and position -1."""
@@ -11,9 +13,7 @@ class RaggedBatch(NamedTuple):
     slots: jax.Array  # int32 [tokens]: each token's row of the page table
     positions: jax.Array  # int32 [tokens]
     page_table: jax.Array  # int32 [slots, pages per sequence]
-    # int32 [1]: how many of the first tokens to take one at a time, up to one for each slot.
-    # It affects only speed.
-    num_decodes: jax.Array
+    schedule: Schedule | None  # for a GPU, planned for these tokens and the layer's window
     # int32 [tokens]: the last position that each token sees, if not its own. It is no earlier
     # than its own, is in the cache, and never decreases along a sequence. Padding may have any.
     horizons: jax.Array | None = None

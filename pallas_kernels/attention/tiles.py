@@ -1,4 +1,4 @@
-"""How attention is cut up.
+"""The sizes of attention's tiles.
 
 Paged heads of up to 128 were timed on an H100. The others were chosen from the assembler's output:
 no inner loop spills registers, and each block fits its GPU's shared memory.
@@ -6,12 +6,7 @@ no inner loop spills registers, and each block fits its GPU's shared memory.
 
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
-
 from pallas_kernels.target import Gpu
-
-MAX_SPLITS = 16
-MAX_NARROW_DIM = 128
 
 
 class Tiles(NamedTuple):
@@ -22,26 +17,38 @@ class Tiles(NamedTuple):
 
 
 class Heads(NamedTuple):
+    """The shape of a layer's attention on one device."""
+
     kv_heads: int
     group: int  # query heads for each
-    dim: int  # padded
+    dim: int
     itemsize: int  # of the queries
+    fp8: bool  # whether the cache holds FP8 bytes
+
+    @property
+    def padded_dim(self) -> int:
+        return max(16, next_power_of_2(self.dim))
 
     @property
     def bytes(self) -> int:
-        return self.dim * self.itemsize
+        return self.padded_dim * self.itemsize
 
 
-def decode_tiles(heads: Heads, fp8: bool, gpu: Gpu) -> Tiles:
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def decode_tiles(heads: Heads, gpu: Gpu) -> Tiles:
     rows = max(16, next_power_of_2(heads.group))
     if heads.bytes > 256:  # as many bytes in flight
         keys = 32 if heads.bytes <= 512 else 16
     else:
-        keys = 128 if fp8 and gpu.roomy else 64
+        keys = 128 if heads.fp8 and gpu.roomy else 64
     return Tiles(rows, keys, 4, 3 if gpu.roomy else 2)
 
 
 def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
+    """Two programs of four warps fit a multiprocessor, or one of eight."""
     stages = 3 if gpu.roomy else 2
     if heads.bytes <= 256:
         tiles = Tiles(128 if gpu.roomy else 64, 64, 4, stages)
@@ -50,7 +57,7 @@ def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
     elif heads.itemsize == 2 and gpu.compute_capability == 90:
         # Hopper's fast products need 64 rows for each four warps, whose sums then take half of
         # their registers. Eight warps share the keys, unless that leaves most of the GPU idle.
-        programs = heads.kv_heads * cdiv(tokens * heads.group, 128)
+        programs = heads.kv_heads * tokens * heads.group // 128
         tiles = Tiles(128, 64, 8, 3) if 2 * programs > gpu.multiprocessors else Tiles(64, 32, 4, 3)
     else:
         tiles = Tiles(32, 32, 4, stages)
@@ -58,20 +65,9 @@ def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
 
 
 def invariant_tiles(heads: Heads, gpu: Gpu) -> Tiles:
-    """For both kernels, so that a token's sums have the same order in either."""
+    """For every token, so that its sums have one order. Most tiles hold a single one."""
     tiles = prefill_tiles(heads, 0, gpu)
     return tiles._replace(rows=max(min(tiles.rows, 64), next_power_of_2(heads.group)))
-
-
-def count_splits(heads: Heads, tokens: int, blocks: int, gpu: Gpu) -> int:
-    """Into how many parts, a power of two, to cut a context of at most `blocks` tiles of keys."""
-    programs = tokens * heads.kv_heads
-    # Nearly two programs for every multiprocessor.
-    splits = min(MAX_SPLITS, next_power_of_2(max(1, 2 * gpu.multiprocessors // programs)))
-    if heads.dim > MAX_NARROW_DIM:
-        # These come as few as one to a model, so go on until most multiprocessors have a program.
-        splits = max(splits, next_power_of_2(gpu.multiprocessors // programs + 1) // 2)
-    return min(splits, next_power_of_2(blocks))
 
 
 def dense_tiles(head_bytes: int, gpu: Gpu) -> Tiles:

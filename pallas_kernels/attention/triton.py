@@ -1,9 +1,7 @@
-"""Paged attention as two Triton kernels around one inner loop.
+"""Paged attention in Triton: one kernel, which carries out a schedule's tasks.
 
-`decode_attention` gives each token its own programs, split along the context when there are too
-few to fill the GPU. `prefill_attention` takes a block of tokens at a time. Either is right for any
-token, and `num_decodes` only says where one hands over to the other. In both, the query heads that
-share a KV head are rows of one tile, so that they read its pages once.
+It is launched with tiles of many rows, for chunks and for prefixes that many tokens share, and then
+with tiles of few. The query heads of a KV head are rows of one tile, and so read its pages once.
 """
 
 import math
@@ -16,38 +14,25 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
+from pallas_kernels.attention import schedule
 from pallas_kernels.attention.batch import RaggedBatch
-from pallas_kernels.attention.tiles import (
-    Heads,
-    Tiles,
-    count_splits,
-    decode_tiles,
-    invariant_tiles,
-    prefill_tiles,
-)
-from pallas_kernels.invariance import batch_invariant
-from pallas_kernels.target import Gpu
+from pallas_kernels.attention.tiles import next_power_of_2
 from pallas_kernels.triton_fp8 import widen
 
-# A batch this small is left to the decode kernel, which saves a launch in every layer.
-MAX_DECODE_ONLY_TOKENS = 32
-MAX_MERGED_VALUES = 2048  # by one program
+FIRST_TOKEN, NUM_TOKENS = tl.constexpr(schedule.FIRST_TOKEN), tl.constexpr(schedule.NUM_TOKENS)
+FIRST_KEY, END_KEY = tl.constexpr(schedule.FIRST_KEY), tl.constexpr(schedule.END_KEY)
+SLOT, PART = tl.constexpr(schedule.SLOT), tl.constexpr(schedule.PART)
+NEXT, TASK_WORDS = tl.constexpr(schedule.NEXT), tl.constexpr(schedule.TASK_WORDS)
+FIRST_PART, NUM_PARTS = tl.constexpr(schedule.FIRST_PART), tl.constexpr(schedule.NUM_PARTS)
+ARRIVALS, TOKEN_WORDS = tl.constexpr(schedule.ARRIVALS), tl.constexpr(schedule.TOKEN_WORDS)
 
 
 @triton.jit
 def _first_visible(positions, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
-    if WINDOW is None:
-        return 0
-    elif CHUNKED:
+    if CHUNKED:
         return positions // WINDOW * WINDOW
     else:
         return tl.maximum(positions - WINDOW + 1, 0)
-
-
-@triton.jit
-def _last_visible(horizons, tokens, position):
-    """Padding sees nothing, whatever its horizon."""
-    return position if horizons is None else tl.where(position < 0, -1, tl.load(horizons + tokens))
 
 
 @triton.jit
@@ -61,7 +46,7 @@ def _shared(x):
 
 
 @triton.jit
-def _widen_keys(keys, dtype: tl.constexpr, NATIVE: tl.constexpr):
+def widen_keys(keys, dtype: tl.constexpr, NATIVE: tl.constexpr):
     """Keeps the NaN that marks a failed token, which `widen` may turn into 480."""
     keys = widen(keys, dtype, NATIVE)
     if not NATIVE:
@@ -76,49 +61,49 @@ def _attend(
     softmax,
     q,
     scale,
-    positions,
-    horizons,
     cache,
     pages,
     begin,
     end,
-    gap,
-    WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
     NATIVE: tl.constexpr,
     SHARE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    firsts=None,
+    lasts=None,
+    written=None,
+    listed=None,
+    gap=None,
 ):
-    """Adds keys [begin, end) to a running softmax. Unless MASKED, every row sees them all.
+    """Adds keys [begin, end) to a running softmax.
 
-    A `gap` is the start and the length of some to leave out.
+    Each row sees those from its `firsts` to its `lasts`, or else all. None sees key `written` or
+    later, and the page table ends at key `listed`. A `gap` is the start and size of some to skip.
     """
     peak, total, values = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
     for step in range(begin, end if gap is None else end - gap[1], KEYS):
         start = step if gap is None else step + tl.where(step < gap[0], 0, gap[1])
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        if MASKED:
-            page = tl.load(pages + keys // PAGE, keys < end, 0)
-            mask = (keys < end)[:, None] & (dims < DIM)
+        if lasts is not None:
+            page = tl.load(pages + keys // PAGE, keys < listed, 0)
+            mask = (keys < written)[:, None] & (dims < DIM)
         else:
             page = tl.load(pages + keys // PAGE)
             mask = dims < DIM
         row = page.to(tl.int64) * (KV_HEADS * 2 * PAGE * DIM) + (keys % PAGE) * DIM
         k = tl.load(cache + row[:, None] + dims, mask, 0.0)
         if k.dtype == tl.uint8:
-            k = _widen_keys(k, q.dtype, NATIVE)
+            k = widen_keys(k, q.dtype, NATIVE)
             if SHARE and q.shape[0] > 16:  # with fewer rows, each warp has keys of its own
                 k = _shared(k)
         scores = tl.dot(q, k.T, input_precision="ieee")
-        if MASKED:
-            visible = keys[None, :] <= (positions if horizons is None else horizons)[:, None]
-            if WINDOW is not None:
-                visible &= keys[None, :] >= _first_visible(positions, WINDOW, CHUNKED)[:, None]
+        if lasts is not None:
+            visible = keys[None, :] <= lasts[:, None]
+            if firsts is not None:
+                visible &= keys[None, :] >= firsts[:, None]
             scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -141,111 +126,92 @@ def _empty_softmax(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _average(values, total, cache_scales):
-    value_scale = 1.0 if cache_scales is None else tl.load(cache_scales + 1)
-    return values * (value_scale / tl.where(total == 0.0, 1.0, total))
+def _rows_of(first, count, ROWS: tl.constexpr, GROUP: tl.constexpr):
+    """For each row of a task's tile: its token, its head within the group, and if it is real."""
+    rows = tl.arange(0, ROWS)
+    return first + tl.minimum(rows // GROUP, count - 1), rows % GROUP, rows // GROUP < count
 
 
 @triton.jit
-def decode_attention(
-    queries,
-    cache,
-    slots,
-    positions,
-    horizons,
-    page_table,
-    cache_scales,
-    num_decodes,
-    out,
-    log_totals,
-    SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
-    NATIVE: tl.constexpr,
-    SHARE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAGE: tl.constexpr,
-    TABLE_WIDTH: tl.constexpr,
-    DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    SPLITS: tl.constexpr,
-):
-    kv_head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if num_decodes is not None:
-        if token >= tl.load(num_decodes):
-            return
-    position = tl.load(positions + token)
-    horizon = _last_visible(horizons, token, position)
-    pages = page_table + tl.load(slots + token) * TABLE_WIDTH
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
-    heads = (token * KV_HEADS + kv_head) * GROUP + rows
-    mask = (rows < GROUP)[:, None] & (dims < DIM)
-    q = tl.load(queries + heads[:, None] * DIM + dims, mask, 0.0)
-    scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
-
-    first = _first_visible(position, WINDOW, CHUNKED) // KEYS * KEYS
-    share = tl.cdiv(horizon + 1 - first, SPLITS * KEYS) * KEYS
-    begin = first + split * share
-    end = tl.minimum(begin + share, horizon + 1)
-    peak, total, values = _attend(
-        *(_empty_softmax(ROWS, DIM_BLOCK), q, scale, tl.full((ROWS,), 0, tl.int32) + position),
-        None if horizons is None else tl.full((ROWS,), 0, tl.int32) + horizon,
-        *(cache + kv_head * 2 * PAGE * DIM, pages, begin, end, None),
-        *(WINDOW, CHUNKED, NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
-        MASKED=True,
-    )
-    parts = heads * SPLITS + split
-    tl.store(
-        out + parts[:, None] * DIM + dims, _average(values, total[:, None], cache_scales), mask
-    )
-    if SPLITS > 1:
-        tl.store(log_totals + parts, peak + tl.log2(tl.maximum(total, 1e-30)), rows < GROUP)
+def _again(x):
+    """x itself. What follows from it is then worked out anew, and takes no registers in a loop."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
 
 
 @triton.jit
-def merge_splits(
+def _merge(
+    first,
+    count,
+    token_words,
+    counters,
     parts,
     log_totals,
-    num_decodes,
     out,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    PARTS_AT_ONCE: tl.constexpr,
 ):
-    head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)
-    if num_decodes is not None:
-        if head // HEADS >= tl.load(num_decodes):
-            return
-    if DIM_BLOCK < DIM:
-        dims += tl.program_id(1) * DIM_BLOCK
-    splits = head * SPLITS + tl.arange(0, SPLITS)[:, None]
-    values = tl.load(parts + splits * DIM + dims[None, :], dims[None, :] < DIM, 0.0)
-    log_total = tl.load(log_totals + splits)
-    weights = tl.exp2(log_total - tl.max(log_total))
-    tl.store(out + head * DIM + dims, tl.sum(values * weights, 0) / tl.sum(weights), dims < DIM)
+    """Merges the partial results of those of a task's tokens whose other tasks have all ended."""
+    kv_head = tl.program_id(0)
+    for token in tl.range(first, first + count, num_stages=1):
+        own = token_words + token * TOKEN_WORDS
+        first_part, num_parts = tl.load(own + FIRST_PART), tl.load(own + NUM_PARTS)
+        awaited = tl.load(own + ARRIVALS) - 1
+        tl.debug_barrier()  # so that the whole program's stores come before its arrival
+        if awaited > 0:
+            counter = counters + first_part // 2 * KV_HEADS + kv_head
+            awaited -= tl.atomic_add(counter, 1, sem="acq_rel")
+            if awaited == 0:
+                tl.store(counter, 0)
+        if awaited <= 0:
+            # In this order of axes, Triton leaves the values where it has read them.
+            dims = tl.arange(0, DIM_BLOCK)[:, None, None]
+            heads = _again(0 * first_part) + tl.arange(0, GROUP_BLOCK)[None, :, None]
+            is_head, heads = heads < GROUP, kv_head * GROUP + heads
+            peak = tl.full((1, GROUP_BLOCK, 1), -1e30, tl.float32)
+            total = tl.zeros((1, GROUP_BLOCK, 1), tl.float32)
+            sums = tl.zeros((DIM_BLOCK, GROUP_BLOCK, 1), tl.float32)
+            for done in tl.range(0, num_parts, PARTS_AT_ONCE, num_stages=1):
+                some = done + tl.arange(0, PARTS_AT_ONCE)[None, None, :]
+                at = (first_part + some) * (KV_HEADS * GROUP) + heads
+                mask = (some < num_parts) & is_head
+                # Past the L1 cache, which does not see other multiprocessors' stores.
+                values = tl.load(
+                    parts + at * DIM + dims, mask & (dims < DIM), 0.0, cache_modifier=".cg"
+                )
+                log_total = tl.load(log_totals + at, mask, -float("inf"), cache_modifier=".cg")
+                new_peak = tl.maximum(peak, tl.max(log_total, 2, keep_dims=True))
+                decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_total - new_peak)
+                peak, total = new_peak, total * decay + tl.sum(weights, 2, keep_dims=True)
+                sums = sums * decay + tl.sum(values * weights, 2, keep_dims=True)
+            places = (tl.cast(token, tl.int64) * (KV_HEADS * GROUP) + heads) * DIM + dims
+            sums *= 1.0 / tl.where(total == 0.0, 1.0, total)
+            tl.store(out + places, sums, is_head & (dims < DIM))
 
 
 @triton.jit
-def prefill_attention(
+def paged_attention_tasks(
     queries,
     cache,
-    slots,
     positions,
-    horizons,
+    sights,
     page_table,
     cache_scales,
-    num_decodes,
-    num_tokens,
+    words,
+    tasks_offset,
+    tokens_offset,
+    counters_offset,
     out,
+    parts,
+    log_totals,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     NATIVE: tl.constexpr,
-    SHARE: tl.constexpr,
+    SPLITS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE: tl.constexpr,
@@ -254,70 +220,85 @@ def prefill_attention(
     DIM_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    IN_ORDER: tl.constexpr,
+    SHARE: tl.constexpr,
+    MASK_ALL: tl.constexpr,
+    MERGED: tl.constexpr,
 ):
-    TOKENS: tl.constexpr = ROWS // GROUP
-    kv_head = tl.program_id(0)
-    block = tl.num_programs(1) - 1 - tl.program_id(1)  # late tokens have most work, so start first
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
+    """`sights` holds the last key that each token sees. MERGED is the block that a merge reads.
+
+    With MASK_ALL, one loop takes the keys in order. Otherwise those that every row sees come first,
+    with no mask.
+    """
+    kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
     cache += kv_head * 2 * PAGE * DIM
-    start = tl.maximum(block * TOKENS, tl.load(num_decodes))
-    stop = tl.minimum((block + 1) * TOKENS, num_tokens)
+    token_words, index = words + tokens_offset, tl.program_id(1)
+    while index >= 0:
+        task = words + tasks_offset + index * TASK_WORDS
+        first, count = tl.load(task + FIRST_TOKEN), tl.load(task + NUM_TOKENS)
+        slot, begin, end = tl.load(task + SLOT), tl.load(task + FIRST_KEY), tl.load(task + END_KEY)
+        part, index = tl.load(task + PART), tl.load(task + NEXT)
+        index = tl.where(index == 0, -1, index)
+        if count > 0:
+            # All of a task's tokens are split, or none is.
+            first_part = tl.load(token_words + first * TOKEN_WORDS + FIRST_PART)
+            if MERGED is None or begin < end:
+                tokens, heads, is_row = _rows_of(first, count, ROWS, GROUP)
+                at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
+                q = tl.load(queries + at[:, None] * DIM + dims, is_row[:, None] & (dims < DIM), 0.0)
+                scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
+                pages, softmax = page_table + slot * TABLE_WIDTH, _empty_softmax(ROWS, DIM_BLOCK)
 
-    # A block that straddles sequences takes them in turn, so the grid need not know their lengths.
-    while start < stop:
-        slot, position = tl.load(slots + start), tl.load(positions + start)
-        length = tl.sum(
-            (tl.load(slots + start + rows, start + rows < stop, -2) == slot).to(tl.int32)
-        )
-        pages = page_table + slot * TABLE_WIDTH
-        heads = ((start + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-        mask = (rows // GROUP < length)[:, None] & (dims < DIM)
-        q = tl.load(queries + heads[:, None] * DIM + dims, mask, 0.0)
-        scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
+                gap = None
+                if not MASK_ALL:
+                    # A task's first token sees least far, unless all see past the end of its keys.
+                    stop = (tl.load(sights + first) + 1) // KEYS * KEYS
+                    start, stop = begin, tl.maximum(tl.minimum(stop, end), begin)
+                    if WINDOW is not None:
+                        latest = _first_visible(
+                            tl.max(tl.load(positions + tokens)), WINDOW, CHUNKED
+                        )
+                        start = tl.minimum(tl.maximum(tl.cdiv(latest, KEYS) * KEYS, begin), stop)
+                        gap = (start, stop - start)
+                    else:
+                        begin = stop
+                    softmax = _attend(
+                        *(softmax, q, scale, cache, pages, start, stop),
+                        *(NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
+                    )
+                    tokens, _, _ = _rows_of(_again(first), count, ROWS, GROUP)
+                firsts = None
+                if WINDOW is not None:
+                    firsts = _first_visible(tl.load(positions + tokens), WINDOW, CHUNKED)
+                peak, total, values = _attend(
+                    *(softmax, q, scale, cache, pages, begin, end),
+                    *(NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
+                    firsts=firsts,
+                    lasts=tl.load(sights + tokens),
+                    written=tl.load(sights + first + count - 1) + 1,
+                    listed=TABLE_WIDTH * PAGE,
+                    gap=gap,
+                )
 
-        # Every row sees all keys from `begin` to `diagonal`, so those need no mask.
-        softmax = _empty_softmax(ROWS, DIM_BLOCK)
-        horizon = _last_visible(horizons, start, position)
-        begin, diagonal = 0, (horizon + 1) // KEYS * KEYS
-        first, done = diagonal, None
-        if WINDOW is not None:
-            first = _first_visible(position, WINDOW, CHUNKED) // KEYS * KEYS
-            if not IN_ORDER:
-                last_first = _first_visible(position + length - 1, WINDOW, CHUNKED)
-                begin = tl.minimum(tl.cdiv(last_first, KEYS) * KEYS, diagonal)
-                done = (begin, diagonal - begin)
-        if WINDOW is None or not IN_ORDER:  # a window's masked edge comes before these keys
-            softmax = _attend(
-                *(softmax, q, scale, position, None, cache, pages, begin, diagonal, None),
-                *(WINDOW, CHUNKED, NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
-                MASKED=False,
-            )
-        if horizons is None:
-            lasts, end = None, tl.where(position < 0, 0, position + length)
-        else:
-            lasts = tl.load(horizons + start + tl.minimum(rows // GROUP, length - 1))
-            end = _last_visible(horizons, start + length - 1, position) + 1
-        _, total, values = _attend(
-            *(softmax, q, scale, position + rows // GROUP, lasts, cache, pages, first, end, done),
-            *(WINDOW, CHUNKED, NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
-            MASKED=True,
-        )
-        tl.store(
-            out + heads[:, None] * DIM + dims, _average(values, total[:, None], cache_scales), mask
-        )
-        start += length
-
-
-def _settings(tiles: Tiles, gpu: Gpu) -> dict[str, Any]:
-    return {
-        "ROWS": tiles.rows,
-        "KEYS": tiles.keys,
-        # The large products of Hopper and Blackwell take their operands from shared memory anyway.
-        "SHARE": tiles.rows < 64 or gpu.compute_capability not in range(90, 120),
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
-    }
+                value_scale = 1.0 if cache_scales is None else tl.load(cache_scales + 1)
+                values *= (value_scale / tl.where(total == 0.0, 1.0, total))[:, None]
+                tokens, heads, is_row = _rows_of(_again(first), _again(count), ROWS, GROUP)
+                mask = is_row[:, None] & (dims < DIM)
+                if SPLITS and first_part >= 0:
+                    places = tl.load(token_words + tokens * TOKEN_WORDS + FIRST_PART) + part
+                    at = (places.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
+                    tl.store(parts + at[:, None] * DIM + dims, values, mask)
+                    tl.store(log_totals + at, peak + tl.log2(tl.maximum(total, 1e-30)), is_row)
+                else:
+                    at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
+                    tl.store(out + at[:, None] * DIM + dims, values, mask)
+            if MERGED is not None:
+                if first_part >= 0:
+                    _merge(
+                        *(first, count, token_words, words + counters_offset),
+                        *(parts, log_totals, out, KV_HEADS, GROUP, DIM, DIM_BLOCK),
+                        GROUP_BLOCK=MERGED[0],
+                        PARTS_AT_ONCE=MERGED[1],
+                    )
 
 
 def paged_attention(
@@ -329,75 +310,55 @@ def paged_attention(
     window: int | None,
     chunked: bool,
     dtype: DTypeLike,
-    gpu: Gpu,
     chunks: jax.Array | None = None,
 ) -> jax.Array:
-    """`chunks` is another kernel's result for all but the decodes, which this then fills in."""
-    tokens, heads, dim = queries.shape
-    _, kv_heads, _, page_size, _ = cache.shape
-    max_sequences, table_width = batch.page_table.shape
-    group, dim_block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    shape = Heads(kv_heads, group, dim_block, queries.dtype.itemsize)
-    places = (batch.slots, batch.positions, batch.horizons, batch.page_table)
-    inputs = (queries, cache, *places, cache_scales)
+    """`chunks` is the Mosaic kernel's result, in which this fills in the schedule's tokens."""
+    assert batch.schedule is not None
+    words, form = batch.schedule.words, batch.schedule.format
+    heads, gpu = form.heads, form.gpu
     constants: dict[str, Any] = {
         "SCALE": scale * math.log2(math.e),
         "WINDOW": window,
         "CHUNKED": chunked,
         "NATIVE": gpu.has_fp8 and queries.dtype != jnp.bfloat16,  # no instruction makes that
-        "KV_HEADS": kv_heads,
-        "GROUP": group,
-        "PAGE": page_size,
-        "TABLE_WIDTH": table_width,
-        "DIM": dim,
-        "DIM_BLOCK": dim_block,
+        "KV_HEADS": heads.kv_heads,
+        "GROUP": heads.group,
+        "PAGE": cache.shape[3],
+        "TABLE_WIDTH": batch.page_table.shape[1],
+        "DIM": heads.dim,
+        "DIM_BLOCK": heads.padded_dim,
+        "SPLITS": not form.invariant,
     }
-
-    decode_only = tokens <= MAX_DECODE_ONLY_TOKENS and chunks is None
-    decodes = tokens if decode_only else min(tokens, max_sequences)
-    num_decodes = None if decode_only else batch.num_decodes
-    result: dict[str, Any] = {"updates": [chunks]}
-    if chunks is None:
-        result = {"outputs": [jax.ShapeDtypeStruct(queries.shape, dtype)]}
-    pinned = invariant_tiles(shape, gpu) if batch_invariant.value else None
-    tiles = pinned or decode_tiles(shape, cache_scales is not None, gpu)
-    # A window may start in the middle of a tile, and so touch one more.
-    blocks = triton.cdiv(window or table_width * page_size, tiles.keys) + (window is not None)
-    splits = 1 if pinned else count_splits(shape, decodes, blocks, gpu)
-    parts = jax.ShapeDtypeStruct((decodes, heads, splits, dim), jnp.float32)
-    split = {"outputs": [parts, parts.update(shape=parts.shape[:-1])]}
-    out, *log_totals = triton_launch.launch(
-        decode_attention,
-        *(*inputs, num_decodes),
-        **split if splits > 1 else result | {"log_totals": None},
-        grid=(kv_heads, splits, decodes),
-        gpu=gpu,
-        SPLITS=splits,
-        **constants | _settings(tiles, gpu),
-    )
-    if splits > 1:
-        merged = min(dim_block, MAX_MERGED_VALUES // splits)
-        (out,) = triton_launch.launch(
-            merge_splits,
-            *(out, *log_totals, num_decodes),
-            **result,
-            grid=(decodes * heads, triton.cdiv(dim, merged)),
+    sights = batch.positions if batch.horizons is None else batch.horizons
+    inputs = (queries, cache, batch.positions, sights, batch.page_table, cache_scales, words)
+    parts = jax.ShapeDtypeStruct((form.parts, *queries.shape[1:]), jnp.float32)
+    shapes = [
+        jax.ShapeDtypeStruct(queries.shape, dtype),
+        parts,
+        parts.update(shape=parts.shape[:2]),
+    ]
+    merged = next_power_of_2(heads.group), form.parts_at_once
+    results = [] if chunks is None else [chunks]
+    for kernel in form.kernels:
+        tiles, is_decode, new = kernel.tiles, kernel is form.decode, len(shapes) - len(results)
+        written = triton_launch.launch(
+            paged_attention_tasks,
+            *(*inputs, kernel.offset, form.tokens_offset, form.words),
+            updates=results,
+            outputs=shapes[len(results) :],
+            grid=(heads.kv_heads, kernel.programs),
             gpu=gpu,
-            num_warps=1 if splits <= 8 else 4,
-            HEADS=heads,
-            DIM=dim,
-            DIM_BLOCK=merged,
-            SPLITS=splits,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+            max_registers=kernel.max_registers,
+            ROWS=tiles.rows,
+            KEYS=tiles.keys,
+            # The large products of Hopper and Blackwell take operands from shared memory anyway.
+            SHARE=tiles.rows < 64 or gpu.compute_capability not in range(90, 120),
+            # A batch-invariant sum takes its keys in order, and a window's masked edge comes first.
+            MASK_ALL=is_decode or (form.invariant and window is not None),
+            MERGED=merged if is_decode else None,
+            **constants,
         )
-    if chunks is None and not decode_only:
-        tiles = pinned or prefill_tiles(shape, tokens, gpu)
-        (out,) = triton_launch.launch(
-            prefill_attention,
-            *(*inputs, batch.num_decodes, tokens),
-            updates=[out],
-            grid=(kv_heads, triton.cdiv(tokens, tiles.rows // group)),
-            gpu=gpu,
-            IN_ORDER=pinned is not None,
-            **constants | _settings(tiles, gpu),
-        )
-    return out
+        results = [*written[new:], *written[:new]]
+    return results[0]

@@ -19,7 +19,6 @@ from pallas_kernels.gate import Activation
 from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.mosaic import (
     COPIER_REGISTERS,
-    MIN_TOKENS,
     MULTIPLIER_REGISTERS,
     MULTIPLIERS,
     ROWS,
@@ -27,7 +26,7 @@ from pallas_kernels.mosaic import (
     shared_tiles,
     wait_if,
 )
-from pallas_kernels.target import Gpu
+from pallas_kernels.target import MOSAIC_TOKENS, Gpu
 
 CLUSTER = 2
 TOKENS, OUTPUTS, DEPTH = MULTIPLIERS * ROWS, 128, 64  # of a block's tile
@@ -47,7 +46,7 @@ def takes(x: jax.Array, weight: jax.Array) -> bool:
     return (
         x.dtype == weight.dtype
         and x.dtype.itemsize == 2
-        and len(x) >= MIN_TOKENS
+        and len(x) >= MOSAIC_TOKENS
         and len(x) % (CLUSTER * TOKENS) == len(weight) % (2 * OUTPUTS) == x.shape[1] % DEPTH == 0
     )
 

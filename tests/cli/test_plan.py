@@ -145,7 +145,7 @@ def test_vllms_commands_compile_at_full_size(shared, command, config, gpu, sums)
     assert process.returncode == 0 and report["compiled"]
     largest, rest = (report["programs"][name] for name in ("forward_lora_2048", "finish_lora_256"))
     assert Counter(largest["collectives"]) + Counter(rest["collectives"]) == {"all-reduce": sums}
-    assert {"lora_shrink", "lora_expand", "prefill_attention"} <= largest["kernels"].keys()
+    assert {"lora_shrink", "lora_expand", "paged_attention_tasks"} <= largest["kernels"].keys()
     for program in report["programs"].values():
         assert program["temporary_bytes"] <= report["device_bytes"]["working"]
 
@@ -158,9 +158,8 @@ def test_both_mosaic_kernels_join_every_layer_of_a_large_step(llama_8b):
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
     kernels = report["programs"]["forward_8192"]["kernels"]
-    assert kernels["decode_attention"] == 32
+    assert kernels["paged_attention_tasks"] == 2 * 32
     assert kernels["mosaic_gpu_v2"] == 32 + 31  # the last MLP is left to `finish`
-    assert "prefill_attention" not in kernels
 
 
 @pytest.mark.slow

@@ -1,10 +1,15 @@
 """Inputs for each operation, at the shard shapes of real models."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.types.span import Span
 from pallas_kernels.attention import RaggedBatch, paged_attention
+from pallas_kernels.attention.planner import Runs, Sight, plan_attention
+from pallas_kernels.attention.schedule import Schedule, schedule_format
+from pallas_kernels.attention.tiles import Heads
 from pallas_kernels.fp8 import Fp8, quantize_rows
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import linear
@@ -22,6 +27,7 @@ GEMMA_SHAPES = [
     (2560, 10240, 8, 4, 256, 1024),
     (5376, 21504, 32, 16, 128, 1024),
 ]
+NO_RUNS = Runs(*np.zeros((3, 0), np.int32))
 
 
 def normal(rng, shape, dtype, scale=1.0):
@@ -217,39 +223,64 @@ def image_ends(tokens):
 
 
 def attention_case(runs, tokens, heads, kv_heads, dim, dtype, parts="", window=None, page_size=16):
-    """`runs` holds (tokens already cached, new tokens) for each sequence, decodes first.
+    """`runs` holds (tokens already cached, new tokens) for each sequence. A third number says how
+    many first tokens lie in the pages of the sequence before.
 
     With `images`, a token sees to the end of its image, as `image_ends` places them.
     """
-    rng = np.random.default_rng(0)
+    rng, common = np.random.default_rng(0), [sum(run[2:]) for run in runs]
+    runs = [run[:2] for run in runs]
     needed = [-(-(cached + new) // page_size) for cached, new in runs]
-    free = iter(rng.permutation(sum(needed) + 1))
+    spare, *others = rng.permutation(sum(needed) + 1)
+    free = iter(others)
     cache = rng.standard_normal((sum(needed) + 1, kv_heads, 2, page_size, dim), np.float32)
+    cache[spare, :, 0] = np.nan
     table = rng.integers(0, len(cache), (len(runs) + 1, max(needed)), np.int32)
     slots, positions = np.full((2, tokens), -1, np.int32)
     horizons = np.full(tokens, 5, np.int32)
-    at = 0
-    for slot, (cached, new), count in zip(rng.permutation(len(table)), runs, needed, strict=False):
+    at, owners, before = 0, rng.permutation(len(table))[:-1], 0
+    for slot, (cached, new), count, shared in zip(owners, runs, needed, common, strict=True):
         table[slot, :count] = [next(free) for _ in range(count)]
+        table[slot, : shared // page_size] = table[before, : shared // page_size]
+        before = slot
         # What a page's last owner left behind must not matter.
         cache[table[slot, count - 1], :, 0, (cached + new - 1) % page_size + 1 :] = np.nan
-        # Nor must what its next owner writes on a page that the span has left.
-        if window:
-            released = Span(window, "chunked" in parts).first_visible(cached) // page_size
-            cache[table[slot, :released], :, 0] = np.nan
         slots[at : at + new], positions[at : at + new] = slot, range(cached, cached + new)
         horizons[at : at + new] = cached + image_ends(new)
         at += new
-    decodes = np.array([np.cumprod([new == 1 for _, new in runs]).sum()], np.int32)
+    # Nor must what its next owner writes on a page that the span has left.
+    for slot, (cached, _) in zip(owners, runs, strict=True) if window else ():
+        table[slot, : Span(window, "chunked" in parts).first_visible(cached) // page_size] = spare
     arrays = {
         "queries": normal(rng, (tokens, heads, dim), dtype, 2.0),
         "cache": jnp.asarray(cache.astype(jnp.dtype(dtype))),
-        "batch": RaggedBatch(*map(jnp.asarray, (slots, positions, table, decodes))),
+        "batch": RaggedBatch(*map(jnp.asarray, (slots, positions, table)), None),
     }
     if "images" in parts:
         arrays["batch"] = arrays["batch"]._replace(horizons=jnp.asarray(horizons))
     options = {"scale": dim**-0.5, "window": window, "chunked": "chunked" in parts}
+    options["runs"] = Runs(owners, *np.array(runs).T, np.array(common) // page_size * page_size)
     return in_fp8(arrays) if "fp8" in parts else arrays, options
+
+
+def with_schedule(batch, queries, cache, gpu, runs, window=None, chunked=False, **changes):
+    """`changes` are to the schedule's format. The arrays may be abstract."""
+    tokens, heads, dim = queries.shape
+    _, kv_heads, _, page_size, _ = cache.shape
+    shape = Heads(kv_heads, heads // kv_heads, dim, queries.dtype.itemsize, cache.dtype == "uint8")
+    slots, width = batch.page_table.shape
+    sizes = {"max_sequences": slots, "max_length": width * page_size, "page_size": page_size}
+    form = schedule_format(tokens, shape, gpu, invariant=batch_invariant.value, **sizes)
+    form = replace(form, **changes)
+    words = plan_attention(form, runs, Sight(window, chunked, 89 * (batch.horizons is not None)))
+    return batch._replace(schedule=Schedule.of(words, form))
+
+
+def planned_attention(queries, cache, batch, *, gpu, runs=NO_RUNS, **options):
+    if gpu is not None:
+        sight = options.get("window"), options.get("chunked", False)
+        batch = with_schedule(batch, queries, cache, gpu, runs, *sight)
+    return paged_attention(queries, cache, batch, gpu=gpu, **options)
 
 
 def tower_case(tiles, patches, heads, dim, dtype):
@@ -270,7 +301,7 @@ def check_non_finite_tokens(dtype, parts, run, gpu):
 
     def attend(qkv, cache, cells):
         queries, cache = rotate_and_cache(qkv, None, cache, cells, gpu=gpu, cache_scales=scales)
-        return paged_attention(queries, cache, batch, gpu=gpu, **options)
+        return planned_attention(queries, cache, batch, gpu=gpu, **options)
 
     out = run(attend)(jnp.asarray(qkv), arrays["cache"], jnp.where(batch.slots < 0, -1, cells))
     expected = np.zeros(out.shape, bool)

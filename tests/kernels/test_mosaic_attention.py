@@ -1,7 +1,6 @@
 """Mosaic GPU attention: on a Hopper GPU, in JAX's interpreter, and assembled for an H100."""
 
 from functools import partial
-from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxllm.runtime.xla import xla_options
 from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.target import Gpu
-from tests.kernels.cases import attention_case
+from tests.kernels.cases import NO_RUNS, attention_case, planned_attention, with_schedule
 
 pytest.importorskip("triton", reason="GPU kernels are for Linux only")
 
@@ -39,6 +38,8 @@ REAL = [
     (MANY, 1024, 8, 1, 128, "bfloat16", "", None, 128),
     (MANY, 1024, 40, 8, 128, "bfloat16", "chunked", 384),
     (MANY, 1024, 8, 4, 256, "bfloat16", "images", 1024),
+    (MANY, 1024, 32, 8, 128, "float16", "fp8"),
+    (MANY, 1024, 8, 4, 256, "bfloat16", "fp8", 300),
     ([(0, 2048)], 2048, 32, 4, 128, "float16"),
 ]
 
@@ -50,33 +51,44 @@ def name(case):
 def check(got, arrays, options, first=0):
     """Token by token, so that one wrong row cannot hide among many. Padding must be zero."""
     with jax.default_device(jax.devices("cpu")[0]):
-        attend = partial(paged_attention, gpu=None, dtype=jnp.float32, **options)
+        attend = partial(planned_attention, gpu=None, dtype=jnp.float32, **options)
         want = np.asarray(jax.jit(attend)(**jax.device_get(arrays)))[first:]
     errors = np.linalg.norm(np.asarray(got, np.float32)[first:] - want, axis=(1, 2))
     assert np.all(errors <= TOLERANCE[got.dtype.name] * np.linalg.norm(want, axis=(1, 2)))
 
 
+def scheduled(arrays, multiprocessors, *, runs, window, chunked, scale):
+    """The batch, with a schedule that leaves chunks to the kernel however few they are."""
+    gpu = Gpu(90, multiprocessors, mosaic=True)
+    inputs = (arrays[name] for name in ("batch", "queries", "cache"))
+    return with_schedule(*inputs, gpu, runs, window, chunked, mosaic=True)
+
+
+def alone(queries, cache, batch, *, runs, **options):
+    batch = scheduled({"queries": queries, "cache": cache, "batch": batch}, 1, runs=runs, **options)
+    return mosaic.prefill_attention(queries, cache, batch, **options)
+
+
 def in_interpreter(arrays, options):
     with interpreted():
-        return jax.jit(partial(mosaic.prefill_attention, **options))(**arrays)
+        return jax.jit(partial(alone, **options))(**arrays)
 
 
 def on_hopper(arrays, options, multiprocessors=1):
-    """With many multiprocessors, the decodes are split, and merged into the kernel's result."""
+    """With many multiprocessors, long contexts are split, and merged into the kernel's result."""
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
-    attend = partial(paged_attention, gpu=Gpu(90, multiprocessors, mosaic=True), **options)
-    with patch.object(mosaic, "MIN_TOKENS", 0):  # any batch fills one multiprocessor
-        assert mosaic.takes(arrays["queries"], arrays["cache"], Gpu(90, 1, mosaic=True))
-    with patch.object(mosaic, "takes", lambda *_: True):
-        return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
+    arrays = arrays | {"batch": scheduled(arrays, multiprocessors, **options)}
+    options = {name: value for name, value in options.items() if name != "runs"}
+    attend = partial(paged_attention, gpu=H100, **options)
+    return jax.jit(attend, compiler_options=xla_options(on_gpu=True))(**arrays)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("case", "multiprocessors"),
     [pytest.param(case, 1, id=name(case)) for case in SMALL + REAL]
-    + [pytest.param(case, 132, id=f"split-{name(case)}") for case in SMALL[:2]],
+    + [pytest.param(case, 132, id=f"split-{name(case)}") for case in [*SMALL[:2], REAL[0]]],
 )
 def test_it_matches_the_reference_on_the_gpu(case, multiprocessors):
     arrays, options = attention_case(*case)
@@ -87,7 +99,9 @@ def test_it_matches_the_reference_on_the_gpu(case, multiprocessors):
 @pytest.mark.parametrize("case", SMALL, ids=name)
 def test_it_matches_the_reference_in_the_interpreter(case):
     arrays, options = attention_case(*case)
-    check(in_interpreter(arrays, options), arrays, options, int(arrays["batch"].num_decodes[0]))
+    skipped = int(scheduled(arrays, 1, **options).schedule.words[0])
+    assert skipped < options["runs"].counts.sum()
+    check(in_interpreter(arrays, options), arrays, options, skipped)
 
 
 @pytest.mark.parametrize(
@@ -115,13 +129,13 @@ def abstract(tokens=4096, heads=32, kv_heads=8, dim=128, page=16, dtype="bfloat1
     return {
         "queries": array(dtype, tokens, heads, dim),
         "cache": array(dtype, 4096, kv_heads, 2, page, dim),
-        "batch": RaggedBatch(each, each, array("int32", 256, 2048), array("int32", 1), each),
+        "batch": RaggedBatch(each, each, array("int32", 256, 2048), None, each),
     }
 
 
 def uses_mosaic(arrays, gpu=H100):
     return "paged_prefill" in str(
-        jax.make_jaxpr(partial(paged_attention, gpu=gpu, scale=1))(**arrays)
+        jax.make_jaxpr(partial(planned_attention, gpu=gpu, scale=1))(**arrays)
     )
 
 
@@ -138,7 +152,7 @@ def test_triton_takes_what_the_kernel_is_not_made_for():
         assert not uses_mosaic(abstract(**changes)), changes
     assert not uses_mosaic(abstract(tokens=4096 + 16))
     fp8 = abstract(dtype="float16") | {"cache_scales": jnp.ones(2)}
-    assert not uses_mosaic(fp8 | {"cache": fp8["cache"].update(dtype=jnp.uint8)})
+    assert uses_mosaic(fp8 | {"cache": fp8["cache"].update(dtype=jnp.uint8)})
     with batch_invariant(True):
         assert not uses_mosaic(abstract())
 
@@ -155,5 +169,5 @@ def test_triton_takes_what_the_kernel_is_not_made_for():
     ids=str,
 )
 def test_it_assembles_with_no_spill_and_no_serialized_product(shape, capfd):
-    attend = partial(mosaic.prefill_attention, scale=0.1, window=1024, chunked=False)
+    attend = partial(alone, runs=NO_RUNS, scale=0.1, window=1024, chunked=False)
     assert_assembles(attend, abstract(2048, *shape), capfd)

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from pallas_kernels.attention import dense_attention, paged_attention
+from pallas_kernels.attention import dense_attention
 from pallas_kernels.lora import adapted_linear
 from pallas_kernels.lora.adapters import ALIGNMENT
 from pallas_kernels.lora.segments import segment
@@ -19,6 +19,7 @@ from tests.kernels.cases import (
     attention_case,
     check_non_finite_tokens,
     lora_case,
+    planned_attention,
     rope_case,
     sampling_case,
     sampling_settings,
@@ -39,7 +40,7 @@ def from_fp8(cache, scales):
 def test_attention_matches_torch(parts, window, page_size):
     runs = [(300, 1), (0, 1), (140, 37), (0, 5)]
     arrays, options = attention_case(runs, 48, 6, 2, 24, "float32", parts, window, page_size)
-    out = np.asarray(jax.jit(partial(paged_attention, gpu=None, **options))(**arrays))
+    out = np.asarray(jax.jit(partial(planned_attention, gpu=None, **options))(**arrays))
     queries, cache, batch, *scales = jax.device_get(list(arrays.values()))
     cache = from_fp8(cache, *scales) if scales else cache
     for token, (slot, position) in enumerate(zip(batch.slots, batch.positions, strict=True)):

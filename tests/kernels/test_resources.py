@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels.attention import RaggedBatch, dense_attention, paged_attention
+from pallas_kernels.attention import RaggedBatch, dense_attention
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.linear import linear
 from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import sample
 from pallas_kernels.target import Gpu
 from tests.gpu_targets import TARGETS
-from tests.kernels.cases import GEMMA_SHAPES, sampling_settings
+from tests.kernels.cases import GEMMA_SHAPES, planned_attention, sampling_settings
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
@@ -50,10 +50,10 @@ def cache_of(kv_heads, dim, dtype, fp8):
 
 def attention(capability, tokens, heads, kv_heads, window, dtype="bfloat16", fp8=False):
     each = array("int32", tokens)
-    batch = RaggedBatch(each, each, array("int32", 256, 2048), array("int32", 1), each)
+    batch = RaggedBatch(each, each, array("int32", 256, 2048), None, each)
     arrays = {"queries": array(dtype, tokens, heads, 256), "batch": batch}
     arrays |= cache_of(kv_heads, 256, dtype, fp8)
-    return launches_on(capability, paged_attention, arrays, scale=0.06, window=window)
+    return launches_on(capability, planned_attention, arrays, scale=0.06, window=window)
 
 
 def tower(capability, patches, dim, dtype="bfloat16"):
@@ -63,14 +63,6 @@ def tower(capability, patches, dim, dtype="bfloat16"):
 
 def test_a_tower_and_a_wide_head_fit_an_h100():
     check_fit(tower(90, 1025, 88) + attention(90, 1, 4, 1, 512))
-
-
-@pytest.mark.parametrize(
-    ("tokens", "window", "programs"), [(1, None, 128), (4, None, 128), (1, 512, 32)]
-)
-def test_one_kv_head_is_split_until_the_gpu_is_full_or_the_keys_run_out(tokens, window, programs):
-    decode, _ = attention(90, tokens, 4, 1, window)
-    assert decode.grid == (1, programs // tokens, tokens)
 
 
 @pytest.mark.parametrize("capability", EVERY_GPU)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import dense_attention, paged_attention
+from pallas_kernels.attention import dense_attention
+from pallas_kernels.attention.planner import Runs
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_linear
 from pallas_kernels.lora.segments import segment
@@ -32,6 +33,7 @@ from tests.kernels.cases import (
     normal,
     packed_adapted_linear,
     packed_linear,
+    planned_attention,
     rope_case,
     routed_experts,
     sampling_case,
@@ -52,6 +54,9 @@ MIXED = [(130, 1), (64, 1), (0, 70), (200, 33), (17, 1), (0, 2)]
 MANY = [(37 * i % 500, 1) for i in range(90)] + [(1000, 300), (0, 513)]
 LONG = [(419, 1), (420, 1), (400, 45)]
 IMAGES = [(9, 1), (50, 100), (0, 9)]
+# Twelve share 600 tokens, and some of those 320 more. The last two have a prefix of their own.
+FORKS = [(610, 1), *((640 + 7 * i, 1, 600) for i in range(6)), (930, 1, 600)]
+FORKS += [(925 + i, 1 + i, 920) for i in range(4)] + [(300, 1), (290, 2, 280)]
 RANKS = [3, 0, 16, 37]
 
 # Small and awkward: these also run in the interpreter.
@@ -77,17 +82,19 @@ SMALL = [
     (rotate_and_cache, rope_case, 1, 6, 2, 24, "float32", "norm"),
     (rotate_and_cache, rope_case, 21, 3, 1, 64, "float16", "", 4),
     (rotate_and_cache, rope_case, 21, 4, 2, 24, "float32", "interleaved norm unit"),
-    (paged_attention, attention_case, ONE, 1, 3, 1, 64, "float16"),
-    (paged_attention, attention_case, FEW, 16, 3, 1, 24, "float32", "", 100),
-    (paged_attention, attention_case, MIXED, 128, 6, 2, 24, "float32"),
-    (paged_attention, attention_case, MIXED, 128, 7, 1, 32, "float16", "", 8, 128),
-    (paged_attention, attention_case, LONG, 64, 8, 1, 24, "float32", "", 200),
+    (planned_attention, attention_case, ONE, 1, 3, 1, 64, "float16"),
+    (planned_attention, attention_case, FEW, 16, 3, 1, 24, "float32", "", 100),
+    (planned_attention, attention_case, MIXED, 128, 6, 2, 24, "float32"),
+    (planned_attention, attention_case, MIXED, 128, 7, 1, 32, "float16", "", 8, 128),
+    (planned_attention, attention_case, LONG, 64, 8, 1, 24, "float32", "", 200),
 ]
 # One run in the interpreter is enough for these.
 SMALL_ONCE = [
     (sample, sampling_case, 96, 259),
     (linear, linear_case, 1, 72, 5, "float32", "gated gelu"),
-    (paged_attention, attention_case, [(60, 9)], 10, 2, 1, 24, "float32", "images", 4),
+    (planned_attention, attention_case, [(60, 9)], 10, 2, 1, 24, "float32", "images", 4),
+    (planned_attention, attention_case, FORKS, 32, 4, 1, 16, "float32"),
+    (planned_attention, attention_case, FORKS, 48, 4, 1, 16, "float32", "", 500),
     (dense_attention, tower_case, 2, 129, 2, 88, "float16"),
     (packed_linear, linear_case, 1, 4201, 5, "bfloat16", "norm bias gated"),
     (packed_linear, linear_case, 1, 128, 21, "bfloat16", "float32"),
@@ -112,13 +119,13 @@ SMALL_GEMMA = [
     (adapted_linear, lora_case, 1, [2], 72, (5, 5), "float16", "wide-norm gated gelu"),
     (adapted_linear, lora_case, 5, [3], 72, (24, 24), "float32", "gated gelu"),
     (rotate_and_cache, rope_case, 3, 4, 1, 256, "float16", "wide-norm"),
-    (paged_attention, attention_case, ONE, 1, 2, 1, 256, "float16"),
-    (paged_attention, attention_case, IMAGES, 128, 4, 1, 24, "float32", "images"),
-    (paged_attention, attention_case, IMAGES, 128, 2, 1, 256, "float16", "images", 40),
+    (planned_attention, attention_case, ONE, 1, 2, 1, 256, "float16"),
+    (planned_attention, attention_case, IMAGES, 128, 4, 1, 24, "float32", "images"),
+    (planned_attention, attention_case, IMAGES, 128, 2, 1, 256, "float16", "images", 40),
     (dense_attention, tower_case, 1, 64, 2, 72, "float32"),
     (dense_attention, tower_case, 1, 37, 3, 12, "float32"),
-    (invariant(paged_attention), attention_case, LONG, 64, 8, 1, 24, "float32", "", 200),
-    (invariant(paged_attention), attention_case, IMAGES, 128, 4, 1, 24, "float32", "images", 40),
+    (invariant(planned_attention), attention_case, LONG, 64, 8, 1, 24, "float32", "", 200),
+    (invariant(planned_attention), attention_case, IMAGES, 128, 4, 1, 24, "float32", "images", 40),
     (invariant(adapted_linear), lora_case, 21, RANKS, 600, (24, 24), "float32", "norm gated"),
     (invariant(routed_experts), experts_case, 40, 2, 2, [3, 17], 72, 40, "float32"),
 ]
@@ -127,7 +134,7 @@ REAL_GEMMA = [
         case
         for hidden, mlp, heads, kv_heads, dim, window in GEMMA_SHAPES
         for runs, tokens in [(ONE, 1), (FEW, 16), (MANY, 1024)]
-        for attention in [(paged_attention, attention_case, runs, tokens, heads, kv_heads, dim)]
+        for attention in [(planned_attention, attention_case, runs, tokens, heads, kv_heads, dim)]
         for case in [
             (linear, linear_case, tokens, hidden, mlp, "bfloat16", "wide-norm gated gelu"),
             (rotate_and_cache, rope_case, tokens, heads, kv_heads, dim, "bfloat16", "wide-norm"),
@@ -158,14 +165,14 @@ REAL = [
     ]
 ] + [
     *(
-        (paged_attention, attention_case, runs, tokens, heads, kv_heads, 128, "bfloat16")
+        (planned_attention, attention_case, runs, tokens, heads, kv_heads, 128, "bfloat16")
         for heads, kv_heads, _ in SHARDS
-        for runs, tokens in [(ONE, 1), (FEW, 16), (MANY, 1024)]
+        for runs, tokens in [(ONE, 1), (FEW, 16), (MANY, 1024), (FORKS, 32), (FORKS, 64)]
     ),
-    (paged_attention, attention_case, MANY, 1024, 9, 3, 64, "bfloat16", "", 128),
-    (paged_attention, attention_case, MANY, 1024, 5, 1, 128, "bfloat16", "chunked", 384),
+    (planned_attention, attention_case, MANY, 1024, 9, 3, 64, "bfloat16", "", 128),
+    (planned_attention, attention_case, MANY, 1024, 5, 1, 128, "bfloat16", "chunked", 384),
     (rotate_and_cache, rope_case, 70, 40, 8, 128, "bfloat16", "interleaved unit"),
-    (paged_attention, attention_case, MANY, 1024, 8, 2, 128, "float32"),
+    (planned_attention, attention_case, MANY, 1024, 8, 2, 128, "float32"),
     *(
         (
             adapted_linear,
@@ -199,16 +206,17 @@ REAL = [
 # These differ before sm_89, and run both ways.
 SMALL_FP8 = [
     (rotate_and_cache, rope_case, 21, 4, 2, 24, "float32", "fp8 nope temperature"),
-    (paged_attention, attention_case, FEW, 16, 3, 1, 24, "float32", "fp8"),
-    (paged_attention, attention_case, LONG, 64, 5, 1, 32, "float16", "fp8 chunked", 210),
+    (planned_attention, attention_case, FEW, 16, 3, 1, 24, "float32", "fp8"),
+    (planned_attention, attention_case, LONG, 64, 5, 1, 32, "float16", "fp8 chunked", 210),
 ]
 REAL_FP8 = [
     (rotate_and_cache, rope_case, 1, 5, 1, 128, "bfloat16", "fp8 interleaved unit"),
     (rotate_and_cache, rope_case, 512, 32, 4, 128, "bfloat16", "fp8 norm temperature"),
-    (paged_attention, attention_case, ONE, 1, 32, 4, 128, "float16", "fp8"),
-    (paged_attention, attention_case, MANY, 1024, 40, 8, 128, "bfloat16", "fp8"),
-    (paged_attention, attention_case, MANY, 1024, 5, 1, 128, "float16", "fp8 chunked", 384),
-    (paged_attention, attention_case, MANY, 1024, 16, 8, 64, "bfloat16", "fp8", 200),
+    (planned_attention, attention_case, ONE, 1, 32, 4, 128, "float16", "fp8"),
+    (planned_attention, attention_case, MANY, 1024, 40, 8, 128, "bfloat16", "fp8"),
+    (planned_attention, attention_case, FORKS, 64, 32, 8, 128, "float16", "fp8", 700),
+    (planned_attention, attention_case, MANY, 1024, 5, 1, 128, "float16", "fp8 chunked", 384),
+    (planned_attention, attention_case, MANY, 1024, 16, 8, 64, "bfloat16", "fp8", 200),
 ]
 
 
@@ -268,12 +276,11 @@ def test_e7_kernels_keep_a_non_finite_token_to_the_queries_that_see_it(parts, ea
 def check_chunks_and_single_tokens_agree(run, gpu, window, shape):
     """The last 70 tokens of 330, as one chunk, and then with the first 9 as if each were alone."""
     arrays, options = attention_case([(260, 70)], 128, *shape, "", window)
-    attend, batch = run(partial(invariant(paged_attention), gpu=gpu, **options)), arrays["batch"]
-    whole = attend(**arrays)
-    table = jnp.tile(batch.page_table, (5, 1))  # there are no more decodes than slots
-    split = attend(
-        **arrays | {"batch": batch._replace(num_decodes=jnp.int32([9]), page_table=table)}
-    )
+    attend, batch = partial(invariant(planned_attention), gpu=gpu, **options), arrays["batch"]
+    whole = run(attend)(**arrays)
+    apart = Runs(options["runs"].slots.repeat(10), 260 + np.arange(10), np.array([1] * 9 + [61]))
+    table = jnp.tile(batch.page_table, (5, 1))  # there are no more runs than slots
+    split = run(partial(attend, runs=apart))(**arrays | {"batch": batch._replace(page_table=table)})
     assert np.isfinite(whole).all()
     np.testing.assert_array_equal(split, whole)
 
@@ -281,7 +288,7 @@ def check_chunks_and_single_tokens_agree(run, gpu, window, shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 200])
 @pytest.mark.parametrize("shape", [(32, 8, 128, "bfloat16"), (4, 1, 256, "bfloat16")])
-def test_invariant_attention_gives_the_same_bits_in_either_kernel(window, shape, each_gpu):
+def test_invariant_attention_gives_the_same_bits_in_a_chunk_and_alone(window, shape, each_gpu):
     check_chunks_and_single_tokens_agree(jax.jit, each_gpu, window, shape)
 
 
@@ -363,11 +370,14 @@ if INTERPRETED:
     def test_slowly_interpreted_beside_the_mosaic_kernel(monkeypatch):
         from tests.kernels.mosaic_interpreter import interpreted
 
-        monkeypatch.setattr("pallas_kernels.attention.mosaic.MIN_TOKENS", 0)
+        monkeypatch.setattr("pallas_kernels.attention.mosaic.MOSAIC_TOKENS", 0)
         for multiprocessors in (1, 7):  # decodes whole, and split
             with interpreted():
-                case = (paged_attention, attention_case, MIXED, 128, 4, 1, 64, "float16")
+                case = (planned_attention, attention_case, MIXED, 128, 4, 1, 64, "float16")
                 check(case, lambda function: function, Gpu(90, multiprocessors, mosaic=True))
+        with interpreted():
+            case = (planned_attention, attention_case, LONG, 64, 4, 1, 64, "float16", "fp8", 200)
+            check(case, lambda function: function, Gpu(90, 1, mosaic=True))
 
     def test_interpreted_e7_on_a_gpu_without_fp8():
         check_non_finite_tokens("float16", "fp8", lambda function: function, Gpu(80, 1))

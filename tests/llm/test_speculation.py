@@ -7,10 +7,8 @@ from jaxllm import LLM, ConfigError, SamplingParams
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.batching import place, token_records
 from jaxllm.runtime.memory import share_out
 from jaxllm.runtime.shares import GIB
-from jaxllm.types.step import Capacity, Chunk
 from tests.layouts import config_of, layout_of
 from tests.llm.training import compiling_nothing
 from tests.matching import assert_matches, log_softmax, random_prompt, reference_logits, scored
@@ -129,15 +127,6 @@ def test_sampled_answers_follow_the_models_distribution(tiny, method):
 
     assert p_value(0.3) > 0.01
     assert max(p_value(0.24), p_value(0.36)) < 1e-4, "the test has no power"
-
-
-def test_guesses_go_to_the_attention_kernel_for_single_tokens_while_it_has_room():
-    capacity = Capacity(num_pages=9, page_size=8, max_num_seqs=5, max_num_batched_tokens=16)
-    guessed = [Chunk(slot, 2, [7] * 3, [slot], True, guesses=2) for slot in (1, 2)]
-    chunks = [Chunk(0, 0, [7] * 4, [0], True), *guessed, Chunk(3, 2, [7], [3], True)]
-    tokens = token_records(place(chunks), [-1] * 5, capacity, 12)
-    assert tokens["slot"].tolist() == [3, 1, 1, 1, 2, 2, 2, 0, 0, 0, 0, -1]
-    assert tokens["is_decode"].tolist() == [1] * 4 + [0] * 8
 
 
 def test_the_memory_check_counts_the_draft_model(tiny):

@@ -22,16 +22,17 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "num_hidden_layers": 2,
 }
+ATTENTION = "paged_attention_tasks"
 KERNELS = {
-    "forward_1": {"fused_linear", "rope_cache", "decode_attention", "merge_splits"},
-    "forward_32": {"fused_linear", "rope_cache", "decode_attention"},
-    "forward_8192": {CUBLAS, "rope_cache", "decode_attention", "prefill_attention"},
+    "forward_1": {"fused_linear", "rope_cache", ATTENTION},
+    "forward_32": {"fused_linear", "rope_cache", ATTENTION},
+    "forward_8192": {CUBLAS, "rope_cache", ATTENTION},
     "finish_256": {CUBLAS},
     "sample_1": {"fused_linear", "sample_rows"},
     "sample_full_1024": {"sample_rows"},
     "score": {CUBLAS},
 }
-ON_HOPPER = KERNELS | {"forward_8192": {CUBLAS, "rope_cache", "decode_attention", "mosaic_gpu_v2"}}
+ON_HOPPER = KERNELS | {"forward_8192": {CUBLAS, "rope_cache", ATTENTION, "mosaic_gpu_v2"}}
 SEGMENTED = {"lora_shrink", "lora_expand"}
 LORA_KERNELS = {
     "forward_lora_1": {"fused_linear"},
@@ -91,12 +92,13 @@ def test_packed_weights_compile(llama_8b, capability, devices):
 def test_batch_invariance_compiles_with_no_kernel_that_splits_a_sum(llama_8b, capability, devices):
     options = {"batch_invariant": True, "enable_lora": devices == 3, "devices": devices}
     programs = programs_for(llama_8b, capability, **options)
+    assert all(each.decode is None for each in programs.schedules.formats.values())
     bodies = [programs.body("forward", tokens, False) for tokens in (2, 8192)]
     for name in (*bodies, "sample_full_4", "score"):
         found = inspect(programs.trace(name).lower().compile(xla_options(on_gpu=True)))
         names = {kernel.name for kernel in found.kernels}
         assert names >= {"normalize", "grouped_matmul"}
-        assert not names & {CUBLAS, "fused_linear", "merge_splits"}
+        assert not names & {CUBLAS, "fused_linear"}
         assert max(kernel.shared_bytes for kernel in found.kernels) <= TARGETS[capability][1], name
         assert found.temporary_bytes <= working_bytes(programs.layout, programs.capacity), name
 

@@ -9,24 +9,22 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.attention.batch import RaggedBatch
 from pallas_kernels.attention.mosaic import kernel
 from pallas_kernels.attention.mosaic.blocks import by_row, choose_blocks, run_ends, sight_of
-from pallas_kernels.mosaic import MIN_TOKENS, MULTIPLIERS, Ref
-from pallas_kernels.target import Gpu
+from pallas_kernels.attention.tiles import Heads
+from pallas_kernels.mosaic import MULTIPLIERS, Ref
+from pallas_kernels.target import MOSAIC_TOKENS, Gpu
 
 HEAD_SIZES = (64, 128, 256)
 MIN_PAGE_SIZE = 16  # a tile's page numbers must fit the copier's few registers
 
 
-def takes(queries: jax.Array, cache: jax.Array, gpu: Gpu) -> bool:
+def takes(tokens: int, heads: Heads, page_size: int, gpu: Gpu) -> bool:
     """Whether the kernel is made for these types and shapes, and would fill half of the GPU."""
-    tokens, heads, dim = queries.shape
-    _, kv_heads, _, page_size, _ = cache.shape
-    blocks = choose_blocks(heads // kv_heads, dim)
-    programs = tokens // blocks.tokens * heads // blocks.heads
+    blocks = choose_blocks(heads.group, heads.dim)
+    programs = tokens // blocks.tokens * heads.kv_heads * heads.group // blocks.heads
     return (
-        queries.dtype == cache.dtype
-        and cache.dtype.itemsize == 2
-        and dim in HEAD_SIZES
-        and tokens >= MIN_TOKENS
+        heads.itemsize == 2
+        and heads.dim in HEAD_SIZES
+        and tokens >= MOSAIC_TOKENS
         and tokens % blocks.tokens == 0
         and page_size >= MIN_PAGE_SIZE
         and page_size.bit_count() == 1
@@ -38,11 +36,11 @@ def prefill_attention(
     queries: jax.Array,
     cache: jax.Array,
     batch: RaggedBatch,
-    scale: float,
+    scale: float | jax.Array,
     window: int | None,
     chunked: bool,
 ) -> jax.Array:
-    """As `paged_attention`, but the first `batch.num_decodes` tokens get no valid result."""
+    """As `paged_attention`, but the tokens that the schedule has tasks for get no valid result."""
     tokens, heads, dim = queries.shape
     _, kv_heads, _, page_size, _ = cache.shape
     blocks = choose_blocks(heads // kv_heads, dim)
@@ -51,14 +49,16 @@ def prefill_attention(
     def paged_prefill(inputs: kernel.Inputs, out: Ref, shared: kernel.Shared) -> None:
         block = count - 1 - lax.axis_index("block")  # late tokens have most work, so start first
         first_head = lax.axis_index("heads") * blocks.heads
-        program = kernel.Program(
-            blocks, scale * math.log2(math.e), inputs, out, shared, block, first_head
-        )
+        known = scale * math.log2(math.e) if inputs.scale is None else inputs.scale[0]
+        program = kernel.Program(blocks, known, inputs, out, shared, block, first_head)
         program.run(lax.axis_index("warpgroup"))
 
     sight = sight_of(batch, window, chunked)
     rows = jax.tree.map(lambda each: by_row(each, blocks), sight)
-    places = (batch.page_table, batch.num_decodes, run_ends(batch.slots, blocks), sight, rows)
+    assert batch.schedule is not None
+    skipped = batch.schedule.words[:1]
+    places = (batch.page_table, skipped, run_ends(batch.slots, blocks), sight, rows)
+    traced = scale.reshape(1) * math.log2(math.e) if isinstance(scale, jax.Array) else None
     return plgpu.kernel(
         paged_prefill,
         out_type=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
@@ -68,4 +68,4 @@ def prefill_attention(
         num_threads=MULTIPLIERS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(kernel.Inputs(queries, cache, *places))
+    )(kernel.Inputs(queries, cache, *places, traced))

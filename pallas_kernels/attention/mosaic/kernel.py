@@ -38,10 +38,11 @@ class Inputs(NamedTuple):
     queries: Ref  # [tokens, heads, dim]
     cache: Ref  # [pages, kv_heads, 2, page_size, dim]
     page_table: Ref
-    num_decodes: Ref
+    skipped: Ref  # [1]: how many first tokens are left to the Triton kernels
     run_ends: Ref
     tokens: Sight[Ref]
     rows: Sight[Ref]
+    scale: Ref | None  # [1], unless it is a constant
 
 
 class Ring(NamedTuple):
@@ -84,7 +85,7 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class Program:
     blocks: Blocks
-    scale: float  # for exp2
+    scale: float | jax.Array  # for exp2
     inputs: Inputs
     out: Ref
     shared: Shared
@@ -92,8 +93,8 @@ class Program:
     first_head: jax.Array
 
     def run(self, warpgroup: jax.Array) -> None:
-        @pl.when((self.block + 1) * self.blocks.tokens > self.inputs.num_decodes[0])
-        def unless_all_are_decodes() -> None:
+        @pl.when((self.block + 1) * self.blocks.tokens > self.inputs.skipped[0])
+        def unless_all_are_skipped() -> None:
             pl.when(warpgroup == MULTIPLIERS)(self._copy)
             pl.when(warpgroup < MULTIPLIERS)(lambda: self._multiply(warpgroup))
 
@@ -120,7 +121,7 @@ class Program:
 
             return stop, count + tiles, lax.fori_loop(0, tiles, add_tile, state)
 
-        start = jnp.maximum(end - self.blocks.tokens, self.inputs.num_decodes[0])
+        start = jnp.maximum(end - self.blocks.tokens, self.inputs.skipped[0])
         carry = start, jnp.zeros_like(start), state
         return lax.while_loop(lambda carry: carry[0] < end, add_run, carry)[1:]
 
@@ -237,7 +238,9 @@ def _mask(scores: jax.Array, rows: Sight[jax.Array], run: Run, key: jax.Array) -
     return jnp.where(visible, scores, -jnp.inf)
 
 
-def _weigh(scores: jax.Array, scale: float, softmax: Softmax) -> tuple[jax.Array, Softmax]:
+def _weigh(
+    scores: jax.Array, scale: float | jax.Array, softmax: Softmax
+) -> tuple[jax.Array, Softmax]:
     """The weights of a tile's values, and the softmax that lacks only their weighted sum."""
     peak, total, values = softmax
     new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)

@@ -1,0 +1,86 @@
+"""On the scheduler's own steps, a task reads only pages that hold its tokens' keys."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from jaxllm.runtime import batching
+from jaxllm.runtime.attention import AttentionPlanner
+from jaxllm.runtime.schedules import Schedules
+from jaxllm.types.requests import EngineRequest
+from jaxllm.types.span import Span
+from jaxllm.types.token_ids import TokenIds
+from pallas_kernels.attention.planner import Sight
+from pallas_kernels.target import Gpu
+from tests.engine.simulator import VOCABULARY, Rig
+from tests.kernels.test_attention_planner import check_schedule
+
+PAGE, BUCKET, WINDOW = 16, 256, Span(300)
+
+
+def planner_for(capacity):
+    layers = [SimpleNamespace(span=span) for span in capacity.spans]
+    model = SimpleNamespace(layers=layers, vision=None, head_dim=128, fp8_cache=False)
+    layout = SimpleNamespace(
+        model=model,
+        gpu=Gpu(90, 8),
+        dtype=np.dtype("float16"),
+        batch_invariant=False,
+        local_size=lambda axis: 512 if axis.name == "QUERIES" else 128,
+    )
+    schedules = Schedules(layout, capacity, 2048, [BUCKET])
+    return AttentionPlanner(schedules, capacity), schedules.formats[BUCKET]
+
+
+class Stage:
+    def put(self, words):
+        return words
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_sequences_share_keys_only_where_theirs_are_equal(seed):
+    """Slots are reused, sequences are preempted, and windows move past the shared pages."""
+    rng, spans = random.Random(seed), (None, WINDOW)
+    limits = {"max_num_seqs": 6, "max_num_batched_tokens": BUCKET}
+    rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, spans=spans, depth=1, **limits)
+    executor, stage, borrowed = rig.executor, Stage(), set()
+    (planner, form), dispatch = planner_for(executor.capacity), executor.dispatch
+
+    def checked(plan):
+        result = dispatch(plan)()
+        for admission in plan.admissions:
+            planner.admit(admission)
+        placed = planner.place(plan.chunks)
+        tokens = batching.token_records(placed, [-1] * 6, executor.capacity, BUCKET)
+        planner.plan(placed, tokens)
+        for group, (span, words) in enumerate(zip(spans, planner.words_for(stage), strict=True)):
+
+            def holds(slot, token, first, end, group=group):
+                pair = (slot, tokens["slot"][token])
+                tables = [executor.slots[each].tables[group] for each in pair]
+                if pair[0] == pair[1]:
+                    return True
+                borrowed.add(group)
+                rows = range(first // PAGE, -(-end // PAGE))
+                return all(
+                    executor.pages[tables[0][n]] == executor.pages[tables[1][n]] for n in rows
+                )
+
+            sight = Sight(*span) if span else Sight()
+            check_schedule(form, words, tokens["position"][: placed.ends[-1]], sight, holds)
+        return lambda: result
+
+    executor.dispatch = checked
+    systems = [rng.choices(range(VOCABULARY), k=320) for _ in range(2)]
+    prompts = [
+        rng.choice(systems) + rng.choices(range(VOCABULARY), k=rng.randrange(60)) for _ in range(14)
+    ]
+    rig.finish(
+        *(
+            EngineRequest(id=n, prompt_token_ids=TokenIds.of(prompt), max_tokens=rng.randint(1, 70))
+            for n, prompt in enumerate(prompts)
+        )
+    )
+    assert borrowed == {0, 1}
