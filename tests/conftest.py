@@ -12,9 +12,11 @@ import pytest
 
 # Set in the environment, so that child processes get the same devices.
 ON_GPU = "cuda" in os.environ.get("JAX_PLATFORMS", "")
-if ON_GPU:  # or the first test to start JAX would take 75% of the GPU for good
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if ON_GPU:
     os.environ["JAX_PLATFORMS"] = "cuda,cpu"  # the references run on the CPU
+    from jaxllm.runtime import allocator
+
+    allocator.configure()  # or the first test to start JAX would take 75% of the GPU for good
 else:
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("JAXLLM_TEST_DEVICES", "8")
