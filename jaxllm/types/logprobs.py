@@ -5,9 +5,10 @@ It holds the token's id, logprob and rank, then the likeliest tokens' ids, then 
 
 import struct
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+if TYPE_CHECKING:  # and where it is used, or `jaxllm --help` would wait for it
+    import numpy as np
 
 type PackedLogprobs = bytes
 
@@ -21,7 +22,9 @@ def _layout(size: int) -> struct.Struct:
 
 
 @cache
-def _record(size: int) -> np.dtype:
+def _record(size: int) -> "np.dtype":
+    import numpy as np
+
     top = (size - _CHOSEN_BYTES) // _TOP_BYTES
     chosen = [("token_id", "i4"), ("logprob", "f8"), ("rank", "i4")]
     return np.dtype([*chosen, ("top_ids", "i4", (top,)), ("top_logprobs", "f8", (top,))])
@@ -40,8 +43,10 @@ def unpack(row: PackedLogprobs) -> tuple[int, float, int, tuple[Any, ...], tuple
     return values[0], values[1], values[2], values[3:middle], values[middle:]
 
 
-def pack_columns(*columns: np.ndarray) -> list[PackedLogprobs]:
+def pack_columns(*columns: "np.ndarray") -> list[PackedLogprobs]:
     """As `pack`, for many positions: each argument has a leading axis for them."""
+    import numpy as np
+
     size = _CHOSEN_BYTES + _TOP_BYTES * columns[-1].shape[1]
     rows = np.empty(len(columns[0]), _record(size))
     for name, column in zip(rows.dtype.names or (), columns, strict=True):
@@ -51,4 +56,6 @@ def pack_columns(*columns: np.ndarray) -> list[PackedLogprobs]:
 
 def are_finite(rows: list[PackedLogprobs]) -> bool:
     """Whether every chosen token's logprob is. The rows have equally many likeliest tokens."""
+    import numpy as np
+
     return bool(np.isfinite(np.frombuffer(b"".join(rows), _record(len(rows[0])))["logprob"]).all())
