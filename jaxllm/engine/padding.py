@@ -19,6 +19,8 @@ def edge_below(costs: StepCosts, size: int) -> int:
 def is_worth_cutting(costs: StepCosts, size: int, rest: int, context: int, decodes: int) -> bool:
     """Whether to move the `rest` of a step's last chunk, which follows `context` tokens, to the
     next step. That one has `decodes` tokens of other sequences in any case."""
+    if decodes + rest > costs.buckets[-1]:
+        return False
     saved = _time(costs, size) - _time(costs, size - rest)
     # The sequence runs for one more step, so it also bears its share of what that costs anyway.
     added = _time(costs, decodes + rest) - _time(costs, decodes) * decodes / (decodes + 1)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxllm.engine.padding import is_worth_cutting
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.runtime.buckets import token_buckets
 from jaxllm.types.requests import EngineRequest, Tile
@@ -72,3 +73,9 @@ def test_a_tile_whose_tokens_see_each_other_is_not_cut():
     scheduler = scheduler_of(tiles=TileCapacity(slots=4, tokens=64, per_step=4, whole=True))
     tiles = [Tile(start=4070, key=b"", pixels=b"")]
     assert step_sizes(scheduler, request(0, 4140, tiles=tiles)) == [4070, 70]
+
+
+def test_the_rest_and_the_next_decodes_may_be_more_than_a_step_holds():
+    """Sequences whose masks were late take none of this step's tokens, but one each of the next."""
+    costs = StepCosts(tuple(token_buckets(256, on_gpu=True)), least_tokens=8)
+    assert not is_worth_cutting(costs, size=250, rest=26, context=224, decodes=240)
