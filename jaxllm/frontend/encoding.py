@@ -1,6 +1,7 @@
 """Tokenizes text of any length, with time and memory that the model's context bounds."""
 
 import re
+import string
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ _BYTES_PER_TOKEN = 6  # more than most text has, so that a prompt that fits is t
 _TOKENS_NEAR_A_CUT = 256  # may differ from those of the whole text
 _CHARACTERS_AROUND_A_CUT = 256
 _CUTS_TO_TRY = 8
+# Tokens take digits in threes, and a repeated character in powers of two.
+_PERIOD_OF_RUNS = 3 * 256
 _END_OF_WORD = re.compile(r"(?<=\w)(?=\W)")
 
 
@@ -71,7 +74,9 @@ class TextEncoder:
             start, length = length, length + PIECE_CHARACTERS
             piece = text[-length : len(text) - start] if from_end else text[start:length]
             num_tokens += len(self._encode(checks.text("prompt", piece))) - _TOKENS_NEAR_A_CUT
-        return text[-length:] if from_end else text[:length]
+        if length >= len(text):
+            return text
+        return checks.text("prompt", _tail(text, length)) if from_end else text[:length]
 
     def _check_characters(self, count: int) -> None:
         if count > (limit := max(MAX_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self.max_model_len)):
@@ -125,3 +130,18 @@ class TextEncoder:
             with self._freed:
                 self._bytes_in_use -= size
                 self._freed.notify_all()
+
+
+def _tail(text: str, length: int) -> str:
+    """The last `length` characters, after a few that make their tokens end as in the whole text.
+
+    In a run of digits or of one character, that depends on where the run began. So its beginning
+    is kept, and only whole periods are left out.
+    """
+    cut = start = len(text) - length
+    alike = string.digits if text[cut] in string.digits else text[cut]
+    while start and text[start - 1] in alike:
+        piece = text[max(0, start - PIECE_CHARACTERS) : start]
+        start -= len(piece) - len(piece.rstrip(alike))
+    first = max(0, start - _CHARACTERS_AROUND_A_CUT)
+    return text[first : start + (cut - start) % _PERIOD_OF_RUNS] + text[cut:]

@@ -3,8 +3,10 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
+from tokenizers import Regex, pre_tokenizers
 
 from jaxllm.frontend import Overflow, encoding
 from jaxllm.frontend.tokenizer import Tokenizer
@@ -68,6 +70,22 @@ def test_either_end_of_a_long_text_has_the_ids_of_the_whole(frontend, tokenized,
     assert frontend.encode(text, overflow=Overflow.KEEP_FIRST)[:CONTEXT] == whole[:CONTEXT]
     assert frontend.encode(text, overflow=Overflow.KEEP_LAST)[-CONTEXT:] == whole[-CONTEXT:]
     assert sum(tokenized) < len(text.encode()) / 2
+
+
+@pytest.mark.parametrize("unit", ["a", "0123456789"])
+def test_a_long_run_ends_in_the_ids_of_the_whole(smol, tokenized, unit):
+    """Where its tokens end depends on where it began."""
+    tokenizer = frontend_of(smol, max_model_len=CONTEXT)._tokenizer
+    backend = tokenizer.pretrained.backend_tokenizer
+    # As Llama 3 does, take digits in threes. The space that each group gets shows where it begins.
+    threes = pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([threes, pre_tokenizers.ByteLevel(True)])
+    encoder = encoding.TextEncoder(tokenizer, CONTEXT)
+    for lead, length in product(["", "See:\n"], range(60_000, 60_003)):
+        text = lead + (unit * length)[:length]
+        kept = encoder.encode(text, add_special_tokens=False, overflow=Overflow.KEEP_LAST)
+        assert kept[-CONTEXT:] == backend.encode(text).ids[-CONTEXT:]
+        assert tokenized[-1] < len(text) / 2
 
 
 @pytest.mark.parametrize("special", [True, False])
