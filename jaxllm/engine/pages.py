@@ -11,9 +11,8 @@ class PagePool:
     """Counts the holders of each page. A published page stays findable until it is reused."""
 
     def __init__(self, num_pages: int) -> None:
-        self._holders = np.zeros(
-            num_pages, np.int32
-        )  # hundreds may let go of a long prefix at once
+        # An array, as hundreds of sequences may let go of a long prefix at once.
+        self._holders = np.zeros(num_pages, np.int32)
         self._blank = list(reversed(range(num_pages)))  # free, and of no use to anyone
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but published, oldest first
         self._page_of: dict[bytes, int] = {}

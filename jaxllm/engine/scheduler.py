@@ -7,20 +7,16 @@ from collections.abc import Callable
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.guesses import guess
 from jaxllm.engine.guide import Guide
+from jaxllm.engine.open_step import OpenStep
 from jaxllm.engine.padding import edge_below, is_worth_cutting
 from jaxllm.engine.page_keys import OpenPrompts
 from jaxllm.engine.pager import Pager
 from jaxllm.engine.sequence import Run, Sequence
-from jaxllm.engine.tiles import NO_TILES, StepTiles, TileCache
+from jaxllm.engine.tiles import NO_TILES, TileCache
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.logprobs import PackedLogprobs, are_finite
-from jaxllm.types.requests import (
-    AdapterRef,
-    EngineOutput,
-    EngineRequest,
-    EngineStats,
-)
+from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest, EngineStats
 from jaxllm.types.step import (
     LAST_SAMPLED,
     NON_FINITE,
@@ -45,29 +41,10 @@ NO_LORA_MESSAGE = (
 # A cached prompt takes none of a step's tokens, but the host's work on it grows with its pages. So
 # a step admits no more once it has looked up this many, and running sequences are not kept waiting.
 MAX_PAGE_LOOKUPS = 16384
-# By about this position, attention makes a chunk cost twice what a prompt's first does. So beside
-# other sequences a step is halved here, and again each time that the position doubles.
-LONG_CONTEXT = 32768
-LEAST_SHRUNK_STEP = 512
 
 # Decoding chunks share their lists. New ones would live for two steps, long enough to set off the
 # garbage collector's full passes, whose time grows with the length of every sequence.
 _FED_BACK = [LAST_SAMPLED]
-
-
-class _Step:
-    """A step while it is being planned."""
-
-    def __init__(self, budget: int, decodes: int) -> None:
-        self.budget = budget
-        self.decodes = decodes  # how many more sequences may feed back a token that the host holds
-        self.tiles = StepTiles()
-        self.plan = StepPlan([], [], self.tiles.to_encode)
-        self.runs: list[Run] = []  # one for each chunk
-        self.filling: list[Run] = []  # those that complete a page of known tokens
-        self.filled_keys: set[bytes] = set()
-        self.turning: list[Run] = []  # those that may need a new page next
-        self.short_of_pages = False
 
 
 class Scheduler:
@@ -162,7 +139,7 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         """Plan the next step, if anything can run before another step returns."""
         decodes = -(-len(self._running) // self._capacity.num_stages)
-        step = _Step(self._capacity.max_num_batched_tokens, decodes)
+        step = OpenStep(self._capacity.max_num_batched_tokens, decodes)
         self._advance_running(step)
         if self._waiting and not step.short_of_pages:
             self._admit_waiting(step)
@@ -261,7 +238,7 @@ class Scheduler:
         self._num_right_guesses += len(outputs)
         return outputs
 
-    def _advance_running(self, step: _Step) -> None:
+    def _advance_running(self, step: OpenStep) -> None:
         via_host = not self._capacity.feeds_back_on_devices
         for run in list(self._running.values()):
             if run.ended or not step.budget:  # preemption has taken all from here on
@@ -271,7 +248,7 @@ class Scheduler:
                 if via_host and run.steps_in_flight:  # that step must still be seen as put off
                     continue
                 if run.sequence.guide and run.sequence.guide.mask.done():
-                    self._include(run, Chunk(run.slot, position, [], [], True), step)
+                    step.include(run, Chunk(run.slot, position, [], [], True))
                 continue
             if position == run.sequence.max_computed:
                 continue
@@ -292,9 +269,9 @@ class Scheduler:
                 self._pager.grow(run)
             if offset + 1 == self._page_size:
                 step.turning.append(run)
-            self._include(run, Chunk(run.slot, position, _FED_BACK, run.last_row, True), step)
+            step.include(run, Chunk(run.slot, position, _FED_BACK, run.last_row, True))
 
-    def _add_guesses(self, speculation: Speculation, step: _Step) -> None:
+    def _add_guesses(self, speculation: Speculation, step: OpenStep) -> None:
         """Last, so that guesses take only the tokens and pages that nobody else needs."""
         kept_free = len(self._running) * self._page_size  # a row for each to go on with
         for run, chunk in zip(step.runs, step.plan.chunks, strict=True):
@@ -309,7 +286,7 @@ class Scheduler:
                 chunk.guesses = len(guesses)
                 step.budget -= len(guesses)
 
-    def _make_room(self, run: Run, end: int, step: _Step) -> bool:
+    def _make_room(self, run: Run, end: int, step: OpenStep) -> bool:
         """Free pages for `end` tokens, at the cost of newer runs. If not, it sits this step out.
 
         The oldest run always gets its pages in the end, so preemption cannot go round in circles.
@@ -325,7 +302,7 @@ class Scheduler:
     def _pages_are_coming_back(self) -> bool:
         return any(run.num_scheduled == run.sequence.max_computed for run in self._running.values())
 
-    def _admit_waiting(self, step: _Step) -> None:
+    def _admit_waiting(self, step: OpenStep) -> None:
         """Only once the running prompts are all scheduled, so that none has pages yet to take."""
         pager, width = self._pager, len(self._capacity.spans)
         num_passed_over = 0  # each keeps its claim to a slot
@@ -365,7 +342,7 @@ class Scheduler:
     def _reads_cache(self, sequence: Sequence) -> bool:
         return self._prefix_caching and not sequence.lacks_prompt_logprobs
 
-    def _admit(self, sequence: Sequence, cached: list[int], step: _Step) -> None:
+    def _admit(self, sequence: Sequence, cached: list[int], step: OpenStep) -> None:
         run = self._pager.start(sequence, self._free_slots.pop(), cached)
         self._running[sequence.request.id] = run
         if sequence.num_cached_tokens is None:
@@ -383,17 +360,13 @@ class Scheduler:
         )
         self._include_known_tokens(run, step)
 
-    def _reach(self, sequence: Sequence, start: int, step: _Step) -> int:
+    def _reach(self, sequence: Sequence, start: int, step: OpenStep) -> int:
         """Where a chunk from `start` would end, if there were no lack of pages."""
-        end = min(sequence.length, start + step.budget)
-        if step.runs and start >= LONG_CONTEXT:
-            most = self._capacity.max_num_batched_tokens
-            size = max(LEAST_SHRUNK_STEP, most >> (start // LONG_CONTEXT).bit_length())
-            share = max(size - (most - step.budget), size // 2)  # however many others there are
-            end = min(end, max(start + share, self._tiles.whole_around(sequence, start).stop))
+        fair = max(start + step.fair_share(start), self._tiles.whole_around(sequence, start).stop)
+        end = min(sequence.length, start + step.budget, fair)
         return self._tiles.reach(sequence, start, end, step.tiles)
 
-    def _include_known_tokens(self, run: Run, step: _Step) -> None:
+    def _include_known_tokens(self, run: Run, step: OpenStep) -> None:
         """A chunk of as many of the tokens that the host holds as the step and the pages allow."""
         sequence, start = run.sequence, run.num_scheduled
         wanted = self._reach(sequence, start, step)
@@ -402,25 +375,24 @@ class Scheduler:
         end = min(wanted, self._tiles.whole_around(sequence, self._pager.reach(run)).start)
         step.short_of_pages |= end < wanted
         if end > start:
-            self._include(run, self._known_chunk(run, end, step), step)
+            step.include(run, self._known_chunk(run, end, step))
         if end == wanted < sequence.length:  # cut short, so no later prompt may start
             step.budget = 0
 
-    def _fills_step_last(self, run: Run, step: _Step) -> bool:
+    def _fills_step_last(self, run: Run, step: OpenStep) -> bool:
         """Whether no other chunk can follow this run's."""
         is_newest = run is next(reversed(self._running.values()))
         return is_newest and (
             len(self._waiting) == len(step.plan.admissions) or not self._free_slots
         )
 
-    def _end_with_least_padding(self, run: Run, step: _Step) -> int:
+    def _end_with_least_padding(self, run: Run, step: OpenStep) -> int:
         """The end of a step's last chunk: at a bucket's edge, if the rest is cheaper later."""
         sequence, start, costs = run.sequence, run.num_scheduled, self._capacity.step_costs
         if costs is None:
             return sequence.length
-        used = self._capacity.max_num_batched_tokens - step.budget
-        size = used + sequence.length - start
-        if (room := edge_below(costs, size) - used) <= 0:
+        size = step.spent + sequence.length - start
+        if (room := edge_below(costs, size) - step.spent) <= 0:
             return sequence.length
         end = self._tiles.whole_around(sequence, start + room).start
         decodes = 0  # a pipeline gives them steps of their own, and a cut takes their guesses
@@ -429,7 +401,7 @@ class Scheduler:
         is_cheaper = is_worth_cutting(costs, size, sequence.length - end, end, decodes)
         return end if end > start and is_cheaper else sequence.length
 
-    def _known_chunk(self, run: Run, end: int, step: _Step) -> Chunk:
+    def _known_chunk(self, run: Run, end: int, step: OpenStep) -> Chunk:
         sequence, size = run.sequence, self._page_size
         start = run.num_scheduled
         pages = self._pager.extend(run, end)
@@ -442,15 +414,6 @@ class Scheduler:
             step.filling.append(run)
             step.filled_keys.update(sequence.page_keys(start // size, end // size))
         return chunk
-
-    @staticmethod
-    def _include(run: Run, chunk: Chunk, step: _Step) -> None:
-        count = len(chunk.token_ids)
-        run.num_scheduled += count
-        run.steps_in_flight += 1
-        step.budget -= count
-        step.runs.append(run)
-        step.plan.chunks.append(chunk)
 
     def _fail(self, run: Run) -> EngineOutput:
         self._pager.withdraw(run)

@@ -1,0 +1,42 @@
+"""A step while the scheduler fills it: what it holds so far, and how much more it takes."""
+
+from jaxllm.engine.sequence import Run
+from jaxllm.engine.tiles import StepTiles
+from jaxllm.types.step import Chunk, StepPlan
+
+# By about this position, attention makes a chunk cost twice what a prompt's first does. So beside
+# other sequences a step is halved here, and again each time that the position doubles.
+LONG_CONTEXT = 32768
+LEAST_SHRUNK_STEP = 512
+
+
+class OpenStep:
+    def __init__(self, max_tokens: int, decodes: int) -> None:
+        self._max_tokens = self.budget = max_tokens
+        self.decodes = decodes  # how many more sequences may feed back a token that the host holds
+        self.tiles = StepTiles()
+        self.plan = StepPlan([], [], self.tiles.to_encode)
+        self.runs: list[Run] = []  # one for each chunk
+        self.filling: list[Run] = []  # those that complete a page of known tokens
+        self.filled_keys: set[bytes] = set()
+        self.turning: list[Run] = []  # those that may need a new page next
+        self.short_of_pages = False
+
+    @property
+    def spent(self) -> int:
+        return self._max_tokens - self.budget
+
+    def fair_share(self, start: int) -> int:
+        """The most tokens of a chunk from `start` that the step's other sequences wait for."""
+        if not self.runs or start < LONG_CONTEXT:
+            return self.budget
+        size = max(LEAST_SHRUNK_STEP, self._max_tokens >> (start // LONG_CONTEXT).bit_length())
+        return max(size - self.spent, size // 2)  # however many others there are
+
+    def include(self, run: Run, chunk: Chunk) -> None:
+        count = len(chunk.token_ids)
+        run.num_scheduled += count
+        run.steps_in_flight += 1
+        self.budget -= count
+        self.runs.append(run)
+        self.plan.chunks.append(chunk)
