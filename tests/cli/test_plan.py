@@ -59,7 +59,7 @@ def test_the_text_labels_estimates_and_what_was_not_checked(plan):
     result = plan("--gpu l4 -tp 2 --enable-lora --max-model-len 8K --chat-template ./absent.jinja")
     assert result.status == 0
     assert re.search(r"Weights +7\.48 GiB", result.out)
-    assert re.search(r"NCCL +1\.00 GiB +an estimate", result.out)
+    assert re.search(r"NCCL +0\.62 GiB +an estimate of the collectives. scratch", result.out)
     assert re.search(r"forward_lora_1\n +collectives +65 all-reduce\n", result.out)
     assert re.search(r"Not checked: .*--chat-template", result.out)
 
