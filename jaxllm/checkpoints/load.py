@@ -27,7 +27,7 @@ from pallas_kernels.fp8 import Fp8, quantize_rows
 # Each reader holds one share, or a piece of it, in host memory until that has reached its device.
 MAX_READERS = 8
 # A piece is whole experts or rows, at least one. On an H100, smaller and larger ones were slower.
-PIECE_BYTES = 64 << 20
+PIECE_BYTES = 64 << 20  # to an H100, both 16 MiB and whole matrices load a third slower
 
 type Part = tuple[tuple[Axis, ...], tuple[Any, ...]]  # a source's axes, and each expert's tensor
 

@@ -45,12 +45,12 @@ def test_generate_and_chat_answer_about_images_as_transformers_does(
     for token, entry in position.items():
         assert entry["logprob"] == pytest.approx(expected[int(token)].item(), abs=1e-3)
 
-    prompts, stream = [], Client.stream
-    monkeypatch.setattr(Client, "stream", lambda c, g: prompts.append(g[0].prompt) or stream(c, g))
+    sent, stream = [], Client.stream
+    monkeypatch.setattr(Client, "stream", lambda c, g: sent.extend(g[0].requests) or stream(c, g))
     stdin = b"Which?\nWhy?\n/clear\nWhich?"
     assert jaxllm("chat", *flags, '--logit-bias={"100": 100}', stdin=stdin).out == "a\n" * 3
-    assert prompts[0] == prompts[2] and prompts[0].token_ids == answer["prompt_token_ids"]
-    assert prompts[1].tiles == prompts[0].tiles != []
+    assert sent[0].prompt_token_ids[:] == sent[2].prompt_token_ids[:] == answer["prompt_token_ids"]
+    assert sent[0].tiles == sent[1].tiles == sent[2].tiles != []
 
 
 @pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
