@@ -14,7 +14,7 @@ from jaxllm.runtime import cgroup, cuda
 from jaxllm.types.errors import JaxllmError
 
 # Bytes and count: room for the inputs and results of the steps in flight, at any batch size.
-_HOLES = ((512, 64), (4096, 32), (65536, 16))
+_HOLES = ((512, 64), (4096, 32), (65536, 16), (1 << 19, 6))
 SPACER_BYTES = sum(size * count for size, count in _HOLES)  # what `steady` keeps on a GPU
 _LIMIT_MARGIN = 0.05  # JAX's limit is a little under the share that it was given
 _LOWER_LIMITS = (
