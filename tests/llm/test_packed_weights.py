@@ -12,9 +12,8 @@ from jaxllm import LLM, ConfigError, GenerationError, LoRARequest, RequestError
 from jaxllm.config.gpus import GPUS
 from jaxllm.models.llama import Llama
 from jaxllm.runtime.absent import abstract_layout, target_of
-from jaxllm.runtime.allocator import Memory
+from jaxllm.runtime.allocator import Memory, measure
 from jaxllm.runtime.memory import DoesNotFitError, share_out
-from jaxllm.runtime.shares import GIB
 from tests.conftest import ON_GPU, gpu_or_slow
 from tests.layouts import config_of, layout_of
 from tests.matching import random_prompt, scored
@@ -82,8 +81,8 @@ def holds_a_copy():
 def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, update):
     arrays, expected = update
     options, folder, before = OPTIONS | {"packed_weights": "on"}, tiny(), held_bytes()
-    layout, room = layout_of(folder, **options), Memory(4 * GIB, 4 * GIB)
-    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), room)
+    layout = layout_of(folder, **options)
+    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), measure(layout))
     with LLM(folder, **options) as llm:
         held = shares.weights + shares.packed_weights + shares.kv_cache + shares.state
         assert shares.packed_weights
