@@ -1,7 +1,5 @@
 """How much memory a program needs beside the weights and the state."""
 
-from dataclasses import replace
-
 from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.runtime.buckets import tile_buckets
 from jaxllm.runtime.programs import MAX_SCORED_ROWS
@@ -31,8 +29,9 @@ def working_bytes(layout: Layout, capacity: Capacity) -> int:
         body += rows * size(Axis.HIDDEN) * itemsize
     else:  # attention's partial results, and its copy of an FP8 cache's contexts
         tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
-        form = ScheduleFormat(tokens, sequences, heads_of(layout), layout.gpu)
-        body += replace(form, mosaic=layout.gpu.mosaic and tokens >= MOSAIC_TOKENS).scratch_bytes
+        mosaic = layout.gpu.mosaic and tokens >= MOSAIC_TOKENS
+        form = ScheduleFormat(tokens, sequences, heads_of(layout), layout.gpu, mosaic=mosaic)
+        body += form.scratch_bytes
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
     head = 4 * logits
     if layout.lora:  # A x in float32, for three fused parts and in eight pieces
