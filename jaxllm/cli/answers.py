@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
-from msgspec.structs import replace
 from tqdm import tqdm
 
 from jaxllm.cli.inputs import Entry
@@ -40,8 +39,8 @@ class Job:
         return self.generation if is_single and self.has_text else None
 
     def use_adapter(self, adapter: AdapterRef | None) -> None:
-        if generation := self.generation:
-            generation.requests = [replace(each, adapter=adapter) for each in generation.requests]
+        if self.generation:
+            self.generation.use_adapter(adapter)
 
     def fail(self, error: str) -> None:
         self.generation, self.error = None, error
