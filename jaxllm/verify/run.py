@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jaxllm.config.adapter_files import stamp
 from jaxllm.config.engine import EngineConfig
@@ -71,8 +72,11 @@ def check(
     updates = {ref.name: open_adapter(ref, stored, options.max_lora_rank) for ref in refs}
     count, quiet = min(MAX_THREADS, os.cpu_count() or 1), partial(np.seterr, all="ignore")
     outcomes = []
-    # A value that is not finite is a finding, and no cause for a warning.
-    with ThreadPoolExecutor(count, "jaxllm-check", quiet) as threads, np.errstate(all="ignore"):
+    with (
+        threadpool_limits(1, "blas"),  # or each of these threads would wait for all of BLAS's
+        ThreadPoolExecutor(count, "jaxllm-check", quiet) as threads,
+        np.errstate(all="ignore"),  # a value that is not finite is a finding
+    ):
         for run, label in zip(runs, labels, strict=True):
             dtype = _dtype_of(config, run.traces)
             with labelled(label):
