@@ -17,10 +17,33 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but published, oldest first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._limit = num_pages  # pages from here on are neither handed out nor published
+        self._withheld: list[int] = []  # those of them that nobody holds
 
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    @property
+    def num_withheld(self) -> int:
+        return len(self._withheld)
+
+    @property
+    def num_unheld(self) -> int:
+        return self.num_free + self.num_withheld
+
+    def withhold_from(self, first: int) -> None:
+        """Take the last pages out of use. Those that are held follow as they are given back."""
+        self._limit = first
+        self.withdraw(range(first, len(self._holders)))
+        self._withheld += [page for page in self._blank if page >= first]
+        self._blank = [page for page in self._blank if page < first]
+
+    def stop_withholding(self) -> int:
+        """Returns how many pages that frees. They are taken after the other blank ones."""
+        freed, self._withheld, self._limit = self._withheld, [], len(self._holders)
+        self._blank[:0] = freed
+        return len(freed)
 
     def allocate(self) -> int:
         """Take a page to write to, evicting a published one only if no other is free."""
@@ -42,11 +65,11 @@ class PagePool:
             if page in self._key_of:
                 self._idle[page] = None
             else:
-                self._blank.append(page)
+                (self._blank if page < self._limit else self._withheld).append(page)
 
     def publish(self, page: int, key: bytes) -> None:
         """Offer a full page, which will never be written again, to later sequences."""
-        if self._page_of.setdefault(key, page) == page:
+        if page < self._limit and self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
     def find(self, keys: Iterable[bytes]) -> list[int]:

@@ -12,6 +12,7 @@ from jaxllm.engine.padding import edge_below, is_worth_cutting
 from jaxllm.engine.page_keys import OpenPrompts
 from jaxllm.engine.pager import Pager
 from jaxllm.engine.sequence import Run, Sequence
+from jaxllm.engine.tail import TailPolicy
 from jaxllm.engine.tiles import NO_TILES, TileCache
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.errors import GenerationError
@@ -62,6 +63,7 @@ class Scheduler:
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
         self._pager = Pager(capacity)
+        self._tail = TailPolicy(capacity, self._pager.pool)
         self._prompts = OpenPrompts(capacity.page_size)
         self._tiles = TileCache(capacity.tiles or NO_TILES)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
@@ -87,7 +89,7 @@ class Scheduler:
             max_num_seqs=self._capacity.max_num_seqs,
             page_size=self._page_size,
             num_pages=self._capacity.num_pages,
-            num_free_pages=self._pager.pool.num_free,
+            num_free_pages=self._pager.pool.num_unheld,
             num_preemptions=self._num_preemptions,
             num_steps=self._steps_by_size.total(),
             num_computed_tokens=self._num_computed_tokens,
@@ -133,6 +135,7 @@ class Scheduler:
         if self._running:
             return False
         self._pager.pool.withdraw_all()
+        self._tail.recall()
         self._tiles.clear()
         return True
 
@@ -140,6 +143,7 @@ class Scheduler:
         """Plan the next step, if anything can run before another step returns."""
         decodes = -(-len(self._running) // self._capacity.num_stages)
         step = OpenStep(self._capacity.max_num_batched_tokens, decodes)
+        self._tail.return_if_vacant()
         self._advance_running(step)
         if self._waiting and not step.short_of_pages:
             self._admit_waiting(step)
@@ -159,6 +163,8 @@ class Scheduler:
         size = sum(len(chunk.token_ids) for chunk in step.plan.chunks)
         self._num_computed_tokens += size
         self._steps_by_size[max(size - 1, 0).bit_length()] += 1
+        self._tail.count_step(size)
+        step.plan.copy_is_gone = self._tail.copy_is_gone
         return step.plan
 
     def guides(self, plan: StepPlan) -> dict[int, Guide]:
@@ -292,6 +298,8 @@ class Scheduler:
         The oldest run always gets its pages in the end, so preemption cannot go round in circles.
         """
         while self._pager.reach(run) < end:
+            if self._tail.give_way():
+                continue
             step.short_of_pages = True
             newest = next(reversed(self._running.values()))
             if newest is run or self._pages_are_coming_back():
@@ -321,10 +329,10 @@ class Scheduler:
             if rows < reusable and sequence.page_keys(rows, rows + 1)[0] in step.filled_keys:
                 num_passed_over += 1  # one step later, that page is a hit
                 continue
-            # With no row left for each running sequence, this one would soon be preempted.
-            if pager.cost(length, cached) + width * len(self._running) > pager.pool.num_free:
-                break
             if self._reach(sequence, start := rows * self._page_size, step) == start:
+                break
+            # With no row left for each running sequence, this one would soon be preempted.
+            if not self._tail.find_room(pager.cost(length, cached) + width * len(self._running)):
                 break
             self._admit(sequence, cached, step)
         for admission in step.plan.admissions:
@@ -372,6 +380,8 @@ class Scheduler:
         wanted = self._reach(sequence, start, step)
         if wanted == sequence.length and self._fills_step_last(run, step):
             wanted = self._end_with_least_padding(run, step)
+        if self._pager.reach(run) < wanted:
+            self._tail.give_way()
         end = min(wanted, self._tiles.whole_around(sequence, self._pager.reach(run)).start)
         step.short_of_pages |= end < wanted
         if end > start:

@@ -72,6 +72,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     stage_starts: tuple[int, ...] = (0,)  # the first layer of each stage of the pipeline
     speculation: Speculation | None = None
     packed_weights: bool = False  # whether small steps read a packed copy of the weights
+    packed_tokens: int = 0  # the most in such a step
+    tail_pages: int = 0  # the last pages, where the layers' copies lie until they give way
     quick_tokens: int = 0  # a step of up to so many takes the devices about as long as the host
     step_costs: StepCosts | None = None  # with them, a prompt may be cut at a bucket's edge
 
@@ -99,6 +101,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     def num_tokens(self) -> int:
         """That every layer has room for at once."""
         return self.num_pages // len(self.spans) * self.page_size
+
+    @property
+    def num_tokens_before_tail(self) -> int:
+        """The same, while the packed copy is in place."""
+        return (self.num_pages - self.tail_pages) // len(self.spans) * self.page_size
 
     def pages_for(self, length: int) -> int:
         """The pages with which a sequence can always go on, until it has `length` tokens."""
@@ -145,6 +152,7 @@ class StepPlan(Struct):
     chunks: list[Chunk]
     tiles: dict[int, Tile] = {}  # to encode first, by the slot that their features go to
     guided: list[int] = []  # the slots whose samples need masks
+    copy_is_gone: bool = False  # the cache has its tail, so even a small step reads plain weights
 
 
 class StepResult(Struct):

@@ -32,6 +32,7 @@ VOCABULARY = 50
 POISON = VOCABULARY  # never sampled; its cell, and every later one, is NaN
 NAN = None
 FULL = (None,)
+PACKED_TOKENS = 4
 
 
 def adapter(name, serial=0):
@@ -147,6 +148,7 @@ class SimulatedExecutor:
         speculation=None,
         quick_tokens=0,
         step_costs=None,
+        tail_pages=0,
     ):
         self.capacity = Capacity(
             num_pages=num_pages,
@@ -160,7 +162,10 @@ class SimulatedExecutor:
             speculation=speculation,
             quick_tokens=quick_tokens,
             step_costs=step_costs,
+            tail_pages=tail_pages,
+            packed_tokens=PACKED_TOKENS,
         )
+        self.copy_is_gone = False
         self.features = {}  # the key of the tile in each slot
         self.pages = [[0] * page_size for _ in range(num_pages)]
         self.slots = {}
@@ -181,6 +186,11 @@ class SimulatedExecutor:
         assert not self.begun, "a body was started before the last step's sampler"
         self.begun = True
         self.plans.append(plan)
+        first_of_tail = self.capacity.num_pages - self.capacity.tail_pages
+        if plan.copy_is_gone != self.copy_is_gone:  # either way, its keys and values are lost
+            self.copy_is_gone = plan.copy_is_gone
+            for page in self.pages[first_of_tail:]:
+                page[:] = [0] * len(page)
         slots = [chunk.slot for chunk in plan.chunks]
         assert slots and len(set(slots)) == len(slots)
         assert all(0 <= slot < self.capacity.max_num_seqs for slot in slots)
@@ -205,6 +215,7 @@ class SimulatedExecutor:
         fed = [chunk for chunk in plan.chunks if chunk.token_ids]
         readers = Counter(page for chunk in fed for page in self._compute(chunk, result))
         assert all(readers[page] == 1 for chunk in plan.chunks for page in chunk.pages)
+        assert self.copy_is_gone or all(page < first_of_tail for page in readers)
         self.unread.update(slots)
 
         def wait():
@@ -416,6 +427,10 @@ class Rig:
         """The executor cannot see the holders that sit this step out, nor what is kept too long."""
         runs, capacity = self.scheduler._running.values(), self.executor.capacity
         writers = {page: chunk.slot for chunk in plan.chunks for page in chunk.pages}
+        if not plan.copy_is_gone:
+            found = self.scheduler._pager.pool._key_of
+            named = [*found, *(page for run in runs for page in run.pages)]
+            assert max(named, default=0) < capacity.num_pages - capacity.tail_pages
         for run in runs:
             held = [page for page in run.pages if page != NO_PAGE]
             assert all(writers.get(page, run.slot) == run.slot for page in held)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -69,7 +70,7 @@ def random_spans(rng):
     return (None,) * rng.choice([0, 1, 1, 2]) + (*rng.choices(local, k=rng.randint(1, 3)),)
 
 
-def run_scenario(seed, local, images, grammars, stages, speculation):
+def run_scenario(seed, local, images, grammars, stages, speculation, tail):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     spans = random_spans(rng) if local else FULL
@@ -95,6 +96,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation):
         stages=stages,
         prefix_caching=rng.random() < 0.8,
         num_pages=num_pages,
+        tail_pages=rng.randint(1, num_pages - len(spans)) if tail else 0,
         page_size=page_size,
         spans=spans,
         max_num_seqs=rng.choice([1, 3, 8, 16][local:]),
@@ -148,6 +150,8 @@ def run_scenario(seed, local, images, grammars, stages, speculation):
     seen["right guesses"] = rig.scheduler.stats().num_right_guesses
     seen["swaps"] = len(rig.executor.loads) - len(set(rig.executor.loads))
     seen["late masks"] = sum(not c.token_ids for plan in rig.executor.plans for c in plan.chunks)
+    changes = Counter(pairwise(plan.copy_is_gone for plan in rig.executor.plans))
+    seen["gave way"], seen["returned"] = changes[False, True], changes[True, False]
     for request in requests:
         expected, outputs = solo(request, spans, length), rig.outputs[request.id]
         if request.id in num_outputs_at_abort:
@@ -234,11 +238,28 @@ def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 
-def run_scenarios(seeds, local, images, grammars, stages=1, speculation=None):
+@pytest.mark.parametrize(
+    ("count", "local", "stages"),
+    [
+        (40, False, 1),
+        (40, True, 1),
+        *(pytest.param(200, True, stages, marks=pytest.mark.slow) for stages in (1, 2)),
+    ],
+)
+def test_so_does_one_while_the_packed_copy_comes_and_goes(monkeypatch, count, local, stages):
+    monkeypatch.setattr("jaxllm.engine.tail.CALM_STEPS", 2)
+    monkeypatch.setattr("jaxllm.engine.tail.CALM_SHARE", 1.5)  # so that returns are called off too
+    guesses = Speculation(3, (1, 2)) if stages > 1 else None
+    seen = run_scenarios(range(count), local, local, local, stages, guesses, tail=True)
+    for kind in ("preemptions", "aborts", "hits", "gave way", "returned"):
+        assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
+
+
+def run_scenarios(seeds, local, images, grammars, stages=1, speculation=None, tail=False):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run_scenario(seed, local, images, grammars, stages, speculation)
+            seen += run_scenario(seed, local, images, grammars, stages, speculation, tail)
         except Exception as error:
             error.add_note(f"in run_scenario({seed}, {local}, {images}, {grammars}, {stages})")
             raise
