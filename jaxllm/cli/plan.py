@@ -97,6 +97,7 @@ def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]
         "dtype": plan.dtype,
         "max_model_len": config.max_model_len,
         "kv_tokens": capacity.num_tokens,
+        "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail,
         "full_length_requests": capacity.num_pages // capacity.pages_for(config.max_model_len),
         "device_bytes": {**max(plan.shares, key=sum)._asdict(), "total": total},
         "stages": stages,
@@ -140,6 +141,10 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
     verb = "runs" if report["compiled"] else "fits"
     ends = [*capacity.stage_starts[1:], config.model.num_layers]
     stages = list(zip(capacity.stage_starts, ends, plan.shares, strict=True))
+    gives_way = (
+        "  The layers' packed weights lie in it, and give way beyond "
+        f"{capacity.num_tokens_before_tail:,} tokens"
+    )
     return [
         [
             f"{options.model} {verb} on {options.num_devices} x {gpu} in {plan.types}.",
@@ -156,6 +161,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
             "Capacity" + " of each replica" * (options.data_parallel_size > 1),
             f"  KV cache: {report['kv_tokens']:,} tokens"
             + (" in every layer, and local layers keep few" if any(capacity.spans) else ""),
+            *[gives_way] * bool(capacity.tail_pages),
             f"  Requests of {config.max_model_len:,} tokens: {report['full_length_requests']:,}",
             f"  A step: up to {capacity.max_num_batched_tokens:,} tokens of "
             f"{capacity.max_num_seqs:,} sequences",

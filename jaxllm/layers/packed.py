@@ -36,6 +36,11 @@ def packed_copy(weight: jax.Array, like: Packed) -> Packed:
     return _pack(weight, weight.sharding, like.words.sharding)
 
 
+def compile_packing(weight: jax.Array, like: Packed) -> None:
+    """So that `packed_copy` need not, for any weight of this shape."""
+    _pack.lower(weight, weight.sharding, like.words.sharding).compile()
+
+
 @jax.jit(static_argnums=(1, 2))
 def _pack(weight: jax.Array, before: NamedSharding, after: NamedSharding) -> Packed:
     return jax.shard_map(pack, mesh=before.mesh, in_specs=before.spec, out_specs=after.spec)(weight)

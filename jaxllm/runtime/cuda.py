@@ -1,4 +1,4 @@
-"""The few things about a GPU's memory that only its driver knows."""
+"""The few things about a GPU's memory that only its driver knows, or can do."""
 
 import ctypes
 from collections.abc import Iterator
@@ -43,6 +43,21 @@ def release_freed_memory(ordinal: int) -> None:
     with _pool(ordinal) as pool:
         _call("cuCtxSynchronize")
         _call("cuMemPoolTrimTo", pool, ctypes.c_size_t(0))
+
+
+def copy(ordinal: int, target: int, source: int, size: int) -> None:
+    _write(ordinal, "cuMemcpyDtoD_v2", target, ctypes.c_uint64(source), size)
+
+
+def zero(ordinal: int, target: int, size: int) -> None:
+    _write(ordinal, "cuMemsetD8_v2", target, ctypes.c_ubyte(0), size)
+
+
+def _write(ordinal: int, function: str, target: int, what: Any, size: int) -> None:
+    """Waits only for the default stream: XLA may be recording a graph on one of its own."""
+    with _pool(ordinal):
+        _call(function, ctypes.c_uint64(target), what, ctypes.c_size_t(size))
+        _call("cuStreamSynchronize", None)
 
 
 def free_and_total_bytes(ordinal: int) -> tuple[int, int]:

@@ -71,5 +71,11 @@ def draft_layout(model: ModelConfig, main: Layout) -> Layout:
 
 def draft_capacity(main: Capacity) -> Capacity:
     return replace(
-        main, max_loras=0, spans=(None,), tiles=None, speculation=None, packed_weights=False
+        main,
+        max_loras=0,
+        spans=(None,),
+        tiles=None,
+        speculation=None,
+        packed_weights=False,
+        tail_pages=0,
     )

@@ -32,7 +32,7 @@ class _Begun(NamedTuple):
 
 class DeviceExecutor:
     """Dispatching never waits for the devices, so the host plans a step while the last one runs.
-    Only a draft model's guesses are waited for.
+    Only a draft model's guesses are waited for, and the packed copy as it gives way or returns.
 
     `route` is as much of the pipeline as this host has devices in, in order. With several hosts,
     each must be given the same calls, and only those in the last stage have results.
@@ -49,6 +49,7 @@ class DeviceExecutor:
         self.stages = [part for part in route if isinstance(part, Stage)]
         first, last = self.stages[0], self.stages[-1]
         self.capacity, self._token_buckets = first.programs.capacity, first.programs.token_buckets
+        self._copy_is_gone = False
         self._slots = batching.SlotSettings(self.capacity)
         schedules = first.programs.schedules
         self._attention = schedules and AttentionPlanner(schedules, self.capacity)
@@ -161,6 +162,7 @@ class DeviceExecutor:
         self, plan: StepPlan, kind: str = "forward"
     ) -> tuple[batching.Placed, list[list[jax.Array]]]:
         """Also returns what each stage's program of that kind does."""
+        self._hand_over_tail(plan.copy_is_gone)
         for admission in plan.admissions:
             self._admit(admission)
         if (first := self.stages[0]).layout.is_first:
@@ -187,6 +189,15 @@ class DeviceExecutor:
                 for block in records.in_blocks(rows, FINISHED_ROWS):
                     last.run(last.programs.body("finish", len(block), adapted), records.pack(block))
         return placed, results
+
+    def _hand_over_tail(self, copy_is_gone: bool) -> None:
+        for stage in self.stages:  # in which a sleep or an update may have brought the copy back
+            stage.hand_over_tail(copy_is_gone)
+        if copy_is_gone != self._copy_is_gone:
+            self._copy_is_gone, programs = copy_is_gone, self.stages[0].programs
+            self._token_buckets = programs.plain_buckets if copy_is_gone else programs.token_buckets
+            if self._attention:  # its last schedule may be for another bucket
+                self._attention.forget()
 
     def _run_head(self, placed: batching.Placed) -> Callable[[], StepResult]:
         if self._head is None:

@@ -27,7 +27,6 @@ from jaxllm.runtime.shares import (
 )
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
-from pallas_kernels.packed import MAX_TOKENS
 
 
 class DoesNotFitError(ConfigError):
@@ -72,11 +71,17 @@ def fit(config: EngineConfig, layout: Layout, model: Llama, memory: Memory) -> C
             *(shares.kv_cache / GIB, capacity.num_tokens),
             (shares.state + shares.working) / GIB,
         )
-    if packed := max(shares.packed_weights for shares in stages):
+    if capacity.packed_weights:
         log.info(
-            "Steps of up to %d tokens read a packed copy of the weights. It takes %.2f GiB on each "
+            "Steps of up to %d tokens read a packed copy of the weights. It keeps %.2f GiB on each "
             "device, which --packed-weights off saves.",
-            *(MAX_TOKENS, packed / GIB),
+            *(capacity.packed_tokens, max(shares.packed_weights for shares in stages) / GIB),
+        )
+    if capacity.tail_pages:
+        log.info(
+            "The rest of that copy lies in the cache, and gives way when requests need more than "
+            "%d tokens.",
+            capacity.num_tokens_before_tail,
         )
     return capacity
 

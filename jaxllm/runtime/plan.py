@@ -123,7 +123,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
         back_ends=describe.describe_back_ends(layout),
         capacity=capacity,
         shares=shares,
-        floor=_floor(model, layout, gpu, sum(own.packed_weights for own in shares)),
+        floor=_floor(model, layout, gpu, bytes_per_device([each.packed for each in stages])),
         programs=summaries,
         program_count=count,
         why_not_compiled=why_not_compiled,

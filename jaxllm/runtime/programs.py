@@ -15,6 +15,7 @@ from jaxllm.layers.sharding import Layout
 from jaxllm.models.llama import Llama
 from jaxllm.runtime import buckets, penalties, records, step
 from jaxllm.runtime.schedules import Schedules
+from jaxllm.runtime.tail import layer_copies
 from jaxllm.types.requests import Tile
 from jaxllm.types.step import Capacity
 from pallas_kernels.invariance import MIN_TOKENS, batch_invariant
@@ -68,6 +69,7 @@ class Programs:
             "tower": sorted(set(range(len(paths))).difference(text)),
         }
         self.packed = abstract_packed(model, layout) if capacity.packed_weights else {}
+        self.packed_in_tail = layer_copies(model, self.packed) if capacity.tail_pages else {}
         self._paths = paths
         bank = abstract_bank(model, layout)
         groups = group_layers(layout.model, max_model_len, capacity.stage_starts)
@@ -115,6 +117,12 @@ class Programs:
         """What nearly any use runs, and so is worth compiling while the weights load."""
         names = self.body("forward", self.token_buckets[0], False), f"sample_{self.row_buckets[0]}"
         return [name for name in names if name in self._all]
+
+    @property
+    def plain_buckets(self) -> list[int]:
+        """The token buckets whose programs read no packed copy."""
+        names = {size: self.body("forward", size, False) for size in self.token_buckets}
+        return [size for size, name in names.items() if not self[name].packed]
 
     def body(self, kind: str, tokens: int, adapted: bool) -> str:
         """The name of the program for a step of this bucket, with or without adapters in it."""

@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Update, reworded
-from jaxllm.layers.packed import packed_copy
+from jaxllm.layers.packed import compile_packing, packed_copy
 from jaxllm.runtime import allocator
 from jaxllm.runtime.programs import Programs
 from jaxllm.runtime.step import State
+from jaxllm.runtime.tail import Tail
 from jaxllm.runtime.weights import Weights, placed, to_parked
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.step import KV_CACHE, WEIGHTS
@@ -26,7 +27,8 @@ _FREE_SOME = "Delete the arrays that the trainer does not need now, and call {}(
 class Residence:
     """The adapters' bank is part of the state, but sleeps and wakes with the weights.
 
-    Packed copies are held only while the model can run, and are made again each time.
+    Packed copies are held only while the model can run, and are made again each time. Those in the
+    cache's tail are views, which stay while the copy is gone, and must not be read then.
     """
 
     def __init__(self, programs: Programs, weights: Weights) -> None:
@@ -36,7 +38,10 @@ class Residence:
         self._cache_sleeps = False
         self._spacers: list[jax.Array] = []
         self.packed: dict[int, Packed] = {}
-        self._abstract_packed = programs.packed
+        self._abstract_packed, self._in_tail = programs.packed, programs.packed_in_tail
+        self._tail_pages = programs.capacity.tail_pages
+        self._tail: Tail | None = None
+        self.copy_is_gone = False
 
     def install(self, weights: Iterable[jax.Array], advance: Callable[[int], object]) -> None:
         self.weights.install(weights, advance)
@@ -64,6 +69,20 @@ class Residence:
             elif not self._has_cache:
                 self._allocate_cache()
 
+    def hand_over_tail(self, copy_is_gone: bool) -> None:
+        if self._tail is not None:
+            jax.block_until_ready(self.state)
+            self.check_tail()
+            if copy_is_gone:
+                self._tail.clear()
+            else:
+                self._fill(self._tail)
+        self.copy_is_gone = copy_is_gone
+
+    def check_tail(self) -> None:
+        if self._tail is not None:
+            self._tail.check(self.state.caches)
+
     @property
     def bytes_to_park(self) -> int:
         """Of host memory. On a CPU, each weight is freed as it is copied."""
@@ -90,7 +109,8 @@ class Residence:
                 self._allocate_cache()
                 self._cache_sleeps = False
             elif self._has_cache:
-                self._pack()
+                self._pack_apart()
+                self._pack_into_tail()
 
     def why_not_ready(self) -> str | None:
         asleep = [WEIGHTS] * self.weights.parked + [KV_CACHE] * self._cache_sleeps
@@ -103,7 +123,7 @@ class Residence:
             )
         if not self._has_cache:
             return "The KV cache found no room after an update. Call wake_up()."
-        if self._abstract_packed and not self.packed:
+        if len(self.packed) < len(self._abstract_packed):
             return "The packed weights found no room on waking. Call wake_up() again."
         return None
 
@@ -123,29 +143,55 @@ class Residence:
         self.state = self.state._replace(bank=jax.tree.map(to_parked, self.state.bank))
         allocator.release(self._layout)
 
-    def _pack(self) -> None:
-        if not (self.packed or self.weights.parked or self.weights.lacking()):
-            like, leaves = self._abstract_packed, self.weights.leaves
-            with weight_threads() as threads:  # so that several shapes compile at once
-                copies = threads.map(packed_copy, [leaves[i] for i in like], like.values())
-                self.packed = jax.block_until_ready(dict(zip(like, copies, strict=True)))
+    @property
+    def _can_pack(self) -> bool:
+        return not (self.weights.parked or self.weights.lacking())
+
+    def _pack_apart(self) -> None:
+        """Make the copies that have memory of their own, and compile for the others."""
+        if self.packed or not self._can_pack:
+            return
+        like = self._abstract_packed
+        leaves: list[Any] = self.weights.leaves
+        apart = [index for index in like if index not in self._in_tail]
+        one_of_each = {(like[i].words.shape, like[i].inputs): i for i in self._in_tail}.values()
+        with weight_threads() as threads:  # so that several shapes compile at once
+            compiled = threads.map(lambda i: compile_packing(leaves[i], like[i]), one_of_each)
+            copies = threads.map(lambda i: packed_copy(leaves[i], like[i]), apart)
+            self.packed = jax.block_until_ready(dict(zip(apart, copies, strict=True)))
+            list(compiled)
+
+    def _pack_into_tail(self) -> None:
+        if self._in_tail and self._tail is None and self._can_pack:
+            tail = Tail(self.state.caches, self._tail_pages, self._in_tail)
+            try:
+                self._fill(tail)
+            except BaseException:
+                _delete(tail.views)
+                raise
+            self._tail, self.packed = tail, self.packed | tail.views
+
+    def _fill(self, tail: Tail) -> None:
+        tables = tail.fill(self.weights.leaves, self.state.page_tables)
+        self.state = self.state._replace(page_tables=tables)
 
     def _allocate_cache(self) -> None:
         try:
-            self._pack()
+            self._pack_apart()
             fresh = jax.block_until_ready(zeros_for_abstract(self._abstract._replace(bank=None)))
+            self.state = fresh._replace(bank=self.state.bank)
+            self._pack_into_tail()
             self._spacers = allocator.steady(self._layout)
         except BaseException:  # whoever is short of memory gets the packed copies back
             self._free_cache()
             allocator.release(self._layout)
             raise
-        self.state = fresh._replace(bank=self.state.bank)
 
     def _free_cache(self) -> None:
         with suppress(RuntimeError, ValueError):  # a step that failed has said so
             jax.block_until_ready(self.state)
-        _delete((self.state._replace(bank=None), self._spacers, self.packed))
-        self.packed = {}
+        _delete((self.packed, self.state._replace(bank=None), self._spacers))  # views go first
+        self.packed, self._tail, self.copy_is_gone = {}, None, False
         self.state, self._spacers = _EMPTY._replace(bank=self.state.bank), []
 
 

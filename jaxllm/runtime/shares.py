@@ -18,9 +18,11 @@ from jaxllm.runtime import nccl, step
 from jaxllm.runtime.allocator import SPACER_BYTES, Memory
 from jaxllm.runtime.drafter import draft_capacity
 from jaxllm.runtime.limits import batch_limits, quick_tokens
+from jaxllm.runtime.tail import layer_copies, pages_to_hold
 from jaxllm.runtime.working import working_bytes
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
+from pallas_kernels.packed import MAX_TOKENS
 
 GIB = 2**30
 # Estimates of what is not allocated through JAX.
@@ -29,13 +31,14 @@ CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
 MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
+PACKING_ROOM = 1.5  # a copy on its way into the cache's tail, with its temporaries
 
 
 class Shares(NamedTuple):
     """The bytes on each device."""
 
     weights: int
-    packed_weights: int
+    packed_weights: int  # apart from those that lie in the KV cache
     adapters: int
     kv_cache: int
     state: int  # the rest of `step.State`, and the allocator's spacers
@@ -55,6 +58,7 @@ class StageBytes(NamedTuple):
     layout: Layout
     weights: int
     packed: int  # if it is given a packed copy
+    layer_copies: tuple[int, ...]  # the parts of that which can lie in the cache's tail
     adapters: int
     staging: int
     draft: "StageBytes | None" = None  # a draft model on the same devices
@@ -62,8 +66,10 @@ class StageBytes(NamedTuple):
 
 def measure_stage(model: Llama, layout: Layout) -> StageBytes:
     bank = bytes_per_device(abstract_bank(model, layout))
-    weights, packed = map(bytes_per_device, (model, abstract_packed(model, layout)))
-    return StageBytes(layout, weights, packed, bank, staging_bytes(model, layout))
+    copies = abstract_packed(model, layout)
+    weights, packed = map(bytes_per_device, (model, copies))
+    in_layers = tuple(map(bytes_per_device, layer_copies(model, copies).values()))
+    return StageBytes(layout, weights, packed, in_layers, bank, staging_bytes(model, layout))
 
 
 def allowed_bytes(config: EngineConfig, layout: Layout, memory: Memory) -> int:
@@ -82,36 +88,48 @@ def attempt_fit(config: EngineConfig, stages: list[StageBytes], memory: Memory) 
             f"--packed-weights on needs bfloat16, and this runs in {layout.dtype}. Add --dtype "
             "bfloat16, or leave it out."
         )
-    outcome = _divide(config, stages, memory, packs=mode == "on")
+    if mode == "on":
+        return _divide_with_copy(config, stages, memory)
+    outcome = _divide(config, [s._replace(packed=0, layer_copies=()) for s in stages], memory)
     may_pack = mode == "auto" and can_pack and layout.gpu and not layout.batch_invariant
     if may_pack and isinstance(outcome, Fit):
         each = zip(stages, outcome.shares, strict=True)
         is_cheap = all(stage.packed < MAX_PACKED_SHARE * own.kv_cache for stage, own in each)
-        if is_cheap and isinstance(packed := _divide(config, stages, memory, packs=True), Fit):
+        if is_cheap and isinstance(packed := _divide_with_copy(config, stages, memory), Fit):
             return packed
     return outcome
 
 
-def _divide(
-    config: EngineConfig, stages: list[StageBytes], memory: Memory, *, packs: bool
-) -> Fit | str:
+def _divide_with_copy(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """The layers' copies lie in the cache if that is larger, and some step can do without them."""
+    if isinstance(outcome := _divide(config, stages, memory), str):
+        return outcome
+    capacity = outcome.capacity
+    if capacity.num_tokens_before_tail > 0 and capacity.max_num_batched_tokens > MAX_TOKENS:
+        return outcome
+    return _divide(config, [stage._replace(layer_copies=()) for stage in stages], memory)
+
+
+def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
     """Every stage has as many pages as the fullest can hold."""
     options, length, layout = config.options, config.max_model_len, stages[0].layout
     capacity = batch_limits(config, [stage.layout for stage in stages], memory)
     devices = options.devices_per_replica
     groups = group_layers(layout.model, length, capacity.stage_starts)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, options.block_size))
-    shares, row_bytes = [], []
-    for part, weights, packed, adapters, staging, draft in stages:
+    shares, row_bytes, tail_pages = [], [], 0
+    for part, weights, packed, in_tail, adapters, staging, draft in stages:
         own = within(groups, part.layers)
+        tail_pages = max(tail_pages, pages_to_hold(in_tail, count_arrays(own), page_bytes))
+        packing = int(PACKING_ROOM * max(in_tail, default=0))
         shares.append(
             Shares(
                 weights=weights,
-                packed_weights=packed * packs,
+                packed_weights=packed - sum(in_tail),
                 adapters=adapters,
                 kv_cache=0,
                 state=_state_bytes(part, capacity, own, length),
-                working=working_bytes(part, capacity) + staging,
+                working=max(working_bytes(part, capacity), packing) + staging,
                 driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
                 nccl=nccl.scratch_bytes(part),
             )
@@ -141,18 +159,25 @@ def _divide(
         cure = "Raise --num-gpu-blocks-override"
     else:
         wanted = fitting if layout.gpu else CPU_CACHE_BYTES // (sum(row_bytes) * layout.mesh.size)
+        if not layout.gpu or memory.free < allowed:  # a share of the total is the same every time
+            wanted = _round_down(wanted)
         # Local layers take a prompt in whole steps only if they have room for one.
         ample = needed + capacity.max_num_batched_tokens // options.block_size
-        rows = min(fitting, max(min(ample, -(-length // options.block_size)), _round_down(wanted)))
+        rows = min(fitting, max(min(ample, -(-length // options.block_size)), wanted))
     if rows < needed:
         return (
             f"The KV cache holds {rows * options.block_size} tokens, too few for one request of "
             f"{length}. {cure}, or lower --max-model-len."
         )
-    quick = quick_tokens(layout, fullest.weights)
+    packs = any(stage.packed for stage in stages)
     return Fit(
         structs.replace(
-            capacity, num_pages=rows * len(groups), packed_weights=packs, quick_tokens=quick
+            capacity,
+            num_pages=rows * len(groups),
+            packed_weights=packs,
+            packed_tokens=MAX_TOKENS * packs,
+            tail_pages=tail_pages,
+            quick_tokens=quick_tokens(layout, fullest.weights),
         ),
         [own._replace(kv_cache=rows * row) for own, row in each],
     )

@@ -16,7 +16,7 @@ from jaxllm.runtime.weights import Weights
 
 
 class Stage:
-    """Runs its programs by name, in the order of the calls, and never waits for the devices."""
+    """Runs its programs by name, in the order of the calls, without waiting for their results."""
 
     def __init__(self, model: Llama, programs: Programs, compiler: Compiler) -> None:
         self.model, self.programs, self.compiler = model, programs, compiler
@@ -28,12 +28,14 @@ class Stage:
 
     def run(self, name: str, *inputs: Any) -> Any:
         programs, held = self.programs, self._held
-        if name not in self._calls:
+        if is_first_run := name not in self._calls:
             weights = jax.tree.leaves(programs.weights_for(name, held.weights.leaves, held.packed))
             self._calls[name] = Call(self.compiler[name], weights, self.put)
         with self._running:
             state, result = self._calls[name](programs.state_for(name, held.state), *inputs)
             held.state = state._replace(caches=state.caches or held.state.caches)
+            if is_first_run and state.caches:
+                held.check_tail()
         for array in jax.tree.leaves(result):
             array.copy_to_host_async()
         return result
@@ -42,6 +44,12 @@ class Stage:
         """A program's first run loads its kernels and records its CUDA graph."""
         self.run(name, *zeros_for_abstract(self.programs[name].idle_inputs))
         jax.block_until_ready(self._held.state)
+
+    def hand_over_tail(self, copy_is_gone: bool) -> None:
+        """To the cache or to the packed copy. If that is a change, it waits for the devices."""
+        if copy_is_gone != self._held.copy_is_gone:
+            with self._running:
+                self._held.hand_over_tail(copy_is_gone)
 
     def is_running(self) -> bool:
         with self._running:

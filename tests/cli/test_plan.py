@@ -45,9 +45,11 @@ def test_the_shares_add_up_and_the_cache_holds_the_tokens(plan):
     assert shares["weights"] == WEIGHT_BYTES
     assert shares["kv_cache"] == report["kv_tokens"] * TOKEN_BYTES
     assert report["full_length_requests"] == report["kv_tokens"] // 8192
+    in_cache = (report["kv_tokens"] - report["kv_tokens_beside_packed_weights"]) * TOKEN_BYTES
     assert 0.91 * total < sum(shares.values()) <= 0.92 * total
     # All but the embedding is read for each token, in 12 bits for 16.
     read = 0.75 * (WEIGHT_BYTES - 2 * 128256 * 4096)
+    assert shares["packed_weights"] + in_cache == pytest.approx(read, rel=0.01)
     assert report["floor_seconds_per_token"]["decode"] == pytest.approx(read / 3.35e12, rel=0.01)
     multiplied = WEIGHT_BYTES - 2 * 4096 * (2 * 128256 + 3 * 14336)  # no tables, or last MLP
     least = multiplied / GPUS["h100"].flops_per_s

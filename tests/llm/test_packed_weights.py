@@ -14,6 +14,7 @@ from jaxllm.models.llama import Llama
 from jaxllm.runtime.absent import abstract_layout, target_of
 from jaxllm.runtime.allocator import Memory, measure
 from jaxllm.runtime.memory import DoesNotFitError, share_out
+from pallas_kernels.packed import MAX_TOKENS
 from tests.conftest import ON_GPU, gpu_or_slow
 from tests.layouts import config_of, layout_of
 from tests.matching import random_prompt, scored
@@ -141,7 +142,7 @@ def test_adapters_and_a_draft_model_run_beside_the_copy(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("gpu", "length", "helps"),
-    [("a100-40gb", 131072, True), ("l4", 2048, True), ("l4", 131072, False)],
+    [("l4", 2048, True), ("l4", 131072, False)],
 )
 def test_dropping_the_copy_is_advised_where_that_is_enough(tmp_path, gpu, length, helps):
     shape = {"num_hidden_layers": 32, "max_position_embeddings": 131072}
@@ -170,7 +171,32 @@ def test_auto_packs_where_that_takes_under_a_quarter_of_the_cache(tmp_path, gpu,
     capacity, [shares] = share_out(config, layout, Llama(layout), Memory(total, total))
     assert capacity.packed_weights == packs
     multiplied = shares.weights - 2 * 128256 * 4096
-    assert shares.packed_weights == pytest.approx(packs * 0.75 * multiplied, rel=1e-3)
+    in_cache = shares.kv_cache * capacity.tail_pages / capacity.num_pages
+    assert shares.packed_weights + in_cache == pytest.approx(packs * 0.75 * multiplied, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "lies_in_cache"),
+    [
+        ({}, True),
+        ({"num_gpu_blocks_override": 4096}, False),
+        ({"max_num_batched_tokens": MAX_TOKENS}, False),
+    ],
+)
+def test_only_the_heads_copy_costs_tokens_if_the_layers_can_give_way(
+    tmp_path, options, lies_in_cache
+):
+    shape = {"num_hidden_layers": 32, "max_position_embeddings": 65536}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape))
+    config = config_of(tmp_path, packed_weights="on", max_model_len=65536, **options)
+    layout, total = abstract_layout(config, target_of(GPUS["h100"])), GPUS["h100"].memory_bytes
+    capacity, [shares] = share_out(config, layout, Llama(layout), Memory(total, total - 2**29))
+    assert bool(capacity.tail_pages) == lies_in_cache
+    if lies_in_cache:
+        assert shares.packed_weights == pytest.approx(1.5 * 128256 * 4096, rel=1e-3)
+        assert capacity.num_tokens >= 439_300
+    else:
+        assert shares.packed_weights > 10 * 2**30
 
 
 def test_it_is_refused_where_it_cannot_work(tiny):

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -58,7 +59,7 @@ def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
 )
 def test_only_weights_on_a_gpu_need_more_host_memory(tiny, gpu, parked):
     layout, weights = replace(layout_of(tiny()), gpu=gpu), [np.zeros(10, np.float32)]
-    programs = SimpleNamespace(layout=layout, state=None, weights=weights, packed={})
+    programs = Mock(layout=layout, weights=weights)
     held = residence.Residence(programs, SimpleNamespace(parked=parked))
     assert held.bytes_to_park == (40 if gpu and not parked else 0)
 

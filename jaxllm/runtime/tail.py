@@ -1,0 +1,88 @@
+"""The last pages of the cache's arrays, where the layers' packed copies lie until they give way.
+
+Programs update the cache in place, so its address stays, and are given views of it as weights.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.layers.packed import packed_copy
+from jaxllm.layers.sharding import bytes_per_device
+from jaxllm.runtime import raw
+from jaxllm.types.errors import EngineError
+from pallas_kernels.packed import Packed
+
+ALIGNMENT = 512  # bytes, as the driver aligns an array of its own
+
+
+def layer_copies(model: Any, packed: Mapping[int, Packed]) -> dict[int, Packed]:
+    """All but the head's, which is larger than an array's tail and is read in every step."""
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
+    return {index: copy for index, copy in packed.items() if ".layers" in paths[index]}
+
+
+def pages_to_hold(sizes: Sequence[int], arrays: int, page_bytes: int) -> int:
+    """The length of a tail with room for copies of so many bytes."""
+    depths = [depth for _, depth in _arrange(sizes, arrays)]
+    return -(-(max(depths) + ALIGNMENT) // page_bytes) if depths else 0
+
+
+def _arrange(sizes: Sequence[int], arrays: int) -> list[tuple[int, int]]:
+    """For each copy, its array and how far before that one's last aligned byte it starts."""
+    depths, places = [0] * arrays, {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        array = depths.index(min(depths))
+        depths[array] += sizes[index] + -sizes[index] % ALIGNMENT
+        places[index] = array, depths[array]
+    return [places[index] for index in range(len(sizes))]
+
+
+class Tail:
+    """Of one allocation of a stage's cache. Nothing may be running while it is written."""
+
+    def __init__(self, caches: list[jax.Array], pages: int, copies: Mapping[int, Packed]) -> None:
+        """`copies` are abstract, by the place of the weight among the model's leaves."""
+        self._starts = list(map(raw.pointers_to, caches))
+        self._first_page, size = len(caches[0]) - pages, bytes_per_device(caches[0])
+        self._bytes = size // len(caches[0]) * pages
+        self._offset, end = size - self._bytes, size - size % ALIGNMENT
+        places = _arrange(list(map(bytes_per_device, copies.values())), len(caches))
+        self.views: dict[int, Packed] = {}
+        for (index, like), (array, depth) in zip(copies.items(), places, strict=True):
+            assert end - depth >= self._offset
+            pointers = [start.plus(end - depth) for start in self._starts[array]]
+            words: Any = like.words
+            self.views[index] = replace(like, words=raw.view(pointers, words))
+
+    def check(self, caches: list[jax.Array]) -> None:
+        if list(map(raw.pointers_to, caches)) != self._starts:
+            raise EngineError(
+                "The KV cache has moved, and left behind the packed weights that lay in it. Please "
+                "report this, and meanwhile use --packed-weights off."
+            )
+
+    def fill(self, weights: Sequence[Any], page_tables: list[jax.Array]) -> list[jax.Array]:
+        """Pack the weights into it. Returns the tables, with no entry left that names its pages.
+
+        Attention reads some pages that it then masks, and packed bits can look like NaN.
+        """
+        for index, view in self.views.items():  # in turn, as only the working memory is free
+            copy = packed_copy(weights[index], view).words
+            raw.copy(copy, view.words)
+            copy.delete()
+        return _below(page_tables, self._first_page)
+
+    def clear(self) -> None:
+        """For the cache, whose values must be finite even where nothing was written."""
+        for starts in self._starts:
+            for start in starts:
+                raw.zero(start.plus(self._offset), self._bytes)
+
+
+@jax.jit(static_argnums=1, donate_argnums=0)
+def _below(tables: list[jax.Array], limit: int) -> list[jax.Array]:
+    return [jnp.where(table < limit, table, 0) for table in tables]
