@@ -124,12 +124,13 @@ def json(client: Client) -> Figures:
 
 
 def capacity(client: Client) -> Figures:
-    """Overfills the cache, and then counts what it kept, newest first: a miss evicts the rest."""
+    """Overfills the cache with running requests, and then counts what it kept, newest first: a miss
+    evicts the rest."""
     yield "stated_tokens", (stated := client.engine.stated_cache_tokens())
-    count = math.ceil(1.05 * stated / client.length(8192))
+    count = math.ceil(1.02 * stated / client.length(8192))
     # The last token of a prompt is always computed. One more makes all the whole pages count.
     prompts = [prompt + client.prompt(1) for prompt in client.prompts(count, 8192)]
-    client.generate(prompts, 1)
+    client.generate(prompts, count + 8)  # a prompt takes a step, so the first outlasts them all
     held = 0
     for prompt in reversed(prompts):
         [found] = client.generate([prompt], 1).cached
@@ -137,7 +138,11 @@ def capacity(client: Client) -> Figures:
         if not found:
             break
     yield "held_tokens", held
-    yield "ms_per_token", client.step_ms([client.prompt(128)], 256)
+    yield "ms_per_token", client.step_ms([client.prompt(128)], 128)
+    client.generate(
+        [client.prompt(128)], 768
+    )  # with those above, enough for a packed copy to return
+    yield "later_ms_per_token", client.step_ms([client.prompt(128)], 128)
 
 
 def _rate(batch: Batch) -> float:

@@ -41,6 +41,7 @@ ROWS = [
     Row("capacity", "stated_tokens", "tokens, as stated"),
     Row("capacity", "held_tokens", "tokens, when filled"),
     Row("capacity", "ms_per_token", "ms per token, when filled"),
+    Row("capacity", "later_ms_per_token", "ms per token, 1,000 steps later"),
 ]
 
 CHECKOUT_TARGET = 0.98  # a change may cost a row 2%
