@@ -15,6 +15,7 @@ from pallas_kernels.target import MOSAIC_TOKENS, Gpu
 
 HEAD_SIZES = (64, 128, 256)
 MIN_PAGE_SIZE = 16  # a tile's page numbers must fit the copier's few registers
+_WAVES_OF_A_BAND = 3.5
 
 
 def takes(tokens: int, heads: Heads, page_size: int, gpu: Gpu) -> bool:
@@ -41,21 +42,25 @@ def prefill_attention(
     chunked: bool,
 ) -> jax.Array:
     """As `paged_attention`, but the tokens that the schedule has tasks for get no valid result."""
+    assert batch.schedule is not None
     tokens, heads, dim = queries.shape
     _, kv_heads, _, page_size, _ = cache.shape
     blocks = choose_blocks(heads // kv_heads, dim)
-    count = tokens // blocks.tokens
+    count, columns = tokens // blocks.tokens, heads // blocks.heads
+    # Blocks of one KV head share its keys in the L2 cache. But a band of heads must last several
+    # waves, or its longest blocks would end after all the others.
+    least = _WAVES_OF_A_BAND * batch.schedule.format.gpu.multiprocessors / count
+    band = min((n for n in range(1, columns) if columns % n == 0 and n >= least), default=columns)
 
     def paged_prefill(inputs: kernel.Inputs, out: Ref, shared: kernel.Shared) -> None:
         block = count - 1 - lax.axis_index("block")  # late tokens have most work, so start first
-        first_head = lax.axis_index("heads") * blocks.heads
+        first_head = (lax.axis_index("band") * band + lax.axis_index("heads")) * blocks.heads
         known = scale * math.log2(math.e) if inputs.scale is None else inputs.scale[0]
         program = kernel.Program(blocks, known, inputs, out, shared, block, first_head)
         program.run(lax.axis_index("warpgroup"))
 
     sight = sight_of(batch, window, chunked)
     rows = jax.tree.map(lambda each: by_row(each, blocks), sight)
-    assert batch.schedule is not None
     skipped = batch.schedule.words[:1]
     places = (batch.page_table, skipped, run_ends(batch.slots, blocks), sight, rows)
     traced = scale.reshape(1) * math.log2(math.e) if isinstance(scale, jax.Array) else None
@@ -63,8 +68,8 @@ def prefill_attention(
         paged_prefill,
         out_type=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
         scratch_types=[kernel.shared_types(blocks, page_size, dim, queries.dtype)],
-        grid=(count, heads // blocks.heads),
-        grid_names=("block", "heads"),
+        grid=(columns // band, count, band),
+        grid_names=("band", "block", "heads"),
         num_threads=MULTIPLIERS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
