@@ -16,6 +16,7 @@ from pallas_kernels.attention.schedule import (
     FIRST_KEY,
     FIRST_PART,
     FIRST_TOKEN,
+    IS_SPLIT,
     MAX_PREFIX_LEVELS,
     NEXT,
     NUM_PARTS,
@@ -147,6 +148,8 @@ def _plan(
     is_own = tasks[:, _LEVEL] == len(tree)
     if _number_parts(tasks, splits, tokens[:planned], len(tree) + 1) > form.parts:
         return None
+    tasks[:, IS_SPLIT] = tokens[tasks[:, FIRST_TOKEN], FIRST_PART] != UNSPLIT
+    padding[:, IS_SPLIT] = True  # with no parts, so that its merge writes zeros
 
     if form.prefill and len(prefills):
         final = _final_tasks(form.prefill, tasks[prefills], wide)
@@ -154,8 +157,7 @@ def _plan(
         if not _write(form.prefill, final, words):
             return None
     if form.decode:
-        is_split = tokens[tasks[:, FIRST_TOKEN], FIRST_PART] != UNSPLIT
-        merges = np.concatenate([tasks[is_prefill & is_own & is_split], padding])
+        merges = np.concatenate([tasks[is_prefill & is_own & (tasks[:, IS_SPLIT] > 0)], padding])
         final = _final_tasks(form.decode, tasks[decodes], narrow)
         if count := int(merges[:, NUM_TOKENS].sum()):
             merges[:, FIRST_KEY] = merges[:, END_KEY] = 0

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels.attention.tiles import (
+    FEW_TOKENS,
     Heads,
     Tiles,
     decode_tiles,
@@ -26,8 +27,9 @@ from pallas_kernels.attention.tiles import (
 from pallas_kernels.target import Gpu
 
 # The words of a task. A kernel's program n starts with its task n, unless that has no tokens, and
-# goes on to the NEXT, unless that is 0. A task with no keys only merges.
-FIRST_TOKEN, NUM_TOKENS, SLOT, FIRST_KEY, END_KEY, PART, NEXT = range(7)
+# goes on to the NEXT, unless that is 0. A task with no keys only merges. Either all of a task's
+# tokens are split, and so have partial results, or none is.
+FIRST_TOKEN, NUM_TOKENS, SLOT, FIRST_KEY, END_KEY, PART, NEXT, IS_SPLIT = range(8)
 TASK_WORDS = 8
 # The words of a token: where its partial results start, how many there are, and how many of the
 # decode kernel's tasks it is in. With no parts, its merge writes zeros.
@@ -47,7 +49,6 @@ _PREFILL_WARPS_PER_SM = 8
 _MAX_DECODE_GRID = 256  # decodes beyond these follow others in the same program
 _MAX_DECODE_ONLY_TILES = 8  # a bucket of so few tiles of tokens does without the prefill kernel
 _MERGED_VALUES = 4096  # that a program reads at once
-_FEW_TOKENS = 4  # have many parts each, and read twice as much at once
 
 
 class Kernel(NamedTuple):
@@ -59,7 +60,6 @@ class Kernel(NamedTuple):
     programs: int  # for each KV head
     capacity: int  # in tasks
     offset: int  # in words
-    max_registers: int | None = None  # of a thread
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class ScheduleFormat:
             if self.invariant
             else prefill_tiles(heads, self.tokens, gpu)
         )
-        few, tokens = decode_tiles(heads, gpu).rows // heads.group, tiles.rows // heads.group
+        narrow, _ = decode_tiles(heads, self.tokens, gpu)
+        few, tokens = narrow.rows // heads.group, tiles.rows // heads.group
         if not self.invariant and (self.tokens <= _MAX_DECODE_ONLY_TILES * few or tokens <= few):
             return None
         wave = self._wave(_PREFILL_WARPS_PER_SM // tiles.warps)
@@ -96,12 +97,7 @@ class ScheduleFormat:
         """For tasks of few rows, which are bound by reading the cache, and for every merge."""
         if self.invariant:
             return None
-        tiles, prefill = decode_tiles(self.heads, self.gpu), self.prefill
-        # A multiprocessor holds four programs of 128 registers a thread, three of 168, or two.
-        # Contexts are cut for fewer, so that none is left to run alone after the others.
-        per_sm, registers = (2, 168) if self.heads.fp8 else (3, 128)
-        if self.tokens <= _FEW_TOKENS or self.heads.bytes > 256:
-            per_sm, registers = 2, 255
+        (tiles, per_sm), prefill = decode_tiles(self.heads, self.tokens, self.gpu), self.prefill
         tokens, wave = tiles.rows // self.heads.group, self._wave(per_sm)
         longest = -(-self.max_length // tiles.keys)
         splits = min(wave, self.tokens * math.isqrt(longest * self.parts_at_once))
@@ -110,7 +106,7 @@ class ScheduleFormat:
         capacity = 2 * self._runs + splits + wave + 1
         capacity += prefill.capacity if prefill else self.tokens // tokens
         offset = prefill.offset + TASK_WORDS * prefill.capacity if prefill else HEADER_WORDS
-        return Kernel(tiles, tokens, wave, programs, capacity, offset, registers)
+        return Kernel(tiles, tokens, wave, programs, capacity, offset)
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -131,7 +127,7 @@ class ScheduleFormat:
     def parts_at_once(self) -> int:
         """How many of a token's partial results a merge reads at a time."""
         width = next_power_of_2(self.heads.group) * self.heads.padded_dim
-        return min(16, max(2, _MERGED_VALUES * (1 if self.tokens > _FEW_TOKENS else 2) // width))
+        return min(8, max(2, _MERGED_VALUES * (1 if self.tokens > FEW_TOKENS else 2) // width))
 
     @property
     def widened_pages(self) -> int:

@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from pallas_kernels.target import Gpu
 
+FEW_TOKENS = 4  # in a step, whose contexts are then cut into many parts
+
 
 class Tiles(NamedTuple):
     rows: int  # tokens times query heads
     keys: int
     warps: int
     stages: int
+    ahead: bool = False  # whether pages are looked up a step ahead, which takes more registers
+    max_registers: int | None = None  # of a thread
 
 
 class Heads(NamedTuple):
@@ -38,19 +42,34 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def decode_tiles(heads: Heads, gpu: Gpu) -> Tiles:
-    rows = max(16, next_power_of_2(heads.group))
-    if heads.bytes > 256:  # as many bytes in flight
-        keys = 32 if heads.bytes <= 512 else 16
-    else:
-        keys = 128 if heads.fp8 and gpu.roomy else 64
-    return Tiles(rows, keys, 4, 3 if gpu.roomy else 2)
+def decode_tiles(heads: Heads, tokens: int, gpu: Gpu) -> tuple[Tiles, int]:
+    """Also returns how many programs on each multiprocessor keep the GPU busy.
+
+    One holds four programs of 128 registers a thread, three of 168, or two.
+    """
+    keys = 64 if heads.bytes <= 256 else 32 if heads.bytes <= 512 else 16  # as many bytes in flight
+    tiles = Tiles(max(16, next_power_of_2(heads.group)), keys, 4, 3 if gpu.roomy else 2, True, 255)
+    if heads.fp8 and keys == 64 and gpu.roomy and tokens <= 32:
+        return tiles._replace(keys=128), 2
+    if tokens <= FEW_TOKENS:  # most tasks are a tile or two, which more stages only delay
+        return tiles._replace(stages=2), 2
+    if heads.bytes > 256:
+        return tiles, 2
+    if heads.fp8 or heads.bytes < 256:
+        return tiles._replace(max_registers=128), 4 if heads.fp8 else 3
+    # With room for three, the GPU spreads an even batch unevenly. Three win where they take a batch
+    # in one wave, and in large steps, whose tasks may be short.
+    if gpu.roomy and gpu.compute_capability >= 90 and (tokens <= 32 or 64 < tokens <= 192):
+        return tiles._replace(stages=4), 2
+    return tiles._replace(max_registers=168), 3
 
 
 def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
     """Two programs of four warps fit a multiprocessor, or one of eight."""
     stages = 3 if gpu.roomy else 2
-    if heads.bytes <= 256:
+    if heads.bytes == 256 and tokens <= 256 and gpu.compute_capability == 90 and not heads.fp8:
+        tiles = Tiles(64, 64, 4, 3, ahead=True)  # few of these steps' tasks would fill more rows
+    elif heads.bytes <= 256:
         tiles = Tiles(128 if gpu.roomy else 64, 64, 4, stages)
     elif heads.bytes > 512:
         tiles = Tiles(16, 16, 4, stages)

@@ -22,7 +22,8 @@ from pallas_kernels.triton_fp8 import widen
 FIRST_TOKEN, NUM_TOKENS = tl.constexpr(schedule.FIRST_TOKEN), tl.constexpr(schedule.NUM_TOKENS)
 FIRST_KEY, END_KEY = tl.constexpr(schedule.FIRST_KEY), tl.constexpr(schedule.END_KEY)
 SLOT, PART = tl.constexpr(schedule.SLOT), tl.constexpr(schedule.PART)
-NEXT, TASK_WORDS = tl.constexpr(schedule.NEXT), tl.constexpr(schedule.TASK_WORDS)
+NEXT, IS_SPLIT = tl.constexpr(schedule.NEXT), tl.constexpr(schedule.IS_SPLIT)
+TASK_WORDS = tl.constexpr(schedule.TASK_WORDS)
 FIRST_PART, NUM_PARTS = tl.constexpr(schedule.FIRST_PART), tl.constexpr(schedule.NUM_PARTS)
 ARRIVALS, TOKEN_WORDS = tl.constexpr(schedule.ARRIVALS), tl.constexpr(schedule.TOKEN_WORDS)
 
@@ -57,12 +58,26 @@ def widen_keys(keys, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
+def _tile(step, gap, KEYS: tl.constexpr):
+    """The keys of a loop's step. A `gap` is the start and size of some that the loop skips."""
+    start = step if gap is None else step + tl.where(step < gap[0], 0, gap[1])
+    return tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+
+
+@triton.jit
+def _pages_of(keys, pages, listed, PAGE: tl.constexpr):
+    return tl.load(pages + keys // PAGE, keys < listed, 0)
+
+
+@triton.jit
 def _attend(
     softmax,
     q,
     scale,
     cache,
     pages,
+    listed,
+    upcoming,
     begin,
     end,
     NATIVE: tl.constexpr,
@@ -74,25 +89,25 @@ def _attend(
     firsts=None,
     lasts=None,
     written=None,
-    listed=None,
     gap=None,
 ):
     """Adds keys [begin, end) to a running softmax.
 
     Each row sees those from its `firsts` to its `lasts`, or else all. None sees key `written` or
-    later, and the page table ends at key `listed`. A `gap` is the start and size of some to skip.
+    later, and the page table ends at key `listed`. If `upcoming` holds the first tile's pages, each
+    step looks up the next one's, so that all of Triton's stages go to keys and values.
     """
     peak, total, values = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
     for step in range(begin, end if gap is None else end - gap[1], KEYS):
-        start = step if gap is None else step + tl.where(step < gap[0], 0, gap[1])
-        keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        if lasts is not None:
-            page = tl.load(pages + keys // PAGE, keys < listed, 0)
-            mask = (keys < written)[:, None] & (dims < DIM)
+        keys = _tile(step, gap, KEYS)
+        if upcoming is not None:
+            page, upcoming = upcoming, _pages_of(_tile(step + KEYS, gap, KEYS), pages, listed, PAGE)
+        elif lasts is not None:
+            page = _pages_of(keys, pages, listed, PAGE)
         else:
             page = tl.load(pages + keys // PAGE)
-            mask = dims < DIM
+        mask = dims < DIM if lasts is None else (keys < written)[:, None] & (dims < DIM)
         row = page.to(tl.int64) * (KV_HEADS * 2 * PAGE * DIM) + (keys % PAGE) * DIM
         k = tl.load(cache + row[:, None] + dims, mask, 0.0)
         if k.dtype == tl.uint8:
@@ -108,7 +123,10 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weights, axis=1)
+        if len(total.shape) == 1:
+            peak, total = new_peak, total * decay + tl.sum(weights, axis=1)
+        else:
+            peak, total = new_peak, total * decay[:, None] + weights
         v = tl.load(cache + PAGE * DIM + row[:, None] + dims, mask, 0.0)
         if v.dtype == tl.uint8:
             v = widen(v, q.dtype, NATIVE)
@@ -119,10 +137,12 @@ def _attend(
 
 
 @triton.jit
-def _empty_softmax(ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr):
+def _empty_softmax(ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    # The warps share out a narrow tile's keys. Adding those up only at the end spares barriers.
+    total = tl.zeros((ROWS, KEYS) if ROWS <= 16 else (ROWS,), tl.float32)
     # A finite peak, so that a row which sees nothing in a block does not become NaN.
     peak = tl.full((ROWS,), -1e30, tl.float32)
-    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, DIM_BLOCK), tl.float32)
+    return peak, total, tl.zeros((ROWS, DIM_BLOCK), tl.float32)
 
 
 @triton.jit
@@ -220,6 +240,7 @@ def paged_attention_tasks(
     DIM_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
     SHARE: tl.constexpr,
     MASK_ALL: tl.constexpr,
     MERGED: tl.constexpr,
@@ -230,6 +251,7 @@ def paged_attention_tasks(
     with no mask.
     """
     kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
+    LISTED: tl.constexpr = TABLE_WIDTH * PAGE
     cache += kv_head * 2 * PAGE * DIM
     token_words, index = words + tokens_offset, tl.program_id(1)
     while index >= 0:
@@ -237,18 +259,20 @@ def paged_attention_tasks(
         first, count = tl.load(task + FIRST_TOKEN), tl.load(task + NUM_TOKENS)
         slot, begin, end = tl.load(task + SLOT), tl.load(task + FIRST_KEY), tl.load(task + END_KEY)
         part, index = tl.load(task + PART), tl.load(task + NEXT)
-        index = tl.where(index == 0, -1, index)
+        index, is_split = tl.where(index == 0, -1, index), tl.load(task + IS_SPLIT) != 0
         if count > 0:
-            # All of a task's tokens are split, or none is.
-            first_part = tl.load(token_words + first * TOKEN_WORDS + FIRST_PART)
             if MERGED is None or begin < end:
                 tokens, heads, is_row = _rows_of(first, count, ROWS, GROUP)
+                pages, upcoming, gap = page_table + slot * TABLE_WIDTH, None, None
+                if AHEAD and MASK_ALL:  # before the queries, whose use would hold these up
+                    upcoming = _pages_of(_tile(begin, None, KEYS), pages, LISTED, PAGE)
+                if MASK_ALL:
+                    lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
                 at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
                 q = tl.load(queries + at[:, None] * DIM + dims, is_row[:, None] & (dims < DIM), 0.0)
                 scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
-                pages, softmax = page_table + slot * TABLE_WIDTH, _empty_softmax(ROWS, DIM_BLOCK)
+                softmax = _empty_softmax(ROWS, KEYS, DIM_BLOCK)
 
-                gap = None
                 if not MASK_ALL:
                     # A task's first token sees least far, unless all see past the end of its keys.
                     stop = (tl.load(sights + first) + 1) // KEYS * KEYS
@@ -261,29 +285,35 @@ def paged_attention_tasks(
                         gap = (start, stop - start)
                     else:
                         begin = stop
+                    if AHEAD:
+                        upcoming = _pages_of(_tile(start, None, KEYS), pages, LISTED, PAGE)
                     softmax = _attend(
-                        *(softmax, q, scale, cache, pages, start, stop),
+                        *(softmax, q, scale, cache, pages, LISTED, upcoming, start, stop),
                         *(NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
                     )
+                    if AHEAD:
+                        upcoming = _pages_of(_tile(begin, gap, KEYS), pages, LISTED, PAGE)
                     tokens, _, _ = _rows_of(_again(first), count, ROWS, GROUP)
+                    lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
                 firsts = None
                 if WINDOW is not None:
                     firsts = _first_visible(tl.load(positions + tokens), WINDOW, CHUNKED)
                 peak, total, values = _attend(
-                    *(softmax, q, scale, cache, pages, begin, end),
+                    *(softmax, q, scale, cache, pages, LISTED, upcoming, begin, end),
                     *(NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
                     firsts=firsts,
-                    lasts=tl.load(sights + tokens),
-                    written=tl.load(sights + first + count - 1) + 1,
-                    listed=TABLE_WIDTH * PAGE,
+                    lasts=lasts,
+                    written=last + 1,
                     gap=gap,
                 )
+                if len(total.shape) == 2:
+                    total = tl.sum(total, axis=1)
 
                 value_scale = 1.0 if cache_scales is None else tl.load(cache_scales + 1)
                 values *= (value_scale / tl.where(total == 0.0, 1.0, total))[:, None]
                 tokens, heads, is_row = _rows_of(_again(first), _again(count), ROWS, GROUP)
                 mask = is_row[:, None] & (dims < DIM)
-                if SPLITS and first_part >= 0:
+                if SPLITS and is_split:
                     places = tl.load(token_words + tokens * TOKEN_WORDS + FIRST_PART) + part
                     at = (places.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
                     tl.store(parts + at[:, None] * DIM + dims, values, mask)
@@ -292,7 +322,7 @@ def paged_attention_tasks(
                     at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
                     tl.store(out + at[:, None] * DIM + dims, values, mask)
             if MERGED is not None:
-                if first_part >= 0:
+                if is_split:
                     _merge(
                         *(first, count, token_words, words + counters_offset),
                         *(parts, log_totals, out, KV_HEADS, GROUP, DIM, DIM_BLOCK),
@@ -350,9 +380,10 @@ def paged_attention(
             gpu=gpu,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
-            max_registers=kernel.max_registers,
+            max_registers=tiles.max_registers,
             ROWS=tiles.rows,
             KEYS=tiles.keys,
+            AHEAD=tiles.ahead,
             # The large products of Hopper and Blackwell take operands from shared memory anyway.
             SHARE=tiles.rows < 64 or gpu.compute_capability not in range(90, 120),
             # A batch-invariant sum takes its keys in order, and a window's masked edge comes first.

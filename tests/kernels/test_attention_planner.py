@@ -31,9 +31,11 @@ def check_schedule(form, words, positions, sight, holds):
     """`holds(slot, token, first, end)` is whether that slot's pages have the token's keys."""
     planned, firsts = words[0], sight.first_keys(positions)
     ranges, visits = [[] for _ in range(form.tokens)], Counter()
+    of_tokens, used = words[form.tokens_offset : form.copies_offset].reshape(form.tokens, -1), []
     for kernel in form.kernels:
-        for first, count, slot, begin, end, part, *_ in chain(*tasks_of(kernel, words)):
+        for first, count, slot, begin, end, part, _, split in chain(*tasks_of(kernel, words)):
             tokens = range(first, first + count)
+            assert all((of_tokens[tokens, words_of.FIRST_PART] != words_of.UNSPLIT) == split)
             visits.update(tokens if kernel is form.decode or form.invariant else ())
             for token in tokens if begin < end else ():
                 assert count <= kernel.tokens
@@ -41,7 +43,6 @@ def check_schedule(form, words, positions, sight, holds):
                 seen = max(begin, firsts[token]), min(end, positions[token] + 1)
                 assert seen[0] >= seen[1] or holds(slot, token, *seen)
                 ranges[token].append((*seen, part))
-    of_tokens, used = words[form.tokens_offset : form.copies_offset].reshape(form.tokens, -1), []
     for token, own in enumerate(ranges[:planned]):
         seen = sorted((begin, end) for begin, end, _ in own if begin < end)
         assert [begin for begin, _ in seen] == [firsts[token], *(end for _, end in seen[:-1])]
@@ -116,9 +117,9 @@ def test_an_even_batch_that_fills_the_gpu_is_not_split():
     assert lengths_of_tasks(LLAMA_8B, [1023] * 32, 1) == [[1024]] * 32
 
 
-def test_a_shared_prefix_is_read_once_for_each_tile_of_32_tokens():
+def test_a_shared_prefix_is_read_once_for_each_tile_of_16_tokens():
     lengths = lengths_of_tasks(LLAMA_8B, [8000 + 511] * 64, 1, np.full(64, 8000))
-    assert sum(map(sum, lengths)) == 2 * 8000 + 64 * 512
+    assert sum(map(sum, lengths)) == 4 * 8000 + 64 * 512
 
 
 def test_contexts_that_are_too_long_to_widen_are_left_to_the_tasks():
