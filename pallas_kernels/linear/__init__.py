@@ -58,7 +58,7 @@ def linear(
     if gpu.mosaic and gate and bias is residual is None and dtype == x.dtype:
         from pallas_kernels.linear import mosaic
 
-        if mosaic.takes(x, weight):
+        if mosaic.takes(x, weight, gpu):
             x = x if norm is None else rms_norm(x, norm, eps, gpu=gpu)
             return mosaic.gated_product(x, weight, gate, gpu)
     if len(x) > MAX_FUSED_TOKENS:

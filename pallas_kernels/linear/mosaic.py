@@ -5,6 +5,7 @@ meet in registers. Each multiprocessor keeps one block, which takes tile after t
 warpgroups copies, and two multiply. Two blocks form a cluster, and share each copy of the weights.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,6 +33,8 @@ CLUSTER = 2
 TOKENS, OUTPUTS, DEPTH = MULTIPLIERS * ROWS, 128, 64  # of a block's tile
 STAGES = 4
 BAND = 8  # clusters' tiles of tokens that run together, and stay in the L2 cache
+# A smaller step gains only if its tiles keep so much of the GPU busy to the end.
+MIN_EVEN_TOKENS, MIN_BUSY_SHARE = 1024, 0.92
 
 
 class Shared(NamedTuple):
@@ -42,11 +45,13 @@ class Shared(NamedTuple):
     results: Ref  # [MULTIPLIERS, ROWS, OUTPUTS]
 
 
-def takes(x: jax.Array, weight: jax.Array) -> bool:
+def takes(x: jax.Array, weight: jax.Array, gpu: Gpu) -> bool:
+    waves = len(x) // TOKENS * (len(weight) // (2 * OUTPUTS)) / gpu.multiprocessors
+    is_even = len(x) >= MIN_EVEN_TOKENS and waves >= MIN_BUSY_SHARE * math.ceil(waves)
     return (
         x.dtype == weight.dtype
         and x.dtype.itemsize == 2
-        and len(x) >= MOSAIC_TOKENS
+        and (is_even or len(x) >= MOSAIC_TOKENS)
         and len(x) % (CLUSTER * TOKENS) == len(weight) % (2 * OUTPUTS) == x.shape[1] % DEPTH == 0
     )
 

@@ -35,6 +35,7 @@ def check(got, arrays, options):
     "case",
     [
         (4096, 4096, 1792, "bfloat16", "norm gated"),
+        (1024, 1152, 4096, "bfloat16", "norm gated"),
         (5120, 1152, 6912, "bfloat16", "wide-norm gated gelu"),  # its last band is short
         (4096, 64, 128, "float16", "gated"),  # most blocks have no tile, and the others one step
     ],
@@ -44,7 +45,7 @@ def test_it_matches_the_reference_on_the_gpu(case):
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
     arrays, options = linear_case(*case)
-    assert mosaic.takes(arrays["x"], arrays["weight"])
+    assert mosaic.takes(arrays["x"], arrays["weight"], H100)
     run = jax.jit(partial(linear, gpu=H100, **options), compiler_options=xla_options(on_gpu=True))
     check(run(**arrays), arrays, options)
 
@@ -73,10 +74,11 @@ def uses_mosaic(arrays, gpu=H100, gate="silu", **options):
 
 
 def test_cublas_takes_what_the_kernel_is_not_made_for():
-    assert uses_mosaic(abstract())
+    assert uses_mosaic(abstract()) and uses_mosaic(abstract(tokens=1024))
     for changes in [
         {"dtype": "float32"},
-        {"tokens": 2048},
+        {"tokens": 512},
+        {"tokens": 1024, "out": 4480},  # its third wave would be nearly empty
         {"tokens": 4096 + 128},
         {"width": 4096 + 32},
         {"out": 4800},
