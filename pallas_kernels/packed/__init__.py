@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-MAX_TOKENS = 32  # beyond, unpacking costs more than it saves
+MAX_TOKENS = 64  # beyond, unpacking costs more than it saves
 ALIGNMENT = 8  # words
 # Kernels multiply the scaled weights by 2 to this power, or their products would be subnormal.
 RAISED = 100

@@ -123,6 +123,8 @@ def packed_linear(
 def choose_tiles(tokens: int, rows: int, quarter: int, gpu: Gpu) -> Tiles:
     """Measured on an H100, at the shapes of Llama 3's 1B and 8B and of Gemma 3's 1B."""
     widest, is_tall = max(16, triton.next_power_of_2(quarter)), rows > 64 * gpu.multiprocessors
+    if tokens > 32 and is_tall and gpu.compute_capability == 90:  # or x outweighs the weights
+        return Tiles(64, 128, min(64, widest), 8, 3)
     if tokens > 1:
         stages = (3 if is_tall else 4) if gpu.roomy else 2
         return Tiles(max(16, triton.next_power_of_2(tokens)), 64, min(64, widest), 4, stages)

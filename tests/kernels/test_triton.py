@@ -170,6 +170,11 @@ REAL = [
         for runs, tokens in [(ONE, 1), (FEW, 16), (MANY, 1024), (FORKS, 32), (FORKS, 64)]
     ),
     (planned_attention, attention_case, MANY, 1024, 9, 3, 64, "bfloat16", "", 128),
+    (planned_attention, attention_case, LONG, 96, 32, 8, 128, "bfloat16", "", 200),
+    (planned_attention, attention_case, MIXED, 256, 32, 8, 128, "bfloat16"),
+    (packed_linear, linear_case, 64, 4096, 14336, "bfloat16", "norm gated"),
+    (packed_linear, linear_case, 40, 1152, 9001, "bfloat16", "norm float32"),
+    (packed_linear, linear_case, 64, 14336, 4096, "bfloat16", "residual"),
     (planned_attention, attention_case, MANY, 1024, 5, 1, 128, "bfloat16", "chunked", 384),
     (rotate_and_cache, rope_case, 70, 40, 8, 128, "bfloat16", "interleaved unit"),
     (planned_attention, attention_case, MANY, 1024, 8, 2, 128, "float32"),
