@@ -29,7 +29,7 @@ class BatchingPool(Executor):
 
     def start(self) -> None:
         if self._jobs:
-            self._threads.submit(self._work)
+            self._threads.submit(self.work)
 
     def start_all(self) -> None:
         """For jobs that nobody will `wait` for."""
@@ -53,7 +53,8 @@ class BatchingPool(Executor):
                 future.cancel()
         self._threads.shutdown(wait, cancel_futures=cancel_futures)
 
-    def _work(self) -> None:
+    def work(self) -> None:
+        """Do the gathered jobs on this thread."""
         while True:
             try:
                 future, job = self._jobs.popleft()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import NamedTuple, Self
 
+import numpy as np
 from llguidance import LLExecutor, LLMatcher
 
 from jaxllm.engine.batching_pool import BatchingPool
@@ -60,6 +61,10 @@ class Guide:
         is_special = vocabulary.tokenizer.is_special_token
         self._text_stops = [each for each in request.stop_token_ids if not is_special(each)]
         self._last_was_quick = False
+        self._words = np.zeros(-(-vocabulary.tokenizer.vocab_size // 32), np.uint32)
+        self._address = self._words.ctypes.data
+        self._made_from: tuple[bytes, bool, bool] | None = None  # all that decided the last mask
+        self._last_mask = self._nothing
         self._request_mask(None)
 
     def advance(self, token_id: int) -> None:
@@ -96,8 +101,19 @@ class Guide:
             LLExecutor(1).consume_token_par(
                 [(matcher, token_id), (self._vocabulary.matcher(""), 0)]
             )
+        # `compute_bitmask` takes ten times as long for a mask that is at hand.
+        matcher.unsafe_compute_mask_ptr(self._address, self._words.nbytes)
+        bits = self._words.tobytes()
+        # Within a string most masks are the same. One object for them is also quick to compare.
+        facts = bits, matcher.is_accepting(), self._is_before_min_tokens()
+        if facts != self._made_from or matcher.is_error():
+            self._made_from, self._last_mask = facts, bytes(self._mask_of(bits, matcher))
+        self._last_was_quick = time.thread_time() - started < QUICK_SECONDS
+        return self._last_mask
+
+    def _mask_of(self, bits: bytes, matcher: LLMatcher) -> bytearray:
         # The tokenizer may have tokens that the model lacks, and the model padding.
-        mask = bytearray(matcher.compute_bitmask()[: self._size].ljust(self._size, b"\0"))
+        mask = bytearray(bits[: self._size].ljust(self._size, b"\0"))
         mask[-1] &= 0xFF >> -self._vocabulary.size % 8
         if matcher.is_accepting():
             for each in self._request.stop_token_ids:
@@ -109,12 +125,14 @@ class Guide:
                 f"The structured output could not go on after {self._num_generated} tokens: "
                 f"{complaint(matcher) or 'no token can come next'}. Simplify its schema or grammar."
             )
-        self._last_was_quick = time.thread_time() - started < QUICK_SECONDS
         return self._without_endings(mask)
+
+    def _is_before_min_tokens(self) -> bool:
+        return self._num_generated < self._request.sampler.min_tokens
 
     def _without_endings(self, mask: bytearray) -> bytearray:
         mask = self._without(self._constraint.ignored_token_ids, mask)
-        if self._num_generated < self._request.sampler.min_tokens:
+        if self._is_before_min_tokens():
             return self._without(self._request.sampler.held_token_ids, mask)
         return mask
 

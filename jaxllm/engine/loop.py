@@ -126,10 +126,12 @@ class _Loop:
     def _dispatch_guided(self, plan: StepPlan, in_flight: _InFlight) -> None:
         """Masks follow from the last step's tokens. They are made while this step's body runs."""
         scheduler, step = self._scheduler, self._executor.begin(plan)
-        outputs = []
+        outputs, is_alone = [], scheduler.num_open == 1
         # In a pipeline those tokens are known already, and waiting would leave stages idle.
         while in_flight and self._executor.capacity.feeds_back_on_devices:
             outputs += scheduler.absorb(in_flight.popleft()())
+        if is_alone and self._inbox.empty():  # a mask that turns out slow keeps nobody waiting
+            self._workers.quick.work()
         await_quick_masks(scheduler.guides(plan).values(), self._workers.quick, step.is_running)
         masks, errors = scheduler.take_masks(plan, partial(self._inbox.put, _MaskCame()))
         in_flight.append(step.sample(masks))

@@ -82,6 +82,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._running or self._waiting or self._in_flight)
 
+    @property
+    def num_open(self) -> int:
+        return len(self._running) + len(self._waiting)
+
     def stats(self) -> EngineStats:
         return EngineStats(
             num_running=len(self._running),

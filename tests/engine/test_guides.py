@@ -128,6 +128,23 @@ def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
     assert finished[-1] == 0
 
 
+@pytest.mark.parametrize("others", [[], [free(1, 6)], [free(1, 30)]])
+def test_the_loop_makes_quick_masks_itself_only_with_nobody_to_hold_up(monkeypatch, others):
+    compute, finished, company = guide.Guide._compute, [], []
+
+    def noting(self, token_id):
+        if threading.current_thread() is threading.main_thread():
+            company.append(len(others) - len(finished))
+        return compute(self, token_id)
+
+    monkeypatch.setattr(guide, "QUICK_SECONDS", 60)
+    monkeypatch.setattr(guide.Guide, "_compute", noting)
+    requests = [guided(0, "[a-f]{18}"), *others]
+    assert serve(SimulatedExecutor(), requests, finished.append) == list(map(solo, requests))
+    assert not any(company)
+    assert company or others
+
+
 def test_quick_masks_are_made_by_one_thread_unless_it_is_stuck():
     pool, may_go_on = BatchingPool(2, "masks"), threading.Event()
     jobs = [pool.submit(threading.get_ident) for _ in range(64)]
