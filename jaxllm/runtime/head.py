@@ -82,14 +82,15 @@ class Head:
             rows["is_masked"][: len(slots)] = [slot in masked for slot in slots]
             rows["bans_stops"] &= ~rows["is_masked"]
         kind = "sample_lora" if self._alters_head(rows) else "sample_full" if full else "sample"
-        tokens, scores = self._run(f"{kind}_{bucket}", records.pack(rows))
+        drawn = self._run(f"{kind}_{bucket}", records.pack(rows))
         wanted = [self._slots.settings[slot].logprobs for slot in slots] if full else []
 
         def read() -> Iterable[Drawn]:
+            words = np.asarray(drawn)
             entries: list[PackedLogprobs | None] = [None] * len(slots)
             if any(top is not None for top in wanted):
-                entries = _packed(np.asarray(scores), wanted)
-            return zip(np.asarray(tokens).tolist(), entries, strict=False)
+                entries = _packed(words, wanted)
+            return zip(words[:, 0].tolist(), entries, strict=False)
 
         return read
 

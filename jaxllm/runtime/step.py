@@ -131,8 +131,9 @@ def finish(model: Llama, state: State, words: jax.Array) -> tuple[State, None]:
 
 def sample(
     model: Llama, state: State, words: jax.Array, *, gpu: Gpu | None, full: bool
-) -> tuple[State, tuple[jax.Array, Logprobs | None]]:
-    """A token for each row. Only the `full` program pays for penalties, masks and logprobs."""
+) -> tuple[State, jax.Array]:
+    """A token in each row's first column. Only the `full` program pays for penalties and masks, and
+    for the other columns of `Logprobs`."""
     rows = records.unpack(words, records.SAMPLE)
     logits = model.logits(state.hidden[rows["index"]])
     drawn = sampling.sample(
@@ -142,11 +143,11 @@ def sample(
     )
     slots, tokens = _slots_to_write(state, rows["slot"]), jnp.maximum(drawn, 0)
     state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
-    reported = jnp.where(drawn == sampling.NON_FINITE, NON_FINITE, drawn)
+    reported = jnp.where(drawn == sampling.NON_FINITE, NON_FINITE, drawn)[:, None]
     if not full:
-        return state, (reported, None)
+        return state, reported
     state = state._replace(penalties=penalties.count(state.penalties, slots, tokens))
-    return state, (reported, logprobs.compute(logits, tokens))
+    return state, jnp.hstack([reported, logprobs.compute(logits, tokens)[:, 1:]])
 
 
 def _masked(logits: jax.Array, state: State, rows: dict[str, jax.Array]) -> jax.Array:
