@@ -1,6 +1,7 @@
 """The prefix cache's names for full pages: hashes of all that decides their contents."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from _hashlib import HASH
 
 _TILE_MARK = b"\xff" * ID_BYTES  # is no token, so no tokens can pass for a tile
+# Each turn of a conversation repeats the last. So the keys of recent prompts are kept, by blocks.
+BLOCK_PAGES, REMEMBERED_BLOCKS = 64, 1024
 
 
 class PageKeys:
@@ -44,17 +47,12 @@ class PageKeys:
 class PromptKeys:
     """Hashes a prompt when its pages are first looked up."""
 
-    def __init__(self, request: EngineRequest, page_size: int) -> None:
-        self._request, self._page_size = request, page_size
+    def __init__(self, request: EngineRequest, hash_: Callable[[EngineRequest], PageKeys]) -> None:
+        self._request, self._hash = request, hash_
 
     @cached_property
     def full_pages(self) -> PageKeys:
-        request = self._request
-        # Whatever else decides the contents of pages, or who may see them, belongs in here.
-        origin = sha256(repr((request.adapter, request.cache_scope)).encode()).digest()
-        keys = PageKeys(sha256(origin), self._page_size)
-        keys.add(request.prompt_token_ids, request.tiles, 0)
-        return keys
+        return self._hash(self._request)
 
 
 class OpenPrompts:
@@ -63,6 +61,32 @@ class OpenPrompts:
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._keys: WeakValueDictionary[object, PromptKeys] = WeakValueDictionary()
+        self._start = lru_cache(REMEMBERED_BLOCKS)(_start)
+        self._block_after = lru_cache(REMEMBERED_BLOCKS)(_block_after)
 
     def keys_of(self, request: EngineRequest) -> PromptKeys:
-        return self._keys.setdefault(request.prompt_identity, PromptKeys(request, self._page_size))
+        return self._keys.setdefault(request.prompt_identity, PromptKeys(request, self._hash))
+
+    def _hash(self, request: EngineRequest) -> PageKeys:
+        # Whatever else decides the contents of pages, or who may see them, belongs in here.
+        block = self._start(repr((request.adapter, request.cache_scope)), self._page_size)
+        data, size = request.prompt_token_ids.data, BLOCK_PAGES * self._page_size * ID_BYTES
+        text = request.tiles[0].start * ID_BYTES if request.tiles else len(data)
+        end, known = text - text % size, []
+        for offset in range(0, end, size):
+            block = self._block_after(block, data[offset : offset + size])
+            known += block.keys
+        keys = block.continued()
+        keys.keys += known
+        keys.add(TokenIds(data[end:]), request.tiles, end // ID_BYTES)
+        return keys
+
+
+def _start(origin: str, page_size: int) -> PageKeys:
+    return PageKeys(sha256(sha256(origin.encode()).digest()), page_size)
+
+
+def _block_after(before: PageKeys, data: bytes) -> PageKeys:
+    keys = before.continued()
+    keys.add(TokenIds(data), [], 0)
+    return keys

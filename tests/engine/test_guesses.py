@@ -1,7 +1,7 @@
 import random
 
 from jaxllm.engine.guesses import guess
-from jaxllm.engine.page_keys import PromptKeys
+from jaxllm.engine.page_keys import OpenPrompts
 from jaxllm.engine.sequence import Sequence
 from jaxllm.types.requests import EngineRequest, SamplerSettings
 from jaxllm.types.step import Speculation
@@ -15,7 +15,7 @@ def sequence(tokens, **sampler):
         max_tokens=99,
         sampler=SamplerSettings(**sampler),
     )
-    return Sequence(request, PromptKeys(request, page_size=4))
+    return Sequence(request, OpenPrompts(page_size=4).keys_of(request))
 
 
 def looked_up(tokens, count, shortest, longest):
