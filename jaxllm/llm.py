@@ -6,16 +6,19 @@ import reprlib
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from types import NoneType
 from typing import Any, Self
 
+import msgspec
+
 from jaxllm import progress
 from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend, Generation, Prompt
+from jaxllm.garbage import collecting_rarely
 from jaxllm.launch import Client
 from jaxllm.launch.lora_requests import Lease, LoraRequests
 from jaxllm.types.arrays import NamedArrays, by_name
@@ -37,10 +40,12 @@ class _Request:
     lora_request: LoRARequest | None
     lease: Lease | None  # keeps its adapter loaded
     failure: JaxllmError | None
+    prompt_token_ids: list[int] | None  # for the output
     output: RequestOutput | None = None
 
     def finish(self) -> None:
-        self.output = replace(self.generation.result(), lora_request=self.lora_request)
+        self.output = self.generation.result(self.prompt_token_ids)
+        self.output.lora_request = self.lora_request
 
 
 class LLM:
@@ -220,18 +225,21 @@ class LLM:
                 adapter = adapters.get(lora)
                 lease, failure = (adapter, None) if isinstance(adapter, Lease) else (None, adapter)
                 try:
+                    prompt = prepare(given)
                     generation = self._client.frontend.start(
-                        prepare(given), params, lease.adapter if lease else None
+                        prompt, params, lease.adapter if lease else None
                     )
                 except RequestError as error:
                     if count == 1:
                         raise
                     raise RequestError(f"Request at index {len(requests)}: {error}") from None
-                requests.append(_Request(generation, lora, lease, failure))
+                token_ids = _plain_copy(prompt.token_ids)
+                requests.append(_Request(generation, lora, lease, failure, token_ids))
                 bar.update()
         _report_broken_adapters(requests)
         return requests
 
+    @collecting_rarely()
     def _run(
         self, requests: list[_Request], use_tqdm: bool | Callable[..., Any]
     ) -> list[RequestOutput]:
@@ -241,7 +249,7 @@ class LLM:
         start = time.perf_counter()
         with (
             _bar(use_tqdm, len(generations)) as bar,
-            closing(self._client.stream(generations)) as steps,
+            closing(self._client.gather(generations)) as steps,
         ):
             for step in steps:
                 ended = set()
@@ -251,6 +259,8 @@ class LLM:
                         ended.add(index)
                         continue
                     num_tokens += len(item.token_ids)
+                    if item.logprobs:  # now, or the devices would idle while all are built
+                        generations[index].build_logprobs(item.index)
                     if item.finish_reason is not None and generations[index].finished:
                         ended.add(index)
                 for index in ended:  # now, while the devices work on the others
@@ -275,6 +285,14 @@ class LLM:
                         _built(item.prompt_logprobs),
                     )
                     yield item
+
+
+def _plain_copy(token_ids: list[int]) -> list[int] | None:
+    """Several times as quick as unpacking them later. None if any is not Python's own integer."""
+    try:
+        return msgspec.convert(token_ids, list[int])
+    except msgspec.ValidationError:
+        return None
 
 
 def _built[T](positions: Sequence[T] | None) -> list[T] | None:

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import msgpack
 
 from jaxllm.config.engine import EngineConfig
+from jaxllm.garbage import collecting_rarely
 from jaxllm.runtime import allocator, hosts, start
 from jaxllm.types.errors import EngineError
 from jaxllm.types.requests import AdapterRef
@@ -34,6 +35,7 @@ class Host:
         total, free = allocator.measure(*self._layouts)
         return total, free
 
+    @collecting_rarely()
     def load(self, total: int, free: int, warm_up: bool | None) -> Capacity:
         """Given the same memory, all hosts come to the same capacity."""
         config, layouts, memory = self._config, self._layouts, allocator.Memory(total, free)

@@ -11,7 +11,7 @@ from jaxllm.frontend.logprobs import Positions
 from jaxllm.frontend.prompt import StartedPrompt
 from jaxllm.frontend.stop_strings import StopStrings
 from jaxllm.types.errors import GenerationError
-from jaxllm.types.outputs import CompletionOutput, Delta, RequestOutput
+from jaxllm.types.outputs import CompletionOutput, Delta, PositionLogprobs, RequestOutput
 from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest
 from jaxllm.types.sampling import SamplingParams
 
@@ -38,6 +38,8 @@ class _Choice:
         self.texts: list[str] = []
         self.token_ids: list[int] = []
         self.logprobs = None if params.logprobs is None else Positions([], pieces)
+        self._built_logprobs: list[PositionLogprobs] = []  # the first of those
+        self._chosen_logprobs: list[float] = []  # of each one's own token
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self._params = params
@@ -94,12 +96,18 @@ class _Choice:
         text, reasons = "".join(self.texts), (self.finish_reason, self.stop_reason)
         return Delta(self.index, text, self.token_ids, self.logprobs, prompt_logprobs, *reasons)
 
+    def build_logprobs(self) -> None:
+        assert self.logprobs is not None
+        for index in range(len(self._built_logprobs), len(self.logprobs)):
+            self._built_logprobs.append(position := self.logprobs[index])
+            self._chosen_logprobs.append(position[self.token_ids[index]].logprob)
+
     def result(self) -> CompletionOutput:
         logprobs = cumulative_logprob = None
         if self.logprobs is not None:
-            logprobs = list(self.logprobs)
-            chosen = zip(logprobs, self.token_ids, strict=True)
-            cumulative_logprob = sum((row[token_id].logprob for row, token_id in chosen), 0.0)
+            self.build_logprobs()
+            logprobs, cumulative_logprob = self._built_logprobs, sum(self._chosen_logprobs, 0.0)
+            self._built_logprobs, self._chosen_logprobs = [], []  # they are the caller's now
         return CompletionOutput(
             index=self.index,
             text="".join(self.texts),
@@ -131,6 +139,7 @@ class Generation:
         self.num_cached_tokens = 0
         self.num_output_tokens = 0
         self.keeps_result = True  # a caller that wants only deltas turns it off before the first
+        self.has_stop_strings = bool(params.stop)
         self._pieces = pieces
         self._eos_token_id = eos_token_id
         self._wants_prompt_logprobs = params.prompt_logprobs is not None
@@ -191,12 +200,17 @@ class Generation:
         for choice in self._choices:
             yield choice.as_delta(None if choice.index else self._prompt_logprobs)
 
-    def result(self) -> RequestOutput:
+    def build_logprobs(self, index: int) -> None:
+        """Build an answer's logprobs so far, which `result` then need not."""
+        self._choices[index].build_logprobs()
+
+    def result(self, prompt_token_ids: list[int] | None = None) -> RequestOutput:
+        """A caller that still has the prompt's ids as a list spares it the making of one."""
         assert self.keeps_result
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt.text,
-            prompt_token_ids=self.prompt.token_ids[:],
+            prompt_token_ids=prompt_token_ids or self.prompt.token_ids[:],
             prompt_logprobs=None if self._prompt_logprobs is None else list(self._prompt_logprobs),
             outputs=[choice.result() for choice in self._choices],
             finished=self.finished,

@@ -25,6 +25,7 @@ from jaxllm.launch.adapters import Adapters
 from jaxllm.launch.calls import Calls
 from jaxllm.launch.exchange import Exchange, Mail, Update
 from jaxllm.launch.executors import ExecutorFactory, start_executor
+from jaxllm.launch.gathering import GatheringInbox
 from jaxllm.launch.replicas import Replicas
 from jaxllm.launch.router import Mailbox, Router
 from jaxllm.launch.start import start_processes, start_threads, wait_for_processes
@@ -92,10 +93,25 @@ class Client:
         the stream aborts what is left.
         """
         inbox: SimpleQueue[Mail] = SimpleQueue()
+        return self._updates(generations, inbox.put, partial(take, inbox))
+
+    def gather(self, generations: Sequence[Generation]) -> Generator[list[Update]]:
+        """As `stream`, but a delta may hold several steps' tokens, which costs the host less."""
+        if any(each.has_stop_strings for each in generations):  # the engine waits to hear of those
+            return self.stream(generations)
+        inbox = GatheringInbox()
+        return self._updates(generations, inbox.put, inbox.take)
+
+    def _updates(
+        self,
+        generations: Sequence[Generation],
+        put: Callable[[Mail], None],
+        get: Callable[[], Mail],
+    ) -> Generator[list[Update]]:
         with closing(self.exchange(generations)) as exchange:
-            exchange.submit(Mailbox(inbox.put))
+            exchange.submit(Mailbox(put))
             while not exchange.finished:
-                if updates := exchange.read(take(inbox)):
+                if updates := exchange.read(get()):
                     yield updates
 
     def exchange(self, generations: Sequence[Generation]) -> Exchange:

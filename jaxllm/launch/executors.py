@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Protocol
 
 from jaxllm.config.engine import EngineConfig
+from jaxllm.garbage import collecting_rarely
 from jaxllm.interrupts import deferred_interrupt
 from jaxllm.progress import phase
 from jaxllm.types.errors import ConfigError
@@ -16,6 +17,7 @@ class ExecutorFactory(Protocol):
     def __call__(self, config: EngineConfig, *, warm_up: bool | None) -> Executor: ...
 
 
+@collecting_rarely()
 def start_executor(config: EngineConfig, *, warm_up: bool | None) -> Executor:
     if config.options.distributed_executor_backend == "ray":
         if importlib.util.find_spec("ray") is None:

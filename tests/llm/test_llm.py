@@ -49,6 +49,14 @@ def test_one_prompt_or_many_in_any_form(llm):
     assert llm.generate([]) == llm.chat([]) == []
 
 
+def test_an_output_has_its_own_list_of_the_prompts_ids_as_plain_integers(llm):
+    for given in ([7, 8, 9], [*np.arange(7, 10)]):
+        [output] = llm.generate(given, GREEDY)
+        given.clear()
+        assert output.prompt_token_ids == [7, 8, 9]
+        assert set(map(type, output.prompt_token_ids)) == {int}
+
+
 def test_each_prompt_can_have_its_own_settings_and_outputs_keep_their_order(llm):
     params = [SamplingParams(n=n, max_tokens=m, ignore_eos=True) for n, m in [(1, 9), (3, 2)]]
     outputs = llm.generate(["long", "short"], params)
