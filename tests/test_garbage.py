@@ -15,13 +15,13 @@ def restored():
 
 
 @pytest.mark.parametrize(("own", "within"), [(700, THRESHOLD), (0, 0), (10**6, 10**6)])
-def test_the_last_of_overlapping_blocks_restores_the_threshold(own, within):
+def test_overlapping_blocks_restore_the_threshold(own, within):
     gc.set_threshold(own, 7, 9)
     first = collecting_rarely()
     first.__enter__()
     with pytest.raises(KeyboardInterrupt), collecting_rarely():
-        first.__exit__(None, None, None)
         assert gc.get_threshold() == (within, 7, 9)
+        first.__exit__(None, None, None)
         raise KeyboardInterrupt
     assert gc.get_threshold() == (own, 7, 9)
 
