@@ -5,7 +5,7 @@ from concurrent.futures import as_completed
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import jax
 
@@ -44,8 +44,7 @@ def create_executor(config: EngineConfig, *, warm_up: bool | None = None) -> Dev
         executor = load(config, layouts, partial(allocator.measure, *layouts), everything)
         if everything:
             with _closing_on_failure(executor):
-                await_compiler(executor, everything)
-                warm(executor, everything)
+                _compile_and_warm(executor)
         return executor
 
 
@@ -114,8 +113,29 @@ def warm(executor: DeviceExecutor, everything: bool) -> None:
             advance(1)
 
 
+def _compile_and_warm(executor: DeviceExecutor) -> None:
+    """A single device runs each program while later ones compile. Collectives wait for them all."""
+    if any(part.programs.mesh.size > 1 for part in executor.parts):
+        await_compiler(executor, everything=True)
+        warm(executor, everything=True)
+        return
+    runs = [(part, name) for part in executor.parts for name in _names(part, everything=True)]
+    with phase("Compiling and warming up", len(runs), "program") as advance:
+        for part, name in runs:
+            part.compiler.start([name])[0].result()
+            part.warm_up(name)
+            advance(1)
+
+
 def _names(part: Stage | Handover, everything: bool) -> list[str]:
-    return part.programs.names if everything else part.programs.first_needed
+    """Bodies alternate between the smallest and the largest. Neighbours share kernels, so in order
+    of size every thread would wait for the same one, and the slowest to compile would come last."""
+    first, names = part.programs.first_needed, part.programs.names
+    if not everything:
+        return first
+    bodies = [name for name in names if name.startswith("forward")]
+    from_both_ends = chain.from_iterable(zip(bodies, reversed(bodies), strict=True))
+    return list(dict.fromkeys([*first, *from_both_ends, *names]))
 
 
 def _open(

@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from jaxllm import LLM
 from jaxllm.runtime import compiler
 from jaxllm.runtime.compiler import Compiler
 from jaxllm.runtime.executable_cache import ExecutableCache
+from jaxllm.runtime.start import create_executor
+from tests.layouts import config_of
 from tests.matching import assert_matches, random_prompt, scored
 from tests.server.harness import JAXLLM
 from tests.tiny_models import reference_model
@@ -48,6 +51,15 @@ def test_a_warm_start_compiles_nothing_and_another_config_does(tiny, tmp_path, m
     assert compiles_the_body(tiny())
     monkeypatch.setattr(compiler, "_CODE_AT_IMPORT", "new")
     assert compiles_the_body(tiny())
+
+
+def test_a_start_that_warms_up_has_stored_and_run_every_program(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path))
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 16}
+    with closing(create_executor(config_of(tiny(), **limits), warm_up=True)) as executor:
+        [stage] = executor.stages
+        stored = {path.name.partition("-")[2] for path in (tmp_path / "executables").iterdir()}
+        assert stored == set(stage._calls) == set(stage.programs.names)
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def test_unset_takes_the_models_default_and_zero_does_not(server):
 
 
 def test_e1_each_phase_is_logged_as_it_begins(server):
-    phases = ("Loading weights", "Compiling", "Warming up")
+    phases = ("Loading weights", "Compiling and warming up")
     places = [server.log.index(name + part) for name in phases for part in (" ...", ": done")]
     assert places == sorted(places)
 
