@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.server import MODEL_NAME, Server, serving
+from benchmarks.table import read
 from benchmarks.tokenizer import write_tokenizer
 from benchmarks.workloads import SETTINGS, WORKLOADS, Workload
 from jaxllm.config.engine import resolve
@@ -96,14 +97,21 @@ async def measure(model: Path, settings: dict[str, object], root: Path, own_rate
             print("| " + " | ".join(f"{cell:,.1f}" for cell in (rate, *cells)) + " |", flush=True)
 
 
+def rate_in_one_process(model: Path, *flags: str) -> float:
+    command = [sys.executable, "-m", "benchmarks", str(model), "throughput", *flags]
+    run = subprocess.run(command, capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(run.stderr)
+    own = (each for each in read(run.stderr.splitlines()) if each["engine"] == "jaxllm")
+    return next(each["output_tokens_per_s"] for each in own if each["case"] == "throughput")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("model", type=Path, help="a folder with a config.json")
     parser.add_argument("--engine", default="{}", help="more arguments of the engine, as JSON")
     args = parser.parse_args()
-    command = [sys.executable, "-m", "benchmarks.measure", args.model, args.engine, "throughput"]
-    line = subprocess.check_output(command, text=True).splitlines()[0]
-    own_rate = json.loads(line)["output_tokens_per_s"]
+    own_rate = rate_in_one_process(args.model, "--engine", args.engine)
     print(f"In one process, with no text: {own_rate:,.0f} output tokens/s.")
     print(f"The server and its client share {os.cpu_count()} cores.\n", flush=True)
     with tempfile.TemporaryDirectory() as root:

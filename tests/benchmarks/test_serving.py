@@ -15,3 +15,8 @@ def test_it_prints_both_protocols_and_three_rates(tmp_path, monkeypatch, capsys)
     asyncio.run(serving.measure(tmp_path, settings, tmp_path, own_rate=400))
     firsts = [line.split("|")[1].strip() for line in capsys.readouterr().out.splitlines() if line]
     assert firsts[2:4] == ["gRPC", "HTTP"] and firsts[6:] == ["5.0", "10.0", "16.0"]
+
+
+@pytest.mark.slow
+def test_the_engines_own_rate_comes_from_the_throughput_case(tiny):
+    assert serving.rate_in_one_process(tiny(), "--shrink=128") > 0
