@@ -21,8 +21,9 @@ from benchmarks.real_work import LONG_MODEL_LEN, REAL_WORK
 from benchmarks.table import Record, tables
 from benchmarks.tokenizer import write_tokenizer
 from benchmarks.workloads import ADAPTERS, CONFIG_ONLY, LORA_SETTINGS, SETTINGS, WORKLOADS, shrunk
-from jaxllm.config.engine import EngineConfig, resolve
+from jaxllm.config.engine import EngineConfig
 from jaxllm.config.options import EngineOptions
+from jaxllm.models.resolve import resolve
 
 SUITES = {"basic": [*WORKLOADS, "restart", "lora"], "real": ["coldstart", *REAL_WORK]}
 GROUPS = [list(WORKLOADS), ["restart"], ["lora"], SUITES["real"]]  # each shares an engine

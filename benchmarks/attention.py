@@ -14,11 +14,11 @@ from benchmarks.attention_steps import (
     Step,
     Timer,
 )
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
-from jaxllm.runtime.batching import MAX_SHORT_CHUNK
-from jaxllm.runtime.devices import choose_layout
-from jaxllm.runtime.schedules import heads_of
+from jaxllm.models.resolve import resolve
+from jaxllm.runtime.devices.layouts import choose_layout
+from jaxllm.runtime.step.batching import MAX_SHORT_CHUNK
+from jaxllm.runtime.step.schedules import heads_of
 from pallas_kernels.attention.tiles import Heads
 
 # Prompts in a step, and the tokens of each. Uneven ones straddle the kernels' blocks.

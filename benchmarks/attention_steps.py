@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.runtime import cuda
-from jaxllm.runtime.buckets import bucket_for, token_buckets
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.compile.buckets import bucket_for, token_buckets
+from jaxllm.runtime.compile.xla import xla_options
+from jaxllm.runtime.devices import cuda
 from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.attention.schedule import Schedule, ScheduleFormat, schedule_format

@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks.kernel_time import seconds_for_each
 from jaxllm.checkpoints.dummy import dummy_weights
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.layers.moe import MixtureOfExperts
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.devices import choose_layout
+from jaxllm.models.resolve import resolve
+from jaxllm.runtime.devices.layouts import choose_layout
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.matmul import grouped, rounding, vector
 from pallas_kernels.matmul.operands import Fused

@@ -19,15 +19,15 @@ from benchmarks.figures import figures
 from benchmarks.measure import Job, report
 from benchmarks.real_work import REAL_WORK, Client
 from benchmarks.workloads import RANK, Workload
-from jaxllm.config.engine import resolve
 from jaxllm.config.names import TOWER
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.weight import named_weights
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.devices import choose_layout
-from jaxllm.runtime.xla import xla_options
-from jaxllm.types.span import Span
+from jaxllm.models.resolve import resolve
+from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.runtime.compile.xla import xla_options
+from jaxllm.runtime.devices.layouts import choose_layout
+from jaxllm.types.window import Span
 from pallas_kernels.fp8 import Fp8
 
 

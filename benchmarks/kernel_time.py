@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.compile.xla import xla_options
 
 SECONDS = 0.2  # three times for each figure: long enough to reach the GPU's power limit
 

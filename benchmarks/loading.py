@@ -13,12 +13,12 @@ from safetensors.numpy import save_file
 
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.load import load_weights
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.layers.weight import named_weights
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.absent import abstract_layout
-from jaxllm.runtime.devices import choose_layout
+from jaxllm.models.resolve import resolve
+from jaxllm.runtime.devices.absent import abstract_layout
+from jaxllm.runtime.devices.layouts import choose_layout
 
 
 def write_weights(folder: Path) -> int:

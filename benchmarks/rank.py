@@ -18,13 +18,13 @@ from benchmarks import floor
 from benchmarks.engines import Jaxllm
 from benchmarks.measure import run_workload, timed
 from benchmarks.workloads import CONFIG_ONLY, SETTINGS, WORKLOADS, Workload
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers import mesh
-from jaxllm.layers.sharding import Axis, Layout, bytes_per_device
 from jaxllm.layers.weight import named_weights
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.devices import choose_layout
+from jaxllm.models.resolve import resolve
+from jaxllm.parallel import mesh
+from jaxllm.parallel.sharding import Axis, Layout, bytes_per_device
+from jaxllm.runtime.devices.layouts import choose_layout
 from pallas_kernels.moe import route
 
 TEXT_ONLY = {"limit_mm_per_prompt": {"image": 0}}
@@ -40,7 +40,7 @@ def as_first_of(ranks: int) -> Iterator[None]:
             return Layout.indices(replace(self, mesh=everyone), axis)[:1]
 
     with (
-        patch("jaxllm.runtime.devices.Layout", Share),
+        patch("jaxllm.runtime.devices.layouts.Layout", Share),
         patch.object(mesh, "is_split", lambda: True),
         patch.object(mesh, "gather_columns", _repeated(mesh.gather_columns, ranks)),
         patch.dict(os.environ, JAXLLM_DISABLE_COMPILE_CACHE="1"),  # its key misses these patches

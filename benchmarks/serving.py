@@ -17,8 +17,8 @@ from benchmarks.server import MODEL_NAME, Server, serving
 from benchmarks.table import read
 from benchmarks.tokenizer import write_tokenizer
 from benchmarks.workloads import SETTINGS, WORKLOADS, Workload
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
+from jaxllm.models.resolve import resolve
 from jaxllm.v1 import inference_pb2 as pb
 
 LOADS = (0.25, 0.5, 0.8)  # the rates of requests, as shares of that at full throughput

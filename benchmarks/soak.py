@@ -19,8 +19,8 @@ from benchmarks.adapters import write_adapter
 from benchmarks.server import Server, serving
 from benchmarks.tokenizer import write_tokenizer
 from benchmarks.traffic import ADAPTER_NAMES, MAX_MODEL_LEN, VOCAB_SIZE, Traffic
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
+from jaxllm.models.resolve import resolve
 
 CONFIG = {
     "model_type": "llama",

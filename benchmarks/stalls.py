@@ -24,8 +24,8 @@ from transformers import AutoTokenizer
 from benchmarks.large_requests import CHAT, LargeRequests, Send, stall
 from benchmarks.server import Server, serving
 from benchmarks.tokenizer import write_tokenizer
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
+from jaxllm.models.resolve import resolve
 
 WORDS = 1024  # in the tiny model's vocabulary, before the marks of an image
 IMAGE_MARKS = ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]

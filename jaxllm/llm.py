@@ -15,12 +15,12 @@ from typing import Any, Self
 import msgspec
 
 from jaxllm import progress
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend, Generation, Prompt
 from jaxllm.garbage import collecting_rarely
 from jaxllm.launch import Client
 from jaxllm.launch.lora_requests import Lease, LoraRequests
+from jaxllm.models.resolve import resolve
 from jaxllm.types.arrays import NamedArrays, by_name
 from jaxllm.types.errors import GenerationError, JaxllmError, RequestError
 from jaxllm.types.lora import LoRARequest

@@ -14,7 +14,7 @@ import pytest
 ON_GPU = "cuda" in os.environ.get("JAX_PLATFORMS", "")
 if ON_GPU:
     os.environ["JAX_PLATFORMS"] = "cuda,cpu"  # the references run on the CPU
-    from jaxllm.runtime import allocator
+    from jaxllm.runtime.devices import allocator
 
     allocator.configure()  # or the first test to start JAX would take 75% of the GPU for good
 else:
@@ -65,7 +65,7 @@ def private_executable_cache(tmp_path_factory):
 def only_used_programs():
     """An engine compiles the plain sampler as it starts, and a test of logprobs never runs it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxllm.runtime.programs.Programs.first_needed", [])
+        patch.setattr("jaxllm.runtime.compile.programs.Programs.first_needed", [])
         yield
 
 
@@ -74,7 +74,7 @@ def unlimited_logprobs(monkeypatch, tmp_path_factory):
     """`unlimited_logprobs(vocabulary)` lets a request ask for every token's logprob."""
 
     def lift(vocabulary):
-        for module in ("types.sampling", "runtime.logprobs"):
+        for module in ("types.sampling", "runtime.step.logprobs"):
             monkeypatch.setattr(f"jaxllm.{module}.MAX_LOGPROBS", vocabulary)
         # The cache's key does not cover a constant that was patched.
         monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path_factory.mktemp("unlimited")))
@@ -109,12 +109,12 @@ def smol():
     """The real SmolLM2: its hub id, downloaded, or the folder in JAXLLM_TEST_SMOL."""
     if folder := os.environ.get("JAXLLM_TEST_SMOL"):
         return str(Path(folder).absolute())
-    from jaxllm.config import hub
     from jaxllm.config.options import EngineOptions
+    from jaxllm.hub import fetch
 
     options = EngineOptions(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    for fetch in (hub.fetch_config, hub.fetch_tokenizer, hub.fetch_weights):
-        fetch(options)
+    for download in (fetch.fetch_config, fetch.fetch_tokenizer, fetch.fetch_weights):
+        download(options)
     return options.model
 
 

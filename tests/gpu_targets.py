@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from jaxllm.config.gpus import GPUS
-from jaxllm.layers.mesh import make_mesh
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.absent import abstract_layout, compile_only_devices, target_of
-from jaxllm.runtime.programs import Programs
+from jaxllm.parallel.mesh import make_mesh
+from jaxllm.runtime.compile.programs import Programs
+from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices, target_of
 from jaxllm.types.step import Capacity
 from tests.layouts import config_of
 

@@ -1,6 +1,6 @@
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
-from jaxllm.runtime.devices import choose_layout
+from jaxllm.models.resolve import resolve
+from jaxllm.runtime.devices.layouts import choose_layout
 
 
 def config_of(folder, **options):

@@ -21,7 +21,7 @@ def _become(rank, max_logprobs):
     global _host
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     from jaxllm.cluster.host import Host
-    from jaxllm.runtime import logprobs
+    from jaxllm.runtime.step import logprobs
 
     logprobs.MAX_LOGPROBS = max_logprobs  # which `unlimited_logprobs` may have lifted
     _host = Host()
@@ -43,7 +43,7 @@ class Ranks:
     """A `WorkerGroup` of child processes."""
 
     def __init__(self, count):
-        from jaxllm.runtime.logprobs import MAX_LOGPROBS
+        from jaxllm.runtime.step.logprobs import MAX_LOGPROBS
 
         spawn = multiprocessing.get_context("spawn")
         self.names = [f"rank {rank}" for rank in range(count)]

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from jaxllm.checkpoints.experts import FUSED, unfuse
-from jaxllm.checkpoints.orbax_read import OrbaxTensor, converted_tensors
+from jaxllm.checkpoints.orbax.read import OrbaxTensor, converted_tensors
 from jaxllm.checkpoints.safetensors import Checkpoint, Tensor
 from jaxllm.checkpoints.scales import FP8, Scaled, largest_scale, stored_scheme
 from jaxllm.checkpoints.views import Flat, stack, unstack
 from jaxllm.config.files import list_folder
-from jaxllm.config.manifest import is_converted
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import LLAMA, TOWER
+from jaxllm.hub.manifest import is_converted
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
 

@@ -14,14 +14,11 @@ import jaxllm
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.check import check_tensors
 from jaxllm.checkpoints.export import exported
-from jaxllm.checkpoints.orbax_write import write_orbax
+from jaxllm.checkpoints.orbax.write import write_orbax
 from jaxllm.checkpoints.staging import staged
 from jaxllm.config import files
-from jaxllm.config.engine import EngineConfig, resolve
-from jaxllm.config.hub import fetch_tokenizer, fetch_weights
-from jaxllm.config.manifest import WEIGHTS, File, Manifest
+from jaxllm.config.engine import EngineConfig
 from jaxllm.config.options import EngineOptions
-from jaxllm.config.overrides import overridden
 from jaxllm.config.settings import Settings
 from jaxllm.config.tokenizer_settings import (
     FIX_MISTRAL_REGEX,
@@ -29,9 +26,13 @@ from jaxllm.config.tokenizer_settings import (
     is_mistral_of_transformers_4,
     needs_mistral_regex_fix,
 )
-from jaxllm.layers.mesh import make_mesh
-from jaxllm.layers.sharding import Layout
+from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
+from jaxllm.hub.manifest import WEIGHTS, File, Manifest
 from jaxllm.models.llama import Llama
+from jaxllm.models.overrides import overridden
+from jaxllm.models.resolve import resolve
+from jaxllm.parallel.mesh import make_mesh
+from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, muted, phase
 from jaxllm.types.errors import ConfigError
 

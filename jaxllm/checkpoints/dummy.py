@@ -20,10 +20,10 @@ from jaxllm.checkpoints.load import leaves_of
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.views import stack
 from jaxllm.config.model import ModelConfig
-from jaxllm.layers.mesh import make_mesh
-from jaxllm.layers.sharding import PADDING, Layout
 from jaxllm.layers.weight import Weight, named_weights
 from jaxllm.models.llama import Llama
+from jaxllm.parallel.mesh import make_mesh
+from jaxllm.parallel.sharding import PADDING, Layout
 from pallas_kernels.fp8 import FP8_MAX, Fp8, narrow, widen
 
 WEIGHT_STD = 0.02

@@ -41,9 +41,9 @@ def run(args: Namespace) -> int:
     if options.skip_tokenizer_init:
         raise UsageError("Chat needs the tokenizer. Leave out --skip-tokenizer-init.")
 
-    from jaxllm.config.engine import resolve
     from jaxllm.frontend import Frontend
     from jaxllm.launch import Client
+    from jaxllm.models.resolve import resolve
 
     config = resolve(lora.with_room(options, args))
     frontend = Frontend(config, trusted=True)

@@ -59,8 +59,8 @@ def run(args: Namespace) -> int:
         options, server_options = serve.read_options(args)
         modules = server_options.lora_modules
 
-        from jaxllm.config.adapter_files import fetch_adapter
-        from jaxllm.config.engine import resolve
+        from jaxllm.hub.adapter_files import fetch_adapter
+        from jaxllm.models.resolve import resolve
         from jaxllm.server import lora_modules
 
         config = resolve(options)

@@ -76,9 +76,9 @@ def run(args: Namespace) -> int:
 
 
 def _answer(entries: list[Entry], writer: Writer, options: EngineOptions, args: Namespace) -> int:
-    from jaxllm.config.engine import resolve
     from jaxllm.frontend import Frontend
     from jaxllm.launch import Client
+    from jaxllm.models.resolve import resolve
 
     frontend = Frontend(resolve(lora.with_room(options, args)), trusted=True)
     with ExitStack() as stack:

@@ -31,8 +31,8 @@ def with_room(options: EngineOptions, args: Namespace) -> EngineOptions:
     if not getattr(args, "enable_lora", True):
         raise UsageError("--lora and --no-enable-lora contradict each other. Keep one.")
 
-    from jaxllm.checkpoints.adapter_rank import needed_rank
-    from jaxllm.config.adapter_files import fetch_adapter
+    from jaxllm.checkpoints.lora.rank import needed_rank
+    from jaxllm.hub.adapter_files import fetch_adapter
 
     given = getattr(args, "max_lora_rank", None)
     needed = needed_rank(fetch_adapter(checked_source("--lora", args.lora), options), given)

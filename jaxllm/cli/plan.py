@@ -17,8 +17,8 @@ from jaxllm.types.errors import ConfigError
 if TYPE_CHECKING:
     from jaxllm.config.engine import EngineConfig
     from jaxllm.config.options import EngineOptions
-    from jaxllm.runtime.plan import Plan
-    from jaxllm.runtime.shares import Shares
+    from jaxllm.runtime.planning.budget import Shares
+    from jaxllm.runtime.planning.plan import Plan
 
 USAGE = "[MODEL] --gpu GPU [--json] [the flags of serve]"
 
@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
     try:
         options, server_options = serve.read_options(args)
 
-        from jaxllm.config.engine import resolve
+        from jaxllm.models.resolve import resolve
         from jaxllm.server import lora_modules
 
         config = resolve(options)
@@ -63,7 +63,7 @@ def run(args: Namespace) -> int:
         local = [each for each in modules if os.path.isdir(os.path.expanduser(each.path))]
         lora_modules.check(local, options, server_options.served_model_name)
 
-        from jaxllm.runtime.plan import make_plan
+        from jaxllm.runtime.planning.plan import make_plan
 
         plan = make_plan(config, GPUS[args.gpu])
     except ConfigError as error:

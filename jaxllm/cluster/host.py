@@ -10,7 +10,8 @@ from msgspec import msgpack
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.garbage import collecting_rarely
-from jaxllm.runtime import allocator, hosts, start
+from jaxllm.runtime import start
+from jaxllm.runtime.devices import allocator, hosts
 from jaxllm.types.errors import EngineError
 from jaxllm.types.requests import AdapterRef
 from jaxllm.types.step import Capacity, Mask, Residuals, StepPlan, StepResult

@@ -8,13 +8,13 @@ from dataclasses import replace
 import ray
 
 from jaxllm import environment
-from jaxllm.cluster import likeness
+from jaxllm.cluster import consistency
 from jaxllm.cluster.connection import connected
 from jaxllm.cluster.executor import ClusterExecutor
-from jaxllm.cluster.fleet import STARTING_SECONDS, Fleet, Member
 from jaxllm.cluster.group import load_model
 from jaxllm.cluster.placement import Place, reserved
 from jaxllm.cluster.worker import Worker
+from jaxllm.cluster.worker_group import STARTING_SECONDS, Fleet, Member
 from jaxllm.config.engine import EngineConfig
 from jaxllm.progress import log, phase
 from jaxllm.types.errors import ConfigError
@@ -76,9 +76,9 @@ def _forwarded() -> dict[str, str]:
 
 
 def _check_hosts(places: list[Place], weights: list[str]) -> None:
-    probe = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(likeness.probe())
+    probe = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(consistency.probe())
     answers = [probe.options(scheduling_strategy=place.bundle).remote(weights) for place in places]
-    here = likeness.facts(weights)
+    here = consistency.facts(weights)
     for place, answer in zip(places, answers, strict=True):
         try:
             there = ray.get(answer, timeout=STARTING_SECONDS)
@@ -87,7 +87,7 @@ def _check_hosts(places: list[Place], weights: list[str]) -> None:
                 f"Ray cannot run Python on {place.name}: {error} Restart Ray there, in the same "
                 "environment as here."
             ) from None
-        likeness.require_alike(here, there, place.name)
+        consistency.require_alike(here, there, place.name)
 
 
 def _start_worker(place: Place, arguments: tuple[object, ...]) -> Member:

@@ -1,30 +1,13 @@
 """Everything that is known about an engine before it touches a device."""
 
-import os
-import platform
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxllm import environment
-from jaxllm.config.families import parse_model_config, text_settings
-from jaxllm.config.files import GENERATION_CONFIG, MODELOPT_CONFIG
-from jaxllm.config.generation import read_generation_config, sampling_defaults
-from jaxllm.config.hub import fetch_config
-from jaxllm.config.image_options import idle_limits, image_limit
-from jaxllm.config.images import ImageConfig, resolve_images
+from jaxllm.config.images import ImageConfig
 from jaxllm.config.lora import LoraConfig, lora_config
 from jaxllm.config.model import ModelConfig
-from jaxllm.config.options import FIT_MEMORY, EngineOptions
-from jaxllm.config.overrides import overridden, refuse_conflicting_keys
-from jaxllm.config.precision import with_precision, with_safe_dtype
-from jaxllm.config.purpose import refuse_embedding_model
-from jaxllm.config.settings import Settings
-from jaxllm.progress import log
-from jaxllm.types.errors import ConfigError
-
-VOCABULARY_PADDING = 0.02  # by which the sizes of one family's models may differ
+from jaxllm.config.options import EngineOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,138 +33,3 @@ class EngineConfig:
         if cap is None or not (overridden or options.generation_config not in ("auto", "vllm")):
             return max_tokens
         return cap if max_tokens is None else min(max_tokens, cap)
-
-
-def resolve(options: EngineOptions) -> EngineConfig:
-    """Fetch the model's small files, and check all that can be checked without its weights.
-
-    For a hub model, the result's `options.revision` is a commit. Whatever is fetched with those
-    options later, by any process, therefore belongs with this config.
-    """
-    _log_caveats(options)
-    if environment.BATCH_INVARIANT.is_on():
-        options = replace(options, batch_invariant=True)
-    if options.download_dir:  # a worker on Ray has another working folder
-        folder = Path(os.path.expanduser(options.download_dir)).absolute()
-        options = replace(options, download_dir=str(folder))
-    config = _resolve_model(options)
-    if options.speculative is None or options.speculative.draft is None:
-        return config
-    return replace(config, draft=_resolve_draft(options.speculative.draft, config))
-
-
-def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
-    shared = {name: getattr(main.options, name) for name in ("download_dir", "load_format")}
-    plain: dict[str, Any] = {"limit_mm_per_prompt": {"image": 0}, "generation_config": "vllm"}
-    try:
-        draft = _resolve_model(EngineOptions(**named, **shared, **plain))
-    except ConfigError as error:
-        raise ConfigError(f"The draft model of --speculative-config: {error}") from None
-    sizes = draft.model.vocab_size, main.model.vocab_size
-    if max(sizes) > (1 + VOCABULARY_PADDING) * min(sizes):
-        raise ConfigError(
-            f"The draft model has a vocabulary of {sizes[0]} and the main one of {sizes[1]}, so "
-            "its guesses would all be wrong. Use a draft model with the same tokenizer."
-        )
-    if os.path.isdir(os.path.expanduser(draft.options.model)):  # for a worker with another folder
-        return replace(draft, options=replace(draft.options, model=str(draft.folder)))
-    return draft
-
-
-def _resolve_model(options: EngineOptions) -> EngineConfig:
-    folder, commit = fetch_config(options)
-    refuse_embedding_model(folder, options.model)
-    settings = overridden(_read_settings(folder, options), options.hf_overrides or {})
-    model = parse_model_config(settings)
-    model, options = with_safe_dtype(model, options)
-    if options.enable_expert_parallel and model.moe is None:
-        raise ConfigError(
-            f"--enable-expert-parallel needs a mixture of experts, but {options.model!r} has no "
-            "experts. Leave it out."
-        )
-    if options.pipeline_parallel_size > model.num_layers:
-        raise ConfigError(
-            f"--pipeline-parallel-size is {options.pipeline_parallel_size}, but {options.model!r} "
-            f"has only {model.num_layers} layers, and each stage needs one. Lower it."
-        )
-    vision, images = resolve_images(model.vision, folder, options)
-    model = replace(model, vision=vision)
-    _check_image_options(options, takes_images=images is not None)
-    generation = read_generation_config(options, folder)
-    eos = generation.token_ids("eos_token_id") if generation else ()
-    eos = eos or Settings.read_optional(folder / GENERATION_CONFIG).token_ids("eos_token_id")
-    eos = eos or text_settings(settings).token_ids("eos_token_id")
-    return EngineConfig(
-        options=replace(options, revision=commit) if commit else options,
-        model=with_precision(model, options),
-        folder=folder,
-        max_model_len=_max_model_len(options, model),
-        # Some files name an id outside the vocabulary to mean "none".
-        eos_token_ids=tuple(token for token in eos if 0 <= token < model.vocab_size),
-        sampling_defaults=sampling_defaults(options, generation),
-        images=images,
-    )
-
-
-def _read_settings(folder: Path, options: EngineOptions) -> Settings:
-    settings = Settings.read(folder / "config.json")
-    refuse_conflicting_keys(settings, options.hf_overrides or {})
-    if (folder / MODELOPT_CONFIG).exists() and not settings.get("quantization_config"):
-        described = {"quant_method": "modelopt"} | Settings.read(folder / MODELOPT_CONFIG).values
-        return settings.updated({"quantization_config": described})
-    return settings
-
-
-def _log_caveats(options: EngineOptions) -> None:
-    if sys.version_info.releaselevel != "final":
-        log.warning(
-            "Python %s is a pre-release, on which JAX can crash with no message. "
-            "Use a final release.",
-            platform.python_version(),
-        )
-    environment.log_unused()
-    if options.trust_remote_code:
-        log.info("trust_remote_code has no effect: code in a model's repository is never run.")
-    if options.disable_log_stats:
-        log.info("disable_log_stats has no effect: only a server logs statistics.")
-    if options.disable_log_requests:
-        log.info("disable_log_requests has no effect: only a server can log requests.")
-    sizes = ("max_loras", "max_lora_rank", "max_cpu_loras")
-    for name in (*sizes, "fully_sharded_loras", "lora_target_modules"):
-        if not options.enable_lora and getattr(options, name) != getattr(EngineOptions, name):
-            log.warning("%s has no effect without enable_lora (--enable-lora).", name)
-
-
-def _check_image_options(options: EngineOptions, *, takes_images: bool) -> None:
-    folder = options.allowed_local_media_path
-    if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
-        raise ConfigError(
-            f"--allowed-local-media-path {folder!r} is not a folder. Name the one that holds the "
-            "images, or leave it out."
-        )
-    for entry in idle_limits(options.limit_mm_per_prompt):
-        log.info("%s in limit_mm_per_prompt has no effect: only the count of images does.", entry)
-    unused = ["mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains"]
-    if image_limit(options.limit_mm_per_prompt):
-        unused.append("limit_mm_per_prompt")
-    for name in () if takes_images else unused:
-        if getattr(options, name):
-            log.warning("%s has no effect: this engine takes no images.", name)
-
-
-def _max_model_len(options: EngineOptions, model: ModelConfig) -> int:
-    length = options.max_model_len
-    if length is None or length == FIT_MEMORY:
-        return model.max_length
-    if length > model.max_length:
-        problem = (
-            f"max_model_len is {length}, but {options.model!r} handles at most "
-            f"{model.max_length} tokens."
-        )
-        allow = environment.ALLOW_LONG_MAX_MODEL_LEN
-        if not allow.is_on():
-            raise ConfigError(
-                f"{problem} Lower --max-model-len, or leave it out. {allow.names[0]}=1 allows it."
-            )
-        log.warning("%s Beyond that, its answers may be nonsense.", problem)
-    return length

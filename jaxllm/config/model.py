@@ -6,7 +6,7 @@ from typing import Literal
 from jaxllm.config.names import LLAMA, Names
 from jaxllm.config.quantization import Quantization
 from jaxllm.config.vision import VisionConfig
-from jaxllm.types.span import Span
+from jaxllm.types.window import Span
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from jaxllm.config.deadline import in_background
 from jaxllm.frontend.images.urls import host_of
+from jaxllm.hub.deadline import in_background
 
 # Requests are small, medium or large, by their bytes.
 SIZE_LIMITS = (2**16, 2**20)

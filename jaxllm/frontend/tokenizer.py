@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from jaxllm.config.hub import fetch_tokenizer
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend.detokenizer import Pieces
 from jaxllm.frontend.tokenizer_files import load_tokenizer
+from jaxllm.hub.fetch import fetch_tokenizer
 from jaxllm.interrupts import deferred_interrupt
 
 

@@ -6,9 +6,9 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxllm.config.adapter_files import fetch_adapter, stamp
 from jaxllm.config.options import EngineOptions
 from jaxllm.engine.messages import LoadAdapter, UnloadAdapter
+from jaxllm.hub.adapter_files import fetch_adapter, stamp
 from jaxllm.launch.calls import Calls
 from jaxllm.launch.locks import KeyedLocks
 from jaxllm.types.errors import AdapterExistsError, RequestError, UnknownAdapterError

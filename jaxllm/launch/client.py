@@ -7,7 +7,6 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.engine.messages import (
     Command,
@@ -29,6 +28,7 @@ from jaxllm.launch.gathering import GatheringInbox
 from jaxllm.launch.replicas import Replicas
 from jaxllm.launch.router import Mailbox, Router
 from jaxllm.launch.start import start_processes, start_threads, wait_for_processes
+from jaxllm.models.resolve import resolve
 from jaxllm.progress import log, phase, show_log
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.requests import EngineStats

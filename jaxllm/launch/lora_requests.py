@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from jaxllm.config.adapter_files import stamp
+from jaxllm.hub.adapter_files import stamp
 from jaxllm.launch.adapters import Adapters
 from jaxllm.launch.locks import KeyedLocks
 from jaxllm.progress import phase

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.layers import mesh
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.site import Site
 from jaxllm.layers.weight import checkpoint_name
+from jaxllm.parallel import mesh
+from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.types.errors import ConfigError
 from pallas_kernels.lora.adapters import ALIGNMENT, Adapters, count_columns
 from pallas_kernels.lora.segments import RANK_BLOCK, Owners, segment

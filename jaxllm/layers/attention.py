@@ -7,8 +7,8 @@ from jaxllm.config.model import LayerConfig
 from jaxllm.layers.kv_cache import Paging
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.weight import cache_scales, value_of
+from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.rope_cache import rotate_and_cache
 

@@ -9,7 +9,7 @@ from itertools import batched, chain, pairwise, starmap, zip_longest
 from typing import NamedTuple
 
 from jaxllm.config.model import ModelConfig
-from jaxllm.types.span import Span
+from jaxllm.types.window import Span
 
 MAX_GROUPS = 8  # each costs the host time
 

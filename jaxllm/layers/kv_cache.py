@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from jaxllm.layers.groups import Group
-from jaxllm.layers.sharding import Axis, Layout
+from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.attention import RaggedBatch
 from pallas_kernels.attention.schedule import Schedule
 

@@ -6,11 +6,11 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxllm.layers import mesh
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.site import Site
 from jaxllm.layers.weight import Source, Weight, value_of
+from jaxllm.parallel import mesh
+from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.linear import Activation
 
 

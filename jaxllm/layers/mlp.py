@@ -5,7 +5,7 @@ from flax import nnx
 
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.sharding import Axis, Layout
+from jaxllm.parallel.sharding import Axis, Layout
 
 
 class GatedMLP(nnx.Module):

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.layers import mesh
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.mlp import GatedMLP
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.sharding import Axis, Layout
+from jaxllm.parallel import mesh
+from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.moe import Routes, Routing, route
 
 

@@ -3,8 +3,8 @@
 import jax
 from flax import nnx
 
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.weight import Source, Weight
+from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.norm import rms_norm
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxllm.layers import mesh
-from jaxllm.layers.sharding import Axis
+from jaxllm.parallel import mesh
+from jaxllm.parallel.sharding import Axis
 from pallas_kernels.fp8 import Matrix
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_experts, adapted_linear

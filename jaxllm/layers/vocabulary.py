@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.layers import mesh
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.site import Site
 from jaxllm.layers.weight import Source, Weight
+from jaxllm.parallel import mesh
+from jaxllm.parallel.sharding import Axis, Layout
 
 _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))
 

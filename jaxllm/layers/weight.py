@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.layers.sharding import Axis, Layout
+from jaxllm.parallel.sharding import Axis, Layout
 
 
 class Source(NamedTuple):

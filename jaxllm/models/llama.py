@@ -14,9 +14,9 @@ from jaxllm.layers.mlp import GatedMLP
 from jaxllm.layers.moe import MixtureOfExperts
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.quantized import quantize
-from jaxllm.layers.sharding import Layout
 from jaxllm.layers.vocabulary import Embedding, Head
 from jaxllm.models.vision import Tower
+from jaxllm.parallel.sharding import Layout
 
 
 class Block(nnx.Module):

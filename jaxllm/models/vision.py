@@ -11,9 +11,9 @@ from flax import nnx
 from jaxllm.config.vision import VisionConfig
 from jaxllm.layers import rope
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.sharding import Axis, Layout
 from jaxllm.layers.tower import MLP, Block, Dense, LayerNorm
 from jaxllm.layers.weight import Source, Weight
+from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.linear import linear
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.checkpoints.adapter_rows import AdapterReader, AdapterRows
+from jaxllm.checkpoints.lora.rows import AdapterReader, AdapterRows
 from jaxllm.layers.adapters import Region, regions
-from jaxllm.runtime import allocator
+from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.stage import Stage
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 
 from jaxllm.checkpoints.update import Update
-from jaxllm.runtime import allocator, batching, records
 from jaxllm.runtime.adapters import AdapterLoader
-from jaxllm.runtime.attention import AttentionPlanner
-from jaxllm.runtime.buckets import bucket_for
-from jaxllm.runtime.drafter import Drafter
-from jaxllm.runtime.handover import Handover
-from jaxllm.runtime.head import Head, ReadSamples, ReadScores
-from jaxllm.runtime.programs import FINISHED_ROWS
+from jaxllm.runtime.compile.buckets import bucket_for
+from jaxllm.runtime.compile.programs import FINISHED_ROWS
+from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.stage import Stage
+from jaxllm.runtime.step import batching, metadata
+from jaxllm.runtime.step.attention import AttentionPlanner
+from jaxllm.runtime.step.drafter import Drafter
+from jaxllm.runtime.step.head import Head, ReadSamples, ReadScores
+from jaxllm.runtime.transfer import Handover
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
@@ -181,13 +182,15 @@ class DeviceExecutor:
             for part in self.route:
                 if isinstance(part, Stage):
                     schedules = [attention.words_for(part)] if attention else []
-                    results.append(part.run(name, records.pack(tokens), *schedules))
+                    results.append(part.run(name, metadata.pack(tokens), *schedules))
                 else:
                     part.run(f"handover_{bucket}")
             if (last := self.stages[-1]).programs.needs_finish(kind, bucket):
                 rows = batching.finish_records(placed, tokens)
-                for block in records.in_blocks(rows, FINISHED_ROWS):
-                    last.run(last.programs.body("finish", len(block), adapted), records.pack(block))
+                for block in metadata.in_blocks(rows, FINISHED_ROWS):
+                    last.run(
+                        last.programs.body("finish", len(block), adapted), metadata.pack(block)
+                    )
         return placed, results
 
     def _hand_over_tail(self, copy_is_gone: bool) -> None:

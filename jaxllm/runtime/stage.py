@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.calling import Call, Replicate
-from jaxllm.runtime.compiler import Compiler
-from jaxllm.runtime.programs import Programs
-from jaxllm.runtime.residence import Residence, zeros_for_abstract
+from jaxllm.runtime.compile.calling import Call, Replicate
+from jaxllm.runtime.compile.compiler import Compiler
+from jaxllm.runtime.compile.programs import Programs
+from jaxllm.runtime.device_memory import Residence, zeros_for_abstract
 from jaxllm.runtime.weights import Weights
 
 

@@ -9,28 +9,29 @@ from itertools import chain, pairwise
 
 import jax
 
-from jaxllm.checkpoints.adapter_rows import AdapterReader
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.check import check_tensors
 from jaxllm.checkpoints.dummy import dummy_weights
 from jaxllm.checkpoints.load import compile_loader, load_weights
+from jaxllm.checkpoints.lora.rows import AdapterReader
 from jaxllm.checkpoints.update import Update
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.hub import fetch_weights
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.sharding import Layout
+from jaxllm.hub.fetch import fetch_weights
 from jaxllm.models.llama import Llama
+from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, phase
-from jaxllm.runtime import allocator, memory
 from jaxllm.runtime.adapters import AdapterLoader
-from jaxllm.runtime.balance import stage_layouts
-from jaxllm.runtime.compiler import Compiler
-from jaxllm.runtime.devices import choose_layouts
-from jaxllm.runtime.drafter import draft_capacity, draft_layout
+from jaxllm.runtime.compile.compiler import Compiler
+from jaxllm.runtime.compile.programs import Programs
+from jaxllm.runtime.devices import allocator
+from jaxllm.runtime.devices.layouts import choose_layouts
 from jaxllm.runtime.executor import DeviceExecutor
-from jaxllm.runtime.handover import Handover, HandoverPrograms
-from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.planning import fitting
+from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.stage import Stage
+from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
+from jaxllm.runtime.transfer import Handover, HandoverPrograms
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
 
@@ -66,11 +67,11 @@ def load(
     with phase("Preparing the model"), _naming_jaxs_limit(config, layout):
         model = Llama(layout)
         if options.load_format != "dummy":
-            memory.share_out(config, layout, model, measure())  # before a download
+            fitting.share_out(config, layout, model, measure())  # before a download
         layout, model, checkpoint = _open(options, layout, model)
         config = replace(config, model=layout.model)
         layouts = [replace(each, model=layout.model) for each in layouts]
-        capacity = memory.fit(config, layout, model, measure())
+        capacity = fitting.fit(config, layout, model, measure())
         route = _route(config, model, layouts, capacity)
         stages, adapters = [part for part in route if isinstance(part, Stage)], None
         if checkpoint is None or options.quantization:
@@ -216,7 +217,7 @@ def _naming_jaxs_limit(config: EngineConfig, layout: Layout) -> Iterator[None]:
     advice = allocator.describe_limit(layout, config.options.gpu_memory_utilization)
     try:
         yield
-    except memory.DoesNotFitError as error:
+    except fitting.DoesNotFitError as error:
         if advice is None:
             raise
         raise ConfigError(f"{error}\n{advice}") from None

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.layers.packed import packed_copy
-from jaxllm.layers.sharding import bytes_per_device
-from jaxllm.runtime import raw
+from jaxllm.parallel.sharding import bytes_per_device
+from jaxllm.runtime.devices import raw
 from jaxllm.types.errors import EngineError
 from pallas_kernels.packed import Packed
 

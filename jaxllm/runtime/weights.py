@@ -12,8 +12,8 @@ from flax import nnx
 from jaxllm.checkpoints.arrays import to_devices, to_host
 from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Leaf, Piece, Update, pieces
-from jaxllm.layers.sharding import Layout
 from jaxllm.layers.weight import Weight, named_weights
+from jaxllm.parallel.sharding import Layout
 
 
 class _Entry(NamedTuple):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-from jaxllm.config.deadline import in_background
+from jaxllm.hub.deadline import in_background
 from jaxllm.launch import Client
 from jaxllm.progress import log
 from jaxllm.server.options import UPDATE_VARIABLES

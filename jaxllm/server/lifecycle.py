@@ -20,7 +20,7 @@ from jaxllm.interrupts import take
 from jaxllm.launch import Client
 from jaxllm.progress import log
 from jaxllm.server import lora_modules
-from jaxllm.server.grpc_server import GrpcServer
+from jaxllm.server.grpc.server import GrpcServer
 from jaxllm.server.http import HttpServer
 from jaxllm.server.options import ServerOptions, clients_may_update_adapters
 from jaxllm.server.service import Service

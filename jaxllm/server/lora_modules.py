@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from jaxllm.checkpoints.adapter_rank import needed_rank
-from jaxllm.config.adapter_files import fetch_adapter
+from jaxllm.checkpoints.lora.rank import needed_rank
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.adapter_files import fetch_adapter
 from jaxllm.launch import Client
 from jaxllm.progress import log, phase
 from jaxllm.server.options import LoraModule

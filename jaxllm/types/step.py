@@ -9,7 +9,7 @@ from msgspec import Struct
 from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef, EngineRequest, Tile
-from jaxllm.types.span import Span
+from jaxllm.types.window import Span
 
 # As an input: the token last sampled in this slot, which the host may not have read yet.
 LAST_SAMPLED = -1

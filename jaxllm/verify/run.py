@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from jaxllm.config.adapter_files import stamp
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.precision import gpu_dtype
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.hub.adapter_files import stamp
 from jaxllm.launch.executors import start_executor
 from jaxllm.launch.labels import label_of, labelled
 from jaxllm.progress import phase
+from jaxllm.quantization.precision import gpu_dtype
 from jaxllm.types.requests import AdapterRef
 from jaxllm.verify.comparison import Comparison
 from jaxllm.verify.deployment import Deployment, Trace

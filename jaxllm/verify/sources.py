@@ -2,11 +2,11 @@
 
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.dummy import DummyCheckpoint
-from jaxllm.checkpoints.peft import Adaptable, read_adapter
-from jaxllm.checkpoints.peft_experts import of_expert
+from jaxllm.checkpoints.lora.peft import Adaptable, read_adapter
+from jaxllm.checkpoints.lora.peft_experts import of_expert
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.hub import fetch_weights
 from jaxllm.config.names import TOWER
+from jaxllm.hub.fetch import fetch_weights
 from jaxllm.types.requests import AdapterRef
 from jaxllm.verify.reference.weights import EMBEDDING, HEAD, Adapter, Stored
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import triton_launch
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import damping
-from pallas_kernels.lora import bank, one_token
+from pallas_kernels.lora import one_token, pool
 from pallas_kernels.lora.adapters import Adapters
 from pallas_kernels.lora.one_token import add_term, find, load_b, post
 from pallas_kernels.matmul import splits
@@ -158,7 +158,7 @@ def linear(
     """`adapters` is for one token only."""
     mailbox, tables, sizes, tasks = None, None, None, None
     if adapters is not None:
-        mailbox, tables = adapters.segments.mailbox, bank.operands(adapters)
+        mailbox, tables = adapters.segments.mailbox, pool.operands(adapters)
         sizes, tasks = one_token.divide(adapters)
     tokens, width = x.shape
     out = len(weight) // 2 if gate else len(weight)

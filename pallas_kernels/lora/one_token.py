@@ -11,7 +11,7 @@ import triton.language as tl
 
 from pallas_kernels.lora import segments
 from pallas_kernels.lora.adapters import Adapters
-from pallas_kernels.lora.bank import BLOCK, Sizes, locate, look_up, sizes
+from pallas_kernels.lora.pool import BLOCK, Sizes, locate, look_up, sizes
 from pallas_kernels.lora.segments import RANK_BLOCK
 
 _PENDING, _PARTS, _SPLITS = map(tl.constexpr, (segments.PENDING, segments.PARTS, segments.SPLITS))

@@ -13,7 +13,7 @@ from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import damping
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.lora.adapters import Adapters
-from pallas_kernels.lora.bank import BLOCK, locate, look_up, operands, sizes
+from pallas_kernels.lora.pool import BLOCK, locate, look_up, operands, sizes
 from pallas_kernels.lora.segments import RANK_BLOCK
 from pallas_kernels.target import Gpu
 

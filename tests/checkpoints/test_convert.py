@@ -16,16 +16,18 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from jaxllm import LLM, ConfigError, LoRARequest
-from jaxllm.checkpoints import export, orbax_read, orbax_write
+from jaxllm.checkpoints import export
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.convert import convert
 from jaxllm.checkpoints.load import load_weights
-from jaxllm.checkpoints.orbax_read import converted_tensors
-from jaxllm.config.engine import resolve
-from jaxllm.config.hub import fetch_tokenizer, fetch_weights
-from jaxllm.config.manifest import FORMAT_VERSION
+from jaxllm.checkpoints.orbax import read as orbax_read
+from jaxllm.checkpoints.orbax import write as orbax_write
+from jaxllm.checkpoints.orbax.read import converted_tensors
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
+from jaxllm.hub.manifest import FORMAT_VERSION
 from jaxllm.models.llama import Llama
+from jaxllm.models.resolve import resolve
 from tests.checkpoints.test_fp8_load import assert_same, fuse, in_fp8, loaded
 from tests.config.fake_hub import REPO
 from tests.config.test_hub import hub  # noqa: F401

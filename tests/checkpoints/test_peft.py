@@ -10,10 +10,10 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 
-from jaxllm.checkpoints import peft, peft_config, peft_tables
-from jaxllm.checkpoints.peft import Adaptable, read_adapter
+from jaxllm.checkpoints.lora import peft, peft_config, peft_tables
+from jaxllm.checkpoints.lora.peft import Adaptable, read_adapter
 from jaxllm.checkpoints.safetensors import Checkpoint
-from jaxllm.config.adapter_files import stamp
+from jaxllm.hub.adapter_files import stamp
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef
 from tests.tiny_adapters import LINEARS, reference_with_adapter, write_adapter

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from peft.tuners.lora import LoraLayer
 
-from jaxllm.checkpoints.adapter_rows import AdapterReader
-from jaxllm.checkpoints.peft import read_adapter
+from jaxllm.checkpoints.lora.peft import read_adapter
+from jaxllm.checkpoints.lora.rows import AdapterReader
 from jaxllm.checkpoints.safetensors import Checkpoint
 from jaxllm.models.llama import Llama
 from jaxllm.types.errors import RequestError

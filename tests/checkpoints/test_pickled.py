@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxllm.checkpoints import pickled
-from jaxllm.checkpoints.pickled import read_pickled
+from jaxllm.checkpoints.lora import pickled
+from jaxllm.checkpoints.lora.pickled import read_pickled
 from jaxllm.types.errors import ConfigError
 
 MATRIX = torch.arange(35.0).reshape(5, 7)

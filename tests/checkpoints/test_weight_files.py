@@ -7,11 +7,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm.checkpoints.convert import convert
-from jaxllm.checkpoints.orbax_read import converted_tensors
+from jaxllm.checkpoints.orbax.read import converted_tensors
 from jaxllm.checkpoints.safetensors import Checkpoint
 from jaxllm.config.files import WEIGHT_INDEX
-from jaxllm.config.hub import fetch_weights
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.fetch import fetch_weights
 from jaxllm.types.errors import ConfigError
 from tests.config.fake_hub import REPO
 from tests.config.test_engine import logged, resolve  # noqa: F401

@@ -15,12 +15,12 @@ import torch
 
 from jaxllm import ConfigError
 from jaxllm.checkpoints import staging
-from jaxllm.checkpoints.orbax_read import converted_tensors
+from jaxllm.checkpoints.orbax.read import converted_tensors
 from jaxllm.checkpoints.safetensors import StoredTensor
 from jaxllm.cli import main
-from jaxllm.config.hub import fetch_tokenizer
-from jaxllm.config.manifest import MANIFEST
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.fetch import fetch_tokenizer
+from jaxllm.hub.manifest import MANIFEST
 from tests.checkpoints.test_fp8_load import loaded, with_last
 from tests.server.harness import SMALL
 from tests.tiny_fp8 import alter_tensors
@@ -225,7 +225,7 @@ def test_a_write_that_fails_leaves_nothing(model, tmp_path):
 @pytest.mark.slow
 def test_what_a_kill_leaves_is_refused_and_then_replaced(jaxllm, model, tmp_path):
     kill = (
-        "from jaxllm.config.manifest import Manifest; "
+        "from jaxllm.hub.manifest import Manifest; "
         "Manifest.write = lambda *_: os.kill(os.getpid(), 9)"
     )
     assert in_child(kill, "convert", model, tmp_path / "out").returncode == -9

@@ -32,15 +32,15 @@ class Actor:
 
 @pytest.fixture
 def fleet_of(monkeypatch):
-    from jaxllm.cluster import fleet
+    from jaxllm.cluster import worker_group
 
     killed, fleets = [], []
-    monkeypatch.setattr(fleet, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(fleet.ray, "kill", killed.append)
+    monkeypatch.setattr(worker_group, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(worker_group.ray, "kill", killed.append)
 
     def make(*actors):
-        members = [fleet.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
-        fleets.append(fleet.Fleet(members, timeout_seconds=0.1))
+        members = [worker_group.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
+        fleets.append(worker_group.Fleet(members, timeout_seconds=0.1))
         fleets[-1].flush_logs()
         return fleets[-1], killed
 

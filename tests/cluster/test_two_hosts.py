@@ -132,12 +132,12 @@ def test_too_few_gpus_is_a_message(two_small_nodes, tiny, monkeypatch):
 
 def test_a_host_with_another_model_is_named(two_small_nodes, tiny, tmp_path, monkeypatch):
     """The nodes share a disk, so the folder changes once this side has looked."""
-    from jaxllm.cluster import likeness
+    from jaxllm.cluster import consistency
 
     folder = shutil.copytree(tiny(), tmp_path / "model")
-    before = likeness.facts([str(folder)])
+    before = consistency.facts([str(folder)])
     shutil.copy(tiny(edit=trained) / "model.safetensors", folder)
-    monkeypatch.setattr(likeness, "facts", lambda _: before)
+    monkeypatch.setattr(consistency, "facts", lambda _: before)
     with pytest.raises(ConfigError, match=r"On host 0 \(.*model\.safetensors is .*same model"):
         LLM(folder, **TWO_STAGES)
     wait_until_nothing_is_left(two_small_nodes)

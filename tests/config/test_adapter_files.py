@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from jaxllm.config.adapter_files import fetch_adapter, stamp
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.adapter_files import fetch_adapter, stamp
 from jaxllm.types.errors import RequestError
 
 FILES = ("adapter_config.json", "adapter_model.safetensors")

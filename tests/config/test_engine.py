@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from jaxllm.config import engine
-from jaxllm.config.hub import fetch_tokenizer, fetch_weights
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.quantization import Fp8Scheme
+from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
 from jaxllm.progress import log, show_log
 from jaxllm.types.errors import ConfigError
 from tests.tiny_models import SHAPE

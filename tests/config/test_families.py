@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.config.families import parse_model_config
 from jaxllm.config.model import LayerConfig, QueryTemperature
 from jaxllm.config.settings import Settings
+from jaxllm.models.families import parse_model_config
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.span import Span
+from jaxllm.types.window import Span
 
 BASE = {
     "model_type": "llama",

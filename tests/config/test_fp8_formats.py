@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from jaxllm.config import patterns
-from jaxllm.config.families import parse_model_config
 from jaxllm.config.quantization import Fp8Scheme
 from jaxllm.config.settings import Settings
+from jaxllm.models.families import parse_model_config
 from jaxllm.types.errors import ConfigError
 from tests.tiny_models import SHAPE
 

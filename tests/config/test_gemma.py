@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm import ConfigError
 from jaxllm.layers.groups import count_arrays, group_layers
-from jaxllm.runtime.devices import choose_dtype
+from jaxllm.runtime.devices.layouts import choose_dtype
 from jaxllm.types.step import Capacity
 from pallas_kernels.target import Gpu
 from tests.layouts import config_of, layout_of

@@ -14,11 +14,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
 
-from jaxllm.config import snapshot
-from jaxllm.config.adapter_files import fetch_adapter, stamp
-from jaxllm.config.engine import resolve
-from jaxllm.config.hub import fetch_tokenizer, fetch_weights
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub import snapshot
+from jaxllm.hub.adapter_files import fetch_adapter, stamp
+from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
+from jaxllm.models.resolve import resolve
 from jaxllm.types.errors import ConfigError, RequestError
 from tests.config.fake_hub import REPO, FakeHub
 from tests.tiny_models import SHAPE

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.images import Tiling
 from jaxllm.config.options import EngineOptions
+from jaxllm.models.resolve import resolve
 from jaxllm.types.errors import ConfigError
 
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from jaxllm.config.hub import fetch_weights
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.fetch import fetch_weights
 from jaxllm.types.errors import ConfigError
 from tests.config.fake_hub import REPO
 from tests.config.test_engine import describe, folder, logged, resolve  # noqa: F401

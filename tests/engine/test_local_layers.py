@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxllm.types.span import Span
 from jaxllm.types.step import NO_PAGE, Capacity
+from jaxllm.types.window import Span
 from tests.engine.simulator import POISON, Rig, first_visible, solo
 from tests.engine.test_scheduler import chunk_sizes, request
 

@@ -4,7 +4,7 @@ import pytest
 
 from jaxllm.engine.padding import is_worth_cutting
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.runtime.buckets import token_buckets
+from jaxllm.runtime.compile.buckets import token_buckets
 from jaxllm.types.requests import EngineRequest, Tile
 from jaxllm.types.step import Capacity, Speculation, StepCosts, StepResult, TileCapacity
 from jaxllm.types.token_ids import TokenIds

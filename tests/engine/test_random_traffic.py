@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from jaxllm.engine import scheduler
 from jaxllm.types.requests import EngineRequest, SamplerSettings, Tile
-from jaxllm.types.span import Span
 from jaxllm.types.step import Speculation, StepCosts, TileCapacity
 from jaxllm.types.token_ids import TokenIds
+from jaxllm.types.window import Span
 from tests.engine.grammars import EOS, PATTERNS, constraint
 from tests.engine.simulator import FULL, POISON, VOCABULARY, Rig, adapter, is_broken, solo
 

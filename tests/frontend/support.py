@@ -2,9 +2,9 @@
 
 import string
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
+from jaxllm.models.resolve import resolve
 from jaxllm.types.requests import EngineOutput
 
 WORDS = ["▁Hello", "▁world", "world", "▁▁", "▁你", "好", "é", "\ufffd"]

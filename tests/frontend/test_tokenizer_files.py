@@ -13,10 +13,10 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from jaxllm import ConfigError
 from jaxllm.checkpoints.convert import convert
-from jaxllm.config.hub import fetch_tokenizer
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend.detokenizer import Detokenizer
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.hub.fetch import fetch_tokenizer
 from tests.config.fake_hub import REPO
 from tests.config.test_engine import logged  # noqa: F401
 from tests.config.test_hub import hub  # noqa: F401

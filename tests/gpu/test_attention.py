@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
-from jaxllm.runtime import schedules
-from jaxllm.runtime.devices import describe_gpu
+from jaxllm.runtime.devices.layouts import describe_gpu
+from jaxllm.runtime.step import schedules
 from tests.kernels.cases import attention_case, invariant, planned_attention
 from tests.matching import assert_matches, random_prompt, scored
 from tests.tiny_models import reference_model

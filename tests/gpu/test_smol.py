@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runtime import cuda
+from jaxllm.runtime.devices import cuda
 from jaxllm.v1 import inference_pb2 as pb
 from tests.matching import log_softmax, random_prompt, reference_logits, scored
 from tests.server.harness import JAXLLM, request, serving

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.types.span import Span
+from jaxllm.types.window import Span
 from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.attention.schedule import Schedule, schedule_format

@@ -11,8 +11,8 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxllm.config.gpus import GPUS
-from jaxllm.runtime.absent import compile_only_devices
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.compile.xla import xla_options
+from jaxllm.runtime.devices.absent import compile_only_devices
 from pallas_kernels.attention.mosaic import kernel
 from pallas_kernels.mosaic import COPIER_REGISTERS, MULTIPLIER_REGISTERS
 

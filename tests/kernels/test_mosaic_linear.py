@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.compile.xla import xla_options
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import linear
 from pallas_kernels.target import Gpu

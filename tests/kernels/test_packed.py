@@ -33,8 +33,8 @@ def test_a_row_of_zeros_stays_so_and_one_that_is_not_finite_spoils_only_itself()
 
 @pytest.mark.slow
 def test_a_real_models_weights_lose_far_less_than_one_rounding_of_an_output(smol):
-    from jaxllm.config.hub import fetch_weights
     from jaxllm.config.options import EngineOptions
+    from jaxllm.hub.fetch import fetch_weights
 
     errors, same, count = [], 0, 0
     with safe_open(fetch_weights(EngineOptions(model=smol)) / "model.safetensors", "flax") as file:

@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.progress import log, phase
 from jaxllm.types.errors import ConfigError, EngineError
 from tests.engine.simulator import POISON, SimulatedExecutor

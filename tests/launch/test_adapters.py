@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxllm.config.engine import resolve
 from jaxllm.frontend import Frontend, Prompt
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.types.errors import AdapterExistsError, EngineError, RequestError, UnknownAdapterError
 from jaxllm.types.lora import MAX_NAME_LENGTH
 from jaxllm.types.sampling import SamplingParams

@@ -11,9 +11,9 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from jaxllm.config.engine import resolve
 from jaxllm.frontend import Prompt
 from jaxllm.launch.shares import shares_for_processes
+from jaxllm.models.resolve import resolve
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError, EngineError, RequestError
 from jaxllm.types.requests import Tile

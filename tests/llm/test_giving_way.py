@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runtime import raw
+from jaxllm.runtime.devices import raw
 from jaxllm.runtime.tail import Tail
 from jaxllm.types.errors import EngineError
 from tests.conftest import ON_GPU

@@ -11,9 +11,9 @@ import pytest
 from jaxllm import LLM, ConfigError, GenerationError, LoRARequest, RequestError
 from jaxllm.config.gpus import GPUS
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.absent import abstract_layout, target_of
-from jaxllm.runtime.allocator import Memory, measure
-from jaxllm.runtime.memory import DoesNotFitError, share_out
+from jaxllm.runtime.devices.absent import abstract_layout, target_of
+from jaxllm.runtime.devices.allocator import Memory, measure
+from jaxllm.runtime.planning.fitting import DoesNotFitError, share_out
 from pallas_kernels.packed import MAX_TOKENS
 from tests.conftest import ON_GPU, gpu_or_slow
 from tests.layouts import config_of, layout_of
@@ -67,7 +67,8 @@ def update(tiny):
 def no_room_for(function):
     with (
         patch(
-            f"jaxllm.runtime.residence.{function}", side_effect=RuntimeError("RESOURCE_EXHAUSTED")
+            f"jaxllm.runtime.device_memory.{function}",
+            side_effect=RuntimeError("RESOURCE_EXHAUSTED"),
         ),
         pytest.raises(RequestError, match="ran out of memory"),
     ):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, GenerationError, LoRARequest, RequestError
-from jaxllm.runtime import allocator, residence, weights
+from jaxllm.runtime import device_memory, weights
+from jaxllm.runtime.devices import allocator
 from pallas_kernels.target import Gpu
 from tests.layouts import layout_of
 from tests.llm.training import answer, cached_tokens, compiling_nothing, tensors_of, trained
@@ -46,7 +47,7 @@ def started(request, tiny, tmp_path_factory):
 
 def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
     """Though it has room for each stage's weights alone."""
-    monkeypatch.setattr(residence.Residence, "bytes_to_park", 600)
+    monkeypatch.setattr(device_memory.Residence, "bytes_to_park", 600)
     with LLM(tiny(), pipeline_parallel_size=2, max_model_len=64) as llm:
         monkeypatch.setattr(allocator, "measure_host", lambda: allocator.Memory(2**30, 1000))
         with pytest.raises(RequestError, match=r"host memory.*level=2"):
@@ -60,7 +61,7 @@ def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
 def test_only_weights_on_a_gpu_need_more_host_memory(tiny, gpu, parked):
     layout, weights = replace(layout_of(tiny()), gpu=gpu), [np.zeros(10, np.float32)]
     programs = Mock(layout=layout, weights=weights)
-    held = residence.Residence(programs, SimpleNamespace(parked=parked))
+    held = device_memory.Residence(programs, SimpleNamespace(parked=parked))
     assert held.bytes_to_park == (40 if gpu and not parked else 0)
 
 
@@ -113,7 +114,7 @@ def test_an_update_during_level_1_is_there_on_waking(started, tiny):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(weights, "placed"), (residence, "zeros_for_abstract")]
+    ("module", "name"), [(weights, "placed"), (device_memory, "zeros_for_abstract")]
 )
 def test_waking_with_no_room_can_be_tried_again(started, monkeypatch, module, name):
     llm, is_unchanged, _ = started

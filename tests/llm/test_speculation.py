@@ -6,9 +6,9 @@ import pytest
 from jaxllm import LLM, ConfigError, SamplingParams
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.memory import share_out
-from jaxllm.runtime.shares import GIB
+from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.planning.budget import GIB
+from jaxllm.runtime.planning.fitting import share_out
 from tests.layouts import config_of, layout_of
 from tests.llm.training import compiling_nothing
 from tests.matching import assert_matches, log_softmax, random_prompt, reference_logits, scored

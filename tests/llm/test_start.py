@@ -14,7 +14,8 @@ import jax
 import pytest
 
 from jaxllm import LLM, ConfigError, progress
-from jaxllm.runtime import allocator, cuda, devices, start
+from jaxllm.runtime import start
+from jaxllm.runtime.devices import allocator, cuda, layouts
 from pallas_kernels.target import Gpu
 from tests.layouts import layout_of
 from tests.llm.training import answer, compiling_nothing, tensors_of
@@ -158,6 +159,6 @@ def test_a_gpu_that_is_too_full_for_jax_to_start_is_not_blamed_on_the_install(ti
     def full():
         raise RuntimeError("Unable to initialize backend 'cuda': CUDA_ERROR_OUT_OF_MEMORY")
 
-    monkeypatch.setattr(devices.jax, "local_devices", full)
+    monkeypatch.setattr(layouts.jax, "local_devices", full)
     with pytest.raises(ConfigError, match="Another process fills the GPU"):
         LLM(tiny())

@@ -3,7 +3,7 @@
 from itertools import combinations, product
 from pathlib import Path
 
-from jaxllm.config.families import FAMILIES
+from jaxllm.models.families import FAMILIES
 from tests import tiny_models
 from tests.matrix.cases import AXES, CASES, QUICK, SPREAD, table
 from tests.matrix.models import tiny_family

@@ -41,7 +41,9 @@ def executors(monkeypatch, only_used_programs):
     monkeypatch.setattr(start, "create_executor", recorded)
     if not ON_GPU:
         for kind in ("token", "row"):
-            monkeypatch.setattr(f"jaxllm.runtime.buckets.{kind}_buckets", lambda limit, _: [limit])
+            monkeypatch.setattr(
+                f"jaxllm.runtime.compile.buckets.{kind}_buckets", lambda limit, _: [limit]
+            )
     return made
 
 

@@ -38,7 +38,7 @@ def run(monkeypatch, unlimited_logprobs):
     """Serves a folder, and gives the logprobs of the whole vocabulary after each token."""
     unlimited_logprobs(VOCABULARY)
     hasty = {"xla_backend_optimization_level": 0}  # compiling is nearly all that these tests do
-    monkeypatch.setattr("jaxllm.runtime.compiler.xla_options", lambda *_, **__: hasty)
+    monkeypatch.setattr("jaxllm.runtime.compile.compiler.xla_options", lambda *_, **__: hasty)
 
     def logprobs(folder, size=1, prompts=PROMPTS, last=False, **options):
         params = SamplingParams(

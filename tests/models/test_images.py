@@ -160,7 +160,7 @@ def test_a_draft_model_that_sees_no_image_changes_no_answer(tiny, files, family)
 
 
 def test_a_tile_is_encoded_once(scene, llm, monkeypatch):
-    from jaxllm.runtime.programs import Programs
+    from jaxllm.runtime.compile.programs import Programs
 
     counts, encodings = [], Programs.encodings
     monkeypatch.setattr(

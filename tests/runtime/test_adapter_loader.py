@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxllm import LLM, GenerationError
-from jaxllm.checkpoints.adapter_rows import AdapterReader
+from jaxllm.checkpoints.lora.rows import AdapterReader
 from jaxllm.runtime.adapters import AdapterLoader
 from tests.matching import log_softmax, random_prompt, reference_logits, scored
 from tests.server.harness import PATIENCE, wait_for

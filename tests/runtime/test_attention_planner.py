@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jaxllm.runtime import batching
-from jaxllm.runtime.attention import AttentionPlanner
-from jaxllm.runtime.schedules import Schedules
+from jaxllm.runtime.step import batching
+from jaxllm.runtime.step.attention import AttentionPlanner
+from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.requests import EngineRequest
-from jaxllm.types.span import Span
 from jaxllm.types.token_ids import TokenIds
+from jaxllm.types.window import Span
 from pallas_kernels.attention.planner import Sight
 from pallas_kernels.target import Gpu
 from tests.engine.simulator import VOCABULARY, Rig

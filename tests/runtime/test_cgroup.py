@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxllm.runtime import cgroup
+from jaxllm.runtime.devices import cgroup
 
 VERSION_2 = {
     "outer/memory.max": "1000",

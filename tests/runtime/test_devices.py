@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from jaxllm import ConfigError
-from jaxllm.runtime import devices
+from jaxllm.runtime.devices import layouts
 from tests.layouts import layout_of
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs JAX to be on the CPU")
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs JA
 def start(folder, prelude="", size=1, **environment):
     code = f"""
 from jaxllm import progress; progress.show_log()
-from jaxllm.runtime import devices
+from jaxllm.runtime.devices import layouts
 from tests.layouts import layout_of
 {prelude}
 print(layout_of({str(folder)!r}, tensor_parallel_size={size}).mesh.size)
@@ -50,7 +50,7 @@ def test_too_few_devices_in_a_jax_that_has_already_started(tiny):
 def test_a_gpu_before_ampere_is_refused(tiny, monkeypatch):
     client = SimpleNamespace(platform_version="PJRT C API\ncuda 13000")
     t4 = SimpleNamespace(platform="gpu", client=client, compute_capability="7.5", device_kind="T4")
-    monkeypatch.setattr(devices, "start_jax", lambda _: [t4])
+    monkeypatch.setattr(layouts, "start_jax", lambda _: [t4])
     with pytest.raises(ConfigError, match=r"sm_80.*T4"):
         layout_of(tiny())
 
@@ -68,10 +68,10 @@ def test_a_gpu_before_ampere_is_refused(tiny, monkeypatch):
 def test_only_the_gpus_in_use_are_opened(tiny, monkeypatch, size, has_started, chosen, opened):
     settings = {"jax_cuda_visible_devices": chosen, "jax_platforms": None}
     config = SimpleNamespace(values=settings, update=settings.__setitem__)
-    monkeypatch.setattr(devices, "jax", SimpleNamespace(config=config))
-    monkeypatch.setattr(devices, "count_gpus", lambda: 4)
+    monkeypatch.setattr(layouts, "jax", SimpleNamespace(config=config))
+    monkeypatch.setattr(layouts, "count_gpus", lambda: 4)
     bridge = SimpleNamespace(backends_are_initialized=lambda: has_started)
-    monkeypatch.setattr(devices, "xla_bridge", bridge)
-    monkeypatch.setattr(devices, "start_jax", lambda _: jax.devices())
+    monkeypatch.setattr(layouts, "xla_bridge", bridge)
+    monkeypatch.setattr(layouts, "start_jax", lambda _: jax.devices())
     layout_of(tiny(), tensor_parallel_size=size)
     assert settings["jax_cuda_visible_devices"] == opened

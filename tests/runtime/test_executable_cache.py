@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
-from jaxllm.runtime import compiler
-from jaxllm.runtime.compiler import Compiler
-from jaxllm.runtime.executable_cache import ExecutableCache
+from jaxllm.runtime.compile import compiler
+from jaxllm.runtime.compile.compiler import Compiler
+from jaxllm.runtime.compile.executable_cache import ExecutableCache
 from jaxllm.runtime.start import create_executor
 from tests.layouts import config_of
 from tests.matching import assert_matches, random_prompt, scored

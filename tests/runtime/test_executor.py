@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, EngineError, GenerationError, SamplingParams
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
-from jaxllm.runtime.calling import Call
+from jaxllm.models.resolve import resolve
+from jaxllm.runtime.compile.calling import Call
 from jaxllm.runtime.start import create_executor
 from tests.matching import assert_matches, log_softmax, random_prompt, reference_logits, scored
 from tests.tiny_adapters import LINEARS, write_adapter

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from jaxllm.config.gpus import GPUS
-from jaxllm.layers.sharding import bytes_per_device
-from jaxllm.runtime.inspection import CUBLAS, inspect
-from jaxllm.runtime.working import working_bytes
-from jaxllm.runtime.xla import xla_options
+from jaxllm.parallel.sharding import bytes_per_device
+from jaxllm.runtime.compile.inspection import CUBLAS, inspect
+from jaxllm.runtime.compile.xla import xla_options
+from jaxllm.runtime.planning.activations import working_bytes
 from tests.gpu_targets import TARGETS, programs_for
 
 pytest.importorskip("triton", reason="Triton is for Linux only")

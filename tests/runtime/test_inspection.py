@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.config.gpus import GPUS
-from jaxllm.layers.mesh import TENSOR, make_mesh
-from jaxllm.runtime.inspection import CUBLAS, inspect, traced_collectives
+from jaxllm.parallel.mesh import TENSOR, make_mesh
+from jaxllm.runtime.compile.inspection import CUBLAS, inspect, traced_collectives
 from tests.gpu_targets import compile_only_mesh, programs_for
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
@@ -58,7 +58,7 @@ def test_one_device_asks_for_no_collective():
 
 def test_kernels_have_the_names_and_shared_memory_that_triton_gave_them(tiny, monkeypatch):
     pytest.importorskip("triton", reason="Triton is for Linux only")
-    from jaxllm.runtime.xla import xla_options
+    from jaxllm.runtime.compile.xla import xla_options
     from pallas_kernels import triton_call
 
     compile_kernel, built = triton_call.compile_to_ptx, set()

@@ -9,12 +9,12 @@ from jaxllm import LLM, ConfigError
 from jaxllm.config.model import LayerConfig
 from jaxllm.layers.groups import group_layers
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.devices import choose_layout
-from jaxllm.runtime.limits import batch_limits
-from jaxllm.runtime.memory import fit
-from jaxllm.runtime.shares import GIB
-from jaxllm.types.span import Span
+from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.devices.layouts import choose_layout
+from jaxllm.runtime.planning.budget import GIB
+from jaxllm.runtime.planning.fitting import fit
+from jaxllm.runtime.planning.limits import batch_limits
+from jaxllm.types.window import Span
 from pallas_kernels.target import Gpu
 from tests.layouts import config_of
 

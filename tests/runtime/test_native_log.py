@@ -20,14 +20,14 @@ def run(code, **environment):
 
 @pytest.mark.parametrize("environment", [{}, {"TF_CPP_MIN_LOG_LEVEL": "1"}])
 def test_the_level_of_xlas_log_is_left_alone(environment):
-    code = "import os, jaxllm.runtime.xla; print(os.environ['TF_CPP_MIN_LOG_LEVEL'])"
+    code = "import os, jaxllm.runtime.compile.xla; print(os.environ['TF_CPP_MIN_LOG_LEVEL'])"
     assert run(code, **environment).stdout == "1\n"
 
 
 def test_other_lines_come_out_even_if_the_process_aborts():
     code = """
 import ctypes, os
-from jaxllm.runtime.native_log import hiding
+from jaxllm.runtime.compile.native_log import hiding
 libc = ctypes.CDLL(None)
 def log(line): libc.fputs(line, ctypes.c_void_p.in_dll(libc, "stderr"))
 with hiding("false"):
@@ -47,7 +47,7 @@ def test_a_program_that_fills_the_gpu_compiles_without_the_false_error(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     code = f"""
 import sys
-from jaxllm.runtime.xla import compile_program, xla_options
+from jaxllm.runtime.compile.xla import compile_program, xla_options
 from tests.gpu_targets import programs_for
 programs = programs_for({str(tmp_path)!r}, 90, num_gpu_blocks_override=550_000)
 compile_program(programs.trace("forward_1").lower(), xla_options(on_gpu=True))

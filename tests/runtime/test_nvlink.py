@@ -7,14 +7,14 @@ import pytest
 
 from jaxllm.config.gpus import GPUS
 from jaxllm.models.llama import Llama
-from jaxllm.runtime import memory
-from jaxllm.runtime.absent import abstract_layout, target_of
-from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.inspection import inspect
-from jaxllm.runtime.plan import CONTEXT_BYTES
-from jaxllm.runtime.programs import Programs
-from jaxllm.runtime.shares import GIB
-from jaxllm.runtime.xla import compile_program, xla_options
+from jaxllm.runtime.compile.inspection import inspect
+from jaxllm.runtime.compile.programs import Programs
+from jaxllm.runtime.compile.xla import compile_program, xla_options
+from jaxllm.runtime.devices.absent import abstract_layout, target_of
+from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.planning import fitting
+from jaxllm.runtime.planning.budget import GIB
+from jaxllm.runtime.planning.plan import CONTEXT_BYTES
 from tests.gpu_targets import compile_only_mesh, programs_for
 from tests.layouts import config_of
 from tests.runtime.test_gpu_programs import LLAMA_8B
@@ -29,7 +29,7 @@ def share_out(folder, **options):
     config = config_of(folder, **options)
     layout = abstract_layout(config, target_of(H100))
     room = Memory(H100.memory_bytes, H100.memory_bytes - CONTEXT_BYTES)
-    return config, layout, *memory.share_out(config, layout, Llama(layout), room)
+    return config, layout, *fitting.share_out(config, layout, Llama(layout), room)
 
 
 def compile_with_thunks(programs, name, folder):

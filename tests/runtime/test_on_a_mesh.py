@@ -10,12 +10,12 @@ import pytest
 
 from jaxllm import LLM
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.inspection import inspect
-from jaxllm.runtime.memory import share_out
-from jaxllm.runtime.programs import Programs
-from jaxllm.runtime.shares import GIB
-from jaxllm.runtime.xla import xla_options
+from jaxllm.runtime.compile.inspection import inspect
+from jaxllm.runtime.compile.programs import Programs
+from jaxllm.runtime.compile.xla import xla_options
+from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.planning.budget import GIB
+from jaxllm.runtime.planning.fitting import share_out
 from jaxllm.types.step import Capacity
 from tests.gpu_targets import programs_for
 from tests.layouts import config_of, layout_of

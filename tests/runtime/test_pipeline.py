@@ -14,13 +14,13 @@ from PIL import Image
 from jaxllm import LLM, ConfigError, RequestError, SamplingParams
 from jaxllm.checkpoints.safetensors import StoredTensor
 from jaxllm.layers.groups import count_arrays, group_layers, stage_layers, within
-from jaxllm.layers.sharding import bytes_per_device
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.llama import Llama
-from jaxllm.runtime.allocator import Memory
-from jaxllm.runtime.balance import balance, split_evenly
-from jaxllm.runtime.memory import share_out
-from jaxllm.runtime.shares import GIB
+from jaxllm.parallel.sharding import bytes_per_device
+from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.planning.balance import balance, split_evenly
+from jaxllm.runtime.planning.budget import GIB
+from jaxllm.runtime.planning.fitting import share_out
 from tests.layouts import config_of, layout_of
 from tests.llm.training import answer, compiling_nothing, tensors_of, trained
 from tests.matching import assert_matches, random_prompt, scored

@@ -162,7 +162,7 @@ def test_fresh_checkout_runs_and_its_wheel_works_outside_it(checkout, tmp_path):
     run(uv, "pip", "install", "-p", folder / "python", wheel, env=settings)
     assert "generate" in run(folder / "jaxllm", "--help")
     code = (
-        "import importlib.util, pallas_kernels, jaxllm.server.grpc_server; from jaxllm import LLM\n"
+        "import importlib.util, pallas_kernels, jaxllm.server.grpc.server; from jaxllm import LLM\n"
         "print(importlib.util.find_spec('torch'))"
     )
     assert run(folder / "python", "-c", code) == "None\n"

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from functools import partial
 from string import ascii_lowercase
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.progress import phase
 from jaxllm.types.requests import TokenLogprobs
 from jaxllm.types.step import Capacity, StepResult

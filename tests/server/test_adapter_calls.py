@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from grpc import StatusCode
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.server.adapters import MAX_LOADS_AT_ONCE
 from jaxllm.server.options import clients_may_update_adapters
 from jaxllm.types.errors import RequestError

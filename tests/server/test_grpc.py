@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from jaxllm.server.grpc_server import MAX_REQUEST_BYTES
+from jaxllm.server.grpc.server import MAX_REQUEST_BYTES
 from jaxllm.v1 import inference_pb2 as pb
 from jaxllm.v1 import inference_pb2_grpc
 from tests.server.harness import CONTEXT, PATIENCE, connect, request

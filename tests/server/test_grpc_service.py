@@ -8,10 +8,10 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.v1 import inference_pb2 as pb
 from jaxllm.v1 import inference_pb2_grpc
 from tests.server.harness import (

@@ -12,7 +12,8 @@ import pytest
 from grpc import StatusCode
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from jaxllm.server import admission, answers, grpc_calls, service
+from jaxllm.server import admission, answers, service
+from jaxllm.server.grpc import calls as grpc_calls
 from jaxllm.types.errors import ConfigError
 from jaxllm.v1 import inference_pb2 as pb
 from jaxllm.v1.inference_pb2_grpc import InferenceServiceStub

@@ -4,7 +4,7 @@ import pytest
 from grpc import StatusCode
 
 from jaxllm.frontend.off_loop import lanes_for
-from jaxllm.server import grpc_requests
+from jaxllm.server.grpc import requests
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import RequestError
 from jaxllm.v1 import inference_pb2 as pb
@@ -33,16 +33,16 @@ def test_t4_every_kind_of_prompt_gives_what_python_gives(tiny):
         {"token_ids": {"ids": frontend.encode(text)}, "images": [{"data": data}]},
     ):
         request = pb.GenerateRequest(mm_processor_kwargs=SCAN, **fields)
-        prompt = grpc_requests.prompt(frontend, ServerOptions(), request)
+        prompt = requests.prompt(frontend, ServerOptions(), request)
         assert (prompt.token_ids, prompt.tiles) == (expected.token_ids, expected.tiles)
-        assert grpc_requests.lanes(request, 0) == lanes_for(0, [""])
+        assert requests.lanes(request, 0) == lanes_for(0, [""])
     for fields, message in [
         ({"chat": chat({"text": MARK}), "images": [{"data": data}]}, "not for a chat"),
         ({"chat": chat({})}, "part of a message is empty"),
         ({"text": MARK, "images": [{}]}, "image is empty"),
     ]:
         with pytest.raises(RequestError, match=message):
-            grpc_requests.prompt(frontend, ServerOptions(), pb.GenerateRequest(**fields))
+            requests.prompt(frontend, ServerOptions(), pb.GenerateRequest(**fields))
 
 
 @pytest.mark.slow

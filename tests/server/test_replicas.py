@@ -5,10 +5,10 @@ import re
 import psutil
 import pytest
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.server import service, status_line
 from tests.matching import random_prompt
 from tests.server import harness

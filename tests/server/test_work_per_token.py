@@ -7,8 +7,8 @@ from statistics import median
 import pytest
 
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.server import grpc_requests, grpc_responses
 from jaxllm.server.answers import _Merged
+from jaxllm.server.grpc import requests, responses
 from jaxllm.v1 import inference_pb2 as pb
 from tests.server.harness import in_process, request
 from tests.server.reciter import Reciter, reciting, tokens
@@ -49,8 +49,8 @@ def test_work_per_token_is_constant(reciter_model, part, length):
         in_process(client, enable_auto_tool_choice=True, **parsers) as server,
     ):
         chat = pb.Chat(messages=[{"role": "user", "content": "Hi"}], tools=[{"name": "f"}])
-        started = grpc_requests.start(server.service, request(chat, stop=["xy"], logprobs=0))
-    reciter, chunks = Reciter(), grpc_responses.Chunks(started)
+        started = requests.start(server.service, request(chat, stop=["xy"], logprobs=0))
+    reciter, chunks = Reciter(), responses.Chunks(started)
     reciter.script, reciter.step_seconds = tokens(OPENINGS[part] + "x" * 2 * length), 0
     scheduler = Scheduler(reciter.capacity, prefix_caching=True)
     scheduler.add(started.generation.requests[0])

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from jaxllm.runtime import logprobs
+from jaxllm.runtime.step import logprobs
 from jaxllm.types.logprobs import are_finite, pack_columns
 from jaxllm.types.outputs import Logprob
 from jaxllm.types.requests import TokenLogprobs

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from jaxllm.checkpoints import load
-from jaxllm.checkpoints.adapter_rows import AdapterReader
+from jaxllm.checkpoints.lora.rows import AdapterReader
 from jaxllm.cli.check import DEPARTS
 from jaxllm.runtime.executor import DeviceExecutor
 from jaxllm.types.step import LAST_SAMPLED

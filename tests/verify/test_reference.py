@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.config.adapter_files import stamp
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.adapter_files import stamp
+from jaxllm.models.resolve import resolve
 from jaxllm.types.requests import AdapterRef, Tile
 from jaxllm.verify.reference import experts
 from jaxllm.verify.reference.decoder import Decoder, Text

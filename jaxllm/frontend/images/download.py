@@ -11,9 +11,9 @@ from http.client import HTTPException, HTTPResponse
 from urllib import request
 from urllib.parse import quote, urljoin, urlsplit
 
-from jaxllm.config.deadline import within
 from jaxllm.config.image_options import ANY_DOMAIN
 from jaxllm.frontend.images.limits import check_bytes
+from jaxllm.hub.deadline import within
 from jaxllm.types.errors import RequestError
 
 MAX_SECONDS = 20.0

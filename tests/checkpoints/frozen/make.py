@@ -13,7 +13,7 @@ import torch
 from transformers import AutoProcessor
 
 from jaxllm.cli import main
-from jaxllm.config.manifest import FORMAT_VERSION
+from jaxllm.hub.manifest import FORMAT_VERSION
 from tests import tiny_models
 from tests.matching import log_softmax, reference_logits
 from tests.models.test_images import Seeing

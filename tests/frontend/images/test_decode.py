@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from jaxllm.frontend.images.limits import MAX_BYTES
-from jaxllm.server import grpc_requests
+from jaxllm.server.grpc import requests
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import RequestError
 from jaxllm.v1 import inference_pb2 as pb
@@ -26,7 +26,7 @@ def assert_every_route_shows(frontend, data, expected):
     for prompt in (
         frontend.render_chat(user(url_part(data_url(data)))),
         frontend.prompt(with_images("<start_of_image>", Image.open(io.BytesIO(data)))),
-        grpc_requests.prompt(frontend, ServerOptions(), request),
+        requests.prompt(frontend, ServerOptions(), request),
     ):
         [tile] = prompt.tiles
         assert tile.pixels == expected.resize((24, 24), Image.Resampling.BILINEAR).tobytes()

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 import openai
 
-from jaxllm.config.engine import resolve
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
+from jaxllm.models.resolve import resolve
 from jaxllm.types.requests import TokenLogprobs
 from tests.server.harness import PATIENCE, in_process
 from tests.server.reciter import Reciter, tokens

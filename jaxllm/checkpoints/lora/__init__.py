@@ -1,0 +1,1 @@
+"""Reads PEFT adapters into rows of the LoRA pool."""

@@ -1,0 +1,66 @@
+"""Refuses hosts that would not run the same code on the same weights."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jaxllm
+from jaxllm import installation
+from jaxllm.types.errors import ConfigError
+
+TAIL_BYTES = 1 << 16  # of a file, which tell one fine-tune from another of the same size
+_COMPARED = (".json", ".safetensors")
+
+type Facts = dict[str, str]
+
+
+def facts(folders: list[str]) -> Facts:
+    """Of this host, with what it has of the models' folders."""
+    found = {
+        "Python": ".".join(map(str, sys.version_info[:2])),
+        "jaxllm": f"{jaxllm.__version__} with the source {installation.source_digest()[:12]}",
+        "JAX": installation.version_of("jax") or "missing",
+    }
+    for folder in filter(os.path.isdir, folders):
+        files = sorted(path for path in Path(folder).iterdir() if path.suffix in _COMPARED)
+        found |= {folder: "a folder"} | {str(path): _describe(path) for path in files}
+    return found
+
+
+def probe() -> Any:
+    """`facts` as a function that is sent by value, and so also runs where jaxllm is missing."""
+
+    def on_a_host(folders: list[str]) -> dict[str, str]:
+        import sys
+
+        try:
+            from jaxllm.cluster.consistency import facts
+        except ImportError as error:
+            python = ".".join(map(str, sys.version_info[:2]))
+            return {"Python": python, "jaxllm": f"not importable by {sys.executable} ({error})"}
+        return facts(folders)
+
+    return on_a_host
+
+
+def require_alike(here: Facts, there: Facts, host: str) -> None:
+    for what, ours in here.items():
+        if (theirs := there.get(what, "missing")) != ours:
+            cure = (
+                "Put the same model at that path on every host"
+                if os.path.isabs(what)
+                else "Install the same on every host, and run `ray start` in that environment"
+            )
+            raise ConfigError(f"On {host}, {what} is {theirs}. Here it is {ours}. {cure}.")
+
+
+def _describe(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - TAIL_BYTES))
+            return f"{size:,} bytes with the hash {hashlib.sha256(file.read()).hexdigest()[:12]}"
+    except OSError as error:
+        return f"unreadable ({error.strerror})"

@@ -1,0 +1,1 @@
+"""Finds and fetches the files of models and adapters."""

@@ -1,0 +1,1 @@
+"""Traces, compiles, caches and calls the step's programs."""

@@ -1,0 +1,256 @@
+"""The one list of the programs that a deployment can run. It needs no weights and no device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxllm.layers.adapters import abstract_bank, abstract_upload
+from jaxllm.layers.groups import group_layers, one_group, within
+from jaxllm.layers.packed import abstract_packed
+from jaxllm.models.llama import Llama
+from jaxllm.parallel.sharding import Layout
+from jaxllm.runtime.compile import buckets
+from jaxllm.runtime.step import functions as step
+from jaxllm.runtime.step import metadata, penalties
+from jaxllm.runtime.step.schedules import Schedules
+from jaxllm.runtime.tail import layer_copies
+from jaxllm.types.requests import Tile
+from jaxllm.types.step import Capacity
+from pallas_kernels.invariance import MIN_TOKENS, batch_invariant
+from pallas_kernels.packed import MAX_TOKENS, Packed
+
+# Prompt logprobs take this many rows of logits at a time, however long the prompt.
+MAX_SCORED_ROWS = 256
+# From this bucket on, a step runs its last MLP apart, on so many rows at a time.
+MIN_UNFINISHED_TOKENS, FINISHED_ROWS = 2048, 256
+_ON_REQUEST = ("observe", "mark")  # for `check`, and for a worker
+_NOT_FOR_A_DRAFT = (*_ON_REQUEST, "sample_full", "score", "set_masks", "set_penalties")
+_SLOT = np.zeros((), np.int32)
+
+
+type Part = Literal["body", "last layer", "head", "tower"]
+
+
+class Program(NamedTuple):
+    function: Callable[..., tuple[step.State, Any]]
+    idle_inputs: tuple[Any, ...]  # harmless before serving; an abstract one stands for zeros
+    # It is handed only these weights, and only the body the KV cache: each argument costs the host.
+    part: Part = "head"
+    packed: bool = False  # whether it gets the packed copies in their weights' place
+
+
+class Programs:
+    """Those of one stage. Each is called as `program(weights, state, *inputs)`.
+
+    The weights are a flat list.
+    """
+
+    def __init__(
+        self,
+        model: Llama,
+        layout: Layout,
+        capacity: Capacity,
+        max_model_len: int,
+        *,
+        is_draft: bool = False,
+    ) -> None:
+        self._unused = _NOT_FOR_A_DRAFT if is_draft else _ON_REQUEST
+        self.layout, self.capacity = layout, capacity
+        self.weights, self._model_tree = jax.tree.flatten(model)
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
+        text = [index for index, path in enumerate(paths) if not path.startswith(".vision")]
+        last_layer = f".layers[{layout.model.num_layers - 1}]"
+        self._weights_of: dict[Part, list[int]] = {
+            "body": text,
+            "last layer": [index for index in text if last_layer in paths[index]],
+            "head": [index for index in text if ".layers" not in paths[index]],
+            "tower": sorted(set(range(len(paths))).difference(text)),
+        }
+        self.packed = abstract_packed(model, layout) if capacity.packed_weights else {}
+        self.packed_in_tail = layer_copies(model, self.packed) if capacity.tail_pages else {}
+        self._paths = paths
+        bank = abstract_bank(model, layout)
+        groups = group_layers(layout.model, max_model_len, capacity.stage_starts)
+        self.groups = groups = (
+            one_group(layout.model) if is_draft else within(groups, layout.layers)
+        )
+        self.state = step.abstract_state(layout, capacity, groups, max_model_len, bank)
+        on_gpu, least = layout.gpu is not None, MIN_TOKENS if layout.batch_invariant else 1
+        tokens, rows = capacity.max_num_batched_tokens, capacity.max_num_seqs
+        self.token_buckets = buckets.at_least(least, buckets.token_buckets(tokens, on_gpu))
+        self.row_buckets = buckets.at_least(least, buckets.row_buckets(rows, on_gpu))
+        self.schedules = (
+            Schedules(layout, capacity, max_model_len, self.token_buckets) if on_gpu else None
+        )
+        self.scored_rows = max(least, min(MAX_SCORED_ROWS, tokens))
+        vision = layout.model.vision if layout.is_first else None
+        together = on_gpu and not layout.batch_invariant
+        self.tile_buckets = buckets.tile_buckets(vision.num_patches, together) if vision else []
+        # The programs with adapters round the base model's tokens differently.
+        self._always_adapted = layout.batch_invariant and layout.lora is not None
+
+        self._all: dict[str, Program] = {}
+        self._add_body()
+        if layout.is_last:
+            self._add_head()
+        for tiles in self.tile_buckets:
+            side = vision.tile_size if vision else 0
+            idle = (np.zeros(tiles, np.int32), np.zeros((tiles, side, side, 3), np.uint8))
+            self._all[f"encode_{tiles}"] = Program(step.encode, idle, "tower")
+        if bank is not None:
+            where, ranks = np.zeros(2, np.int32), np.zeros(bank.ranks.shape[0], np.int32)
+            inputs = (abstract_upload(bank, layout), where, ranks)
+            self._all["set_adapter"] = Program(step.set_adapter, inputs)
+
+    def __getitem__(self, name: str) -> Program:
+        return self._all[name]
+
+    @property
+    def names(self) -> list[str]:
+        """All that serving can run."""
+        return [name for name in self._all if not name.startswith(self._unused)]
+
+    @property
+    def first_needed(self) -> list[str]:
+        """What nearly any use runs, and so is worth compiling while the weights load."""
+        names = self.body("forward", self.token_buckets[0], False), f"sample_{self.row_buckets[0]}"
+        return [name for name in names if name in self._all]
+
+    @property
+    def plain_buckets(self) -> list[int]:
+        """The token buckets whose programs read no packed copy."""
+        names = {size: self.body("forward", size, False) for size in self.token_buckets}
+        return [size for size, name in names.items() if not self[name].packed]
+
+    def body(self, kind: str, tokens: int, adapted: bool) -> str:
+        """The name of the program for a step of this bucket, with or without adapters in it."""
+        return f"{kind}_lora_{tokens}" if adapted or self._always_adapted else f"{kind}_{tokens}"
+
+    def needs_finish(self, kind: str, bucket: int) -> bool:
+        """Whether such a step leaves its last MLP to `finish`."""
+        return kind == "forward" and bucket >= MIN_UNFINISHED_TOKENS and self.layout.is_last
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.layout.mesh
+
+    @property
+    def facts(self) -> list[object]:
+        """With the mesh, everything that they are made from."""
+        layout = self.layout
+        modes = [layout.lora, layout.expert_parallel, layout.batch_invariant, bool(self.packed)]
+        return [
+            layout.model,
+            layout.dtype,
+            layout.gpu,
+            *modes,
+            layout.layers,
+            self.groups,
+            self.state,
+            self.schedules and (self.schedules.index_of_layer, self.schedules.formats),
+        ]
+
+    def _add_body(self) -> None:
+        token = metadata.token(len(self.groups))
+        forward = partial(
+            step.forward, layout=self.layout, groups=self.groups, schedules=self.schedules
+        )
+        for tokens in self.token_buckets:
+            idle = (self.schedules.idle(tokens),) if self.schedules else ()
+            for kind in ("forward", "observe"):
+                finished = not self.needs_finish(kind, tokens)
+                body = partial(forward, observed=kind == "observe", finished=finished)
+                plain, adapted = (self.body(kind, tokens, each) for each in (False, True))
+                self._add(body, token, tokens, plain, adapted, "body", idle)
+        if self.needs_finish("forward", self.token_buckets[-1]):
+            plain, adapted = (self.body("finish", FINISHED_ROWS, each) for each in (False, True))
+            self._add(step.finish, metadata.FINISH, FINISHED_ROWS, plain, adapted, "last layer")
+        pages = np.zeros((len(self.groups), self.state.page_tables[0].shape[1]), np.int32)
+        self._all["set_pages"] = Program(step.set_pages, (_SLOT, pages))
+        self._all["mark"] = Program(step.mark, ())
+
+    def _add_head(self) -> None:
+        for rows in self.row_buckets:
+            plain, full = (partial(step.sample, gpu=self.layout.gpu, full=f) for f in (False, True))
+            self._add(plain, metadata.SAMPLE, rows, f"sample_{rows}")
+            self._add(full, metadata.SAMPLE, rows, f"sample_full_{rows}", f"sample_lora_{rows}")
+            guides = metadata.pack(metadata.padding(metadata.GUIDE, rows))
+            masks = np.zeros((rows, self.state.masks.shape[1]), np.uint8)
+            self._all[f"set_masks_{rows}"] = Program(step.set_masks, (guides, masks))
+        self._add(step.score, metadata.SCORE, self.scored_rows, "score", "score_lora")
+        blank = penalties.blank(self.layout.model.vocab_size)
+        self._all["set_penalties"] = Program(step.set_penalties, (_SLOT, blank))
+
+    def _add(
+        self,
+        function: Callable[..., tuple[step.State, Any]],
+        record: np.dtype,
+        count: int,
+        name: str,
+        name_with_adapters: str | None = None,
+        part: Part = "head",
+        more_inputs: tuple[np.ndarray, ...] = (),
+    ) -> None:
+        idle = (metadata.pack(metadata.padding(record, count)), *more_inputs)
+        self._all[name] = Program(function, idle, part, packed=count <= MAX_TOKENS)
+        if name_with_adapters and self.layout.lora:
+            adapted = step.with_adapters(function, record, self.layout)
+            self._all[name_with_adapters] = self._all[name]._replace(function=adapted)
+
+    def encodings(self, tiles: dict[int, Tile]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """The programs, each with its inputs, that put the features of tiles in their slots."""
+        left = list(tiles.items())
+        while left:
+            count = max(size for size in self.tile_buckets if size <= len(left))
+            name, some, left = f"encode_{count}", left[:count], left[count:]
+            pixels = np.frombuffer(b"".join(tile.pixels for _, tile in some), np.uint8)
+            slots = np.array([slot for slot, _ in some], np.int32)
+            yield name, slots, pixels.reshape(self[name].idle_inputs[1].shape)
+
+    def weights_for(self, name: str, weights: list[Any], packed: Mapping[int, Packed]) -> list[Any]:
+        program = self[name]
+
+        def choose(index: int) -> Any:
+            # A body only looks up rows of a table that is tied to the head.
+            multiplies = program.part == "head" or ".layers" in self._paths[index]
+            use_copy = program.packed and multiplies and index in packed
+            return packed[index] if use_copy else weights[index]
+
+        return list(map(choose, self._weights_of[program.part]))
+
+    def state_for(self, name: str, state: step.State) -> step.State:
+        return state if self[name].part == "body" else state._replace(caches=[])
+
+    def trace(self, name: str) -> jax.stages.Traced:
+        function, idle_inputs, part, _ = self[name]
+        inputs = jax.tree.map(
+            lambda x: self.layout.array(x.shape, x.dtype) if isinstance(x, np.ndarray) else x,
+            idle_inputs,
+        )
+        arguments = (
+            self.weights_for(name, self.weights, self.packed),
+            self.state_for(name, self.state),
+            *inputs,
+        )
+        specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
+
+        def on_each_device(weights: list[jax.Array], *rest: Any) -> Any:
+            given = dict(zip(self._weights_of[part], weights, strict=True))
+            leaves = map(given.get, range(len(self.weights)))
+            # A tower needs no such kernels, as it is then given one tile at a time.
+            with batch_invariant(self.layout.batch_invariant and part != "tower"):
+                return function(jax.tree.unflatten(self._model_tree, leaves), *rest)
+
+        on_each_device.__name__ = name  # as profiles show it
+        sharded = jax.shard_map(
+            on_each_device,
+            mesh=self.layout.mesh,
+            in_specs=specs,
+            out_specs=(specs[1], PartitionSpec()),
+        )
+        shardings = jax.tree.map(lambda array: array.sharding, arguments[1])
+        return jax.jit(sharded, donate_argnums=1, out_shardings=(shardings, None)).trace(*arguments)

@@ -1,0 +1,1 @@
+"""Chooses devices, and measures and manages their memory."""

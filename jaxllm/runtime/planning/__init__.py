@@ -1,0 +1,1 @@
+"""Works out what fits on the devices, with no weights loaded."""

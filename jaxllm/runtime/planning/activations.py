@@ -1,0 +1,65 @@
+"""How much memory a program needs beside the weights and the state."""
+
+from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.runtime.compile.buckets import tile_buckets
+from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
+from jaxllm.runtime.step.schedules import heads_of
+from jaxllm.types.step import Capacity, mask_size
+from pallas_kernels.attention.schedule import ScheduleFormat
+from pallas_kernels.target import MOSAIC_TOKENS
+
+_GPU_SLACK_BYTES = 1 << 27
+
+
+def working_bytes(layout: Layout, capacity: Capacity) -> int:
+    """An upper bound on a program's temporaries. They cannot be measured first, because the size
+    of the cache is compiled into the programs."""
+    model, size = layout.model, layout.local_size
+    inner = size(Axis.SHARED) if model.moe else 0
+    if not all(layer.sparse for layer in model.layers):
+        inner = max(inner, size(Axis.MLP))
+    width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * size(Axis.QUERIES) + 2 * size(Axis.KEYS)
+    itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic
+    body = capacity.max_num_batched_tokens * (width * itemsize + _expert_bytes(layout, itemsize))
+    if not layout.gpu:  # it copies out an expert, and widens every layer's FP8 matrices at once
+        rows = 3 * size(Axis.EXPERT) if model.moe else 0
+        if model.quantization:
+            dense = 3 * inner + 2 * size(Axis.QUERIES) + 2 * size(Axis.KEYS)
+            rows = 2 * (rows + dense) + model.num_layers * dense
+        body += rows * size(Axis.HIDDEN) * itemsize
+    else:  # attention's partial results, and its copy of an FP8 cache's contexts
+        tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
+        mosaic = layout.gpu.mosaic and tokens >= MOSAIC_TOKENS
+        form = ScheduleFormat(tokens, sequences, heads_of(layout), layout.gpu, mosaic=mosaic)
+        body += form.scratch_bytes
+    logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
+    head = 4 * logits
+    if layout.lora:  # A x in float32, for three fused parts and in eight pieces
+        body += capacity.max_num_batched_tokens * 3 * layout.lora.max_rank * 4 * 8
+        head += logits // layout.mesh.size
+    masks = capacity.max_num_seqs * mask_size(model.vocab_size)  # they arrive while a body runs
+    largest = max(body, head * layout.is_last, _tower_bytes(layout, itemsize) * layout.is_first)
+    return largest + masks + (_GPU_SLACK_BYTES if layout.gpu else 0)
+
+
+def _tower_bytes(layout: Layout, itemsize: int) -> int:
+    if (vision := layout.model.vision) is None:
+        return 0
+    size, patches = layout.local_size, vision.num_patches
+    width = 4 * size(Axis.TOWER) + 8 * size(Axis.TOWER_HEADS) + 3 * size(Axis.TOWER_MLP)
+    row = width * itemsize + 16 * size(Axis.PIXELS)
+    scores = 0 if layout.gpu else 3 * patches**2 * 4  # of one head
+    return tile_buckets(patches, layout.gpu is not None)[-1] * patches * row + scores
+
+
+def _expert_bytes(layout: Layout, itemsize: int) -> int:
+    """For one token: the router's logits, and rows for each expert that it takes."""
+    if (moe := layout.model.moe) is None:
+        return 0
+    inner, hidden = layout.local_size(Axis.EXPERT), layout.local_size(Axis.HIDDEN)
+    pair = inner * (itemsize + 1) + hidden * itemsize  # the inner row is also rounded to FP8
+    if not layout.gpu:  # the inputs are repeated, and the outputs weighted, in rows of their own
+        pair += 2 * hidden * itemsize
+    if layout.lora:  # the gate and up rows before the SwiGLU, and A x as for a dense layer
+        pair += 2 * inner * itemsize + 2 * layout.lora.max_rank * 4 * 8
+    return moe.experts_per_token * pair + 4 * moe.num_experts

@@ -1,0 +1,245 @@
+"""Divides a device's memory: weights and working memory first, the KV cache in what is left."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from jaxllm.config.engine import EngineConfig
+from jaxllm.layers.adapters import abstract_bank, staging_bytes
+from jaxllm.layers.groups import Group, count_arrays, group_layers, one_group, within
+from jaxllm.layers.kv_cache import abstract_cache
+from jaxllm.layers.packed import abstract_packed
+from jaxllm.models.llama import Llama
+from jaxllm.parallel.sharding import Layout, bytes_per_device
+from jaxllm.runtime.devices import nccl
+from jaxllm.runtime.devices.allocator import SPACER_BYTES, Memory
+from jaxllm.runtime.planning.activations import working_bytes
+from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
+from jaxllm.runtime.step import functions as step
+from jaxllm.runtime.step.drafter import draft_capacity
+from jaxllm.runtime.tail import layer_copies, pages_to_hold
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.step import Capacity
+from pallas_kernels.packed import MAX_TOKENS
+
+GIB = 2**30
+# Estimates of what is not allocated through JAX.
+DRIVER_BYTES = GIB  # the CUDA context, compiled code, graphs and cuBLAS
+CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
+# A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
+CPU_CACHE_BYTES = GIB
+MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
+PACKING_ROOM = 1.5  # a copy on its way into the cache's tail, with its temporaries
+
+
+class Shares(NamedTuple):
+    """The bytes on each device."""
+
+    weights: int
+    packed_weights: int  # apart from those that lie in the KV cache
+    adapters: int
+    kv_cache: int
+    state: int  # the rest of `step.State`, and the allocator's spacers
+    working: int  # a program's temporaries, and an adapter on its way to a slot
+    driver: int
+    nccl: int  # the collectives' scratch
+
+
+class Fit(NamedTuple):
+    capacity: Capacity
+    shares: list[Shares]  # for each stage
+
+
+class StageBytes(NamedTuple):
+    """With the bytes that its model takes on each device."""
+
+    layout: Layout
+    weights: int
+    packed: int  # if it is given a packed copy
+    layer_copies: tuple[int, ...]  # the parts of that which can lie in the cache's tail
+    adapters: int
+    staging: int
+    draft: "StageBytes | None" = None  # a draft model on the same devices
+
+
+def measure_stage(model: Llama, layout: Layout) -> StageBytes:
+    bank = bytes_per_device(abstract_bank(model, layout))
+    copies = abstract_packed(model, layout)
+    weights, packed = map(bytes_per_device, (model, copies))
+    in_layers = tuple(map(bytes_per_device, layer_copies(model, copies).values()))
+    return StageBytes(layout, weights, packed, in_layers, bank, staging_bytes(model, layout))
+
+
+def allowed_bytes(config: EngineConfig, layout: Layout, memory: Memory) -> int:
+    """A GPU is ours, as in vLLM. A CPU's memory is mostly other programs'."""
+    return int(
+        config.options.gpu_memory_utilization * (memory.total if layout.gpu else memory.free)
+    )
+
+
+def attempt_fit(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """The shares, or why there are none."""
+    mode, layout = config.options.packed_weights, stages[0].layout
+    can_pack = any(stage.packed for stage in stages)
+    if mode == "on" and not can_pack:
+        raise ConfigError(
+            f"--packed-weights on needs bfloat16, and this runs in {layout.dtype}. Add --dtype "
+            "bfloat16, or leave it out."
+        )
+    if mode == "on":
+        return _divide_with_copy(config, stages, memory)
+    outcome = _divide(config, [s._replace(packed=0, layer_copies=()) for s in stages], memory)
+    may_pack = mode == "auto" and can_pack and layout.gpu and not layout.batch_invariant
+    if may_pack and isinstance(outcome, Fit):
+        each = zip(stages, outcome.shares, strict=True)
+        is_cheap = all(stage.packed < MAX_PACKED_SHARE * own.kv_cache for stage, own in each)
+        if is_cheap and isinstance(packed := _divide_with_copy(config, stages, memory), Fit):
+            return packed
+    return outcome
+
+
+def _divide_with_copy(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """The layers' copies lie in the cache if that is larger, and some step can do without them."""
+    if isinstance(outcome := _divide(config, stages, memory), str):
+        return outcome
+    capacity = outcome.capacity
+    if capacity.num_tokens_before_tail > 0 and capacity.max_num_batched_tokens > MAX_TOKENS:
+        return outcome
+    return _divide(config, [stage._replace(layer_copies=()) for stage in stages], memory)
+
+
+def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """Every stage has as many pages as the fullest can hold."""
+    options, length, layout = config.options, config.max_model_len, stages[0].layout
+    capacity = batch_limits(config, [stage.layout for stage in stages], memory)
+    devices = options.devices_per_replica
+    groups = group_layers(layout.model, length, capacity.stage_starts)
+    page_bytes = bytes_per_device(abstract_cache(layout, 1, options.block_size))
+    shares, row_bytes, tail_pages = [], [], 0
+    for part, weights, packed, in_tail, adapters, staging, draft in stages:
+        own = within(groups, part.layers)
+        tail_pages = max(tail_pages, pages_to_hold(in_tail, count_arrays(own), page_bytes))
+        packing = int(PACKING_ROOM * max(in_tail, default=0))
+        shares.append(
+            Shares(
+                weights=weights,
+                packed_weights=packed - sum(in_tail),
+                adapters=adapters,
+                kv_cache=0,
+                state=_state_bytes(part, capacity, own, length),
+                working=max(working_bytes(part, capacity), packing) + staging,
+                driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
+                nccl=nccl.scratch_bytes(part),
+            )
+        )
+        # What users call a page is a row of them: one for each group.
+        row_bytes.append(page_bytes * count_arrays(own) * len(groups))
+        if draft is not None:
+            shares[-1], draft_page_bytes = _with_draft(shares[-1], draft, capacity, length)
+            row_bytes[-1] += draft_page_bytes * len(groups)  # any page may be of the first group
+    allowed = allowed_bytes(config, layout, memory)
+    budget = min(allowed, memory.free)
+    each = list(zip(shares, row_bytes, strict=True))
+    fitting, fullest = min(((budget - sum(own)) // row, own) for own, row in each)
+    if not layout.gpu:
+        cure = "Free some memory"
+    elif memory.free < allowed and memory.free < memory.total - DRIVER_BYTES:
+        cure = "Close other models on this GPU, or give them a lower --gpu-memory-utilization"
+    else:
+        cure = "Raise --tensor-parallel-size or --gpu-memory-utilization"
+    if fitting < 1:
+        return _explain_no_room(layout, fullest, budget, cure)
+
+    needed = capacity.rows_for(length)
+    if (rows := options.num_gpu_blocks_override) is not None:
+        if rows > fitting:
+            return f"--num-gpu-blocks-override is {rows}, but only {fitting} pages fit. Lower it."
+        cure = "Raise --num-gpu-blocks-override"
+    else:
+        wanted = fitting if layout.gpu else CPU_CACHE_BYTES // (sum(row_bytes) * layout.mesh.size)
+        if not layout.gpu or memory.free < allowed:  # a share of the total is the same every time
+            wanted = _round_down(wanted)
+        # Local layers take a prompt in whole steps only if they have room for one.
+        ample = needed + capacity.max_num_batched_tokens // options.block_size
+        rows = min(fitting, max(min(ample, -(-length // options.block_size)), wanted))
+    if rows < needed:
+        return (
+            f"The KV cache holds {rows * options.block_size} tokens, too few for one request of "
+            f"{length}. {cure}, or lower --max-model-len."
+        )
+    packs = any(stage.packed for stage in stages)
+    return Fit(
+        structs.replace(
+            capacity,
+            num_pages=rows * len(groups),
+            packed_weights=packs,
+            packed_tokens=MAX_TOKENS * packs,
+            tail_pages=tail_pages,
+            quick_tokens=quick_tokens(layout, fullest.weights),
+        ),
+        [own._replace(kv_cache=rows * row) for own, row in each],
+    )
+
+
+def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], length: int) -> int:
+    state = step.abstract_state(layout, capacity, groups, length)
+    return bytes_per_device(state) + (SPACER_BYTES if layout.gpu else 0)
+
+
+def _with_draft(
+    shares: Shares, draft: StageBytes, main: Capacity, length: int
+) -> tuple[Shares, int]:
+    """Also returns the bytes of one page of its cache."""
+    layout, capacity = draft.layout, draft_capacity(main)
+    page_bytes = bytes_per_device(abstract_cache(layout, 1, main.page_size))
+    return shares._replace(
+        weights=shares.weights + draft.weights,
+        state=shares.state + _state_bytes(layout, capacity, one_group(layout.model), length),
+        working=max(shares.working, working_bytes(layout, capacity)),
+    ), page_bytes * layout.model.num_layers
+
+
+def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
+    """The same for the model's length or, failing that, for the most whole pages that fit."""
+
+    def attempt(length: int) -> Fit | str:
+        outcome = attempt_fit(replace(config, max_model_len=length), stages, memory)
+        if isinstance(outcome, str):
+            return outcome
+        return outcome._replace(capacity=structs.replace(outcome.capacity, max_model_len=length))
+
+    page = config.options.block_size
+    lengths = range(page, config.max_model_len, page)
+    if isinstance(whole := attempt(config.max_model_len), Fit):
+        return whole
+    fitting = bisect_left(lengths, True, key=lambda length: isinstance(attempt(length), str))
+    return attempt(lengths[fitting - 1]) if fitting else whole
+
+
+def _explain_no_room(layout: Layout, shares: Shares, budget: int, cure: str) -> str:
+    room = max(0, budget - shares.driver - shares.nccl)
+    adapters = f", {shares.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
+    kind = "FP8" if layout.model.quantization else layout.dtype
+    if shares.packed_weights and sum(shares) - shares.packed_weights < budget:
+        cure = f"--packed-weights on takes {shares.packed_weights / GIB:.1f} GiB more: drop it"
+    elif shares.weights < room:
+        lora_flags = ", or --max-loras or --max-lora-rank" if layout.lora else ""
+        cure = (
+            f"The weights alone fit: lower --max-num-seqs or --max-num-batched-tokens{lora_flags}"
+        )
+    else:
+        cure += ", or use a smaller model"
+    return (
+        f"The model does not fit: a device needs {shares.weights / GIB:.1f} GiB for weights in "
+        f"{kind}{adapters} and {(shares.state + shares.working) / GIB:.1f} GiB to work in, "
+        f"and has {room / GIB:.1f} GiB. {cure}."
+    )
+
+
+def _round_down(pages: int) -> int:
+    """To seven bits, so that a few more free megabytes do not miss the executable cache."""
+    shift = max(0, pages.bit_length() - 7)
+    return pages >> shift << shift

@@ -1,0 +1,33 @@
+"""How a model runs, in words, for the log and for `plan`."""
+
+from jaxllm.parallel.sharding import Layout
+
+
+def has_fp8_cores(layout: Layout) -> bool:
+    return layout.gpu is not None and layout.gpu.has_fp8
+
+
+def describe_types(layout: Layout) -> str:
+    in_fp8 = ["FP8 weights"] * bool(layout.model.quantization)
+    in_fp8 += ["an FP8 KV cache"] * layout.model.fp8_cache
+    return f"{layout.dtype} with {' and '.join(in_fp8)}" if in_fp8 else str(layout.dtype)
+
+
+def describe_back_ends(layout: Layout) -> str:
+    if layout.gpu is None:
+        return "Every operation: XLA" + ", batch-invariant" * layout.batch_invariant + "."
+    extras = ", routing, experts" * bool(layout.model.moe) + ", LoRA" * bool(layout.lora)
+    extras += ", the tower's attention" * bool(layout.model.vision)
+    if layout.batch_invariant:
+        return (
+            f"Attention, RoPE, norms, linear layers{extras} and sampling: Triton, batch-invariant."
+        )
+    usual = f"Attention, RoPE with the KV write, small-batch linear layers{extras} and sampling"
+    usual += ": Triton"
+    if layout.gpu.mosaic:
+        usual += ". Large steps' prefill attention and gated products, where shapes and types allow"
+        usual += ": Pallas Mosaic GPU"
+    if not layout.model.quantization:
+        return f"{usual}. Large-batch linear layers: cuBLAS."
+    how = "on FP8 tensor cores" if has_fp8_cores(layout) else "widened in the kernel"
+    return f"{usual}. FP8 weights: Triton, {how}. Other large-batch linear layers: cuBLAS."

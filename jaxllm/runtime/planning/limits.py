@@ -1,0 +1,99 @@
+"""How much one step may hold, by the options or else by the device."""
+
+from jaxllm.config.engine import EngineConfig
+from jaxllm.config.model import ModelConfig
+from jaxllm.config.vision import VisionConfig
+from jaxllm.layers.groups import group_layers
+from jaxllm.parallel.sharding import Layout
+from jaxllm.runtime.compile.buckets import token_buckets
+from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.step import Capacity, StepCosts, TileCapacity
+
+LARGE_GPU_BYTES = 70 << 30
+# These GPUs read so many bytes in about 3 ms, and the host takes about 1 ms for a step.
+FAST_GPUS, QUICK_WEIGHT_BYTES = (90, 100, 103), 8 << 30
+QUICK_TOKENS = 32  # up to here, a step takes about as long as reading the weights
+# A GPU reads a weight in the time that it takes to multiply it by about so many tokens.
+TOKENS_PER_READ = 200
+MULTIPLIES_PER_HOST_STEP = 300 * 10**9  # what an H100 does in the host's millisecond for a step
+# What one step may encode, which is how long other requests wait for their next token.
+PATCHES_PER_STEP = 16_384
+
+
+def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> Capacity:
+    """All of a capacity but its pages."""
+    options, layout = config.options, stages[0]
+    starts = tuple(stage.layers.start for stage in stages)
+    groups = group_layers(layout.model, config.max_model_len, starts)
+    sequences, tokens = (32, 256)
+    if layout.gpu:
+        sequences, tokens = (1024, 8192) if memory.total >= LARGE_GPU_BYTES else (256, 2048)
+    vision = layout.model.vision
+    whole = vision.tokens_per_tile if vision and vision.bidirectional else 0
+    tokens = options.max_num_batched_tokens or max(
+        tokens, (options.max_num_seqs or sequences) + whole
+    )
+    if tokens < whole:
+        raise ConfigError(
+            f"--max-num-batched-tokens is {tokens}, but the {whole} tokens of an image must share "
+            "a step. Raise it, or turn images off with --limit-mm-per-prompt '{\"image\": 0}'."
+        )
+    # So that an image always fits beside the next token of every other sequence.
+    sequences = options.max_num_seqs or min(sequences, tokens - max(0, whole - 1))
+    if sequences > tokens:
+        raise ConfigError(
+            f"--max-num-seqs is {sequences}, but a step of --max-num-batched-tokens {tokens} has "
+            f"room for only {tokens} sequences. Lower the first, or raise the second."
+        )
+    return Capacity(
+        num_pages=0,
+        page_size=options.block_size,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=tokens,
+        max_loras=layout.lora.slots if layout.lora else 0,
+        spans=tuple(group.span for group in groups),
+        stage_starts=starts,
+        speculation=options.speculative.speculation if options.speculative else None,
+        tiles=_tile_capacity(vision, tokens) if vision else None,
+        step_costs=_step_costs(layout, tokens) if layout.gpu else None,
+    )
+
+
+def quick_tokens(layout: Layout, weight_bytes: int) -> int:
+    """As in `Capacity`, for a device that holds so many bytes of weights."""
+    is_fast = layout.gpu is not None and layout.gpu.compute_capability in FAST_GPUS
+    return QUICK_TOKENS if is_fast and weight_bytes < QUICK_WEIGHT_BYTES else 0
+
+
+def _step_costs(layout: Layout, tokens: int) -> StepCosts:
+    read, multiplied = _count_weights(layout.model)
+    for_devices = TOKENS_PER_READ * read // multiplied
+    for_host = MULTIPLIES_PER_HOST_STEP * layout.mesh.size // multiplied
+    return StepCosts(tuple(token_buckets(tokens, on_gpu=True)), max(for_devices, for_host))
+
+
+def _count_weights(model: ModelConfig) -> tuple[int, int]:
+    """Those that a step reads, and those that each token of a prompt is multiplied by."""
+    read = multiplied = (
+        2 * (model.num_heads + model.num_kv_heads) * model.head_dim * model.num_layers
+    )
+    for layer in model.layers:
+        if layer.sparse and (moe := model.moe):
+            shared = moe.shared_width or 0
+            read += 3 * (shared + moe.num_experts * moe.expert_width)
+            multiplied += 3 * (shared + moe.experts_per_token * moe.expert_width)
+        else:
+            read += 3 * model.intermediate_size
+            multiplied += 3 * model.intermediate_size
+    return (read + model.vocab_size) * model.hidden_size, multiplied * model.hidden_size
+
+
+def _tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:
+    """Room for twice what one step can touch."""
+    return TileCapacity(
+        slots=2 * (-(-step_tokens // vision.tokens_per_tile) + 1),
+        tokens=vision.tokens_per_tile,
+        per_step=max(1, PATCHES_PER_STEP // vision.num_patches),
+        whole=vision.bidirectional,
+    )

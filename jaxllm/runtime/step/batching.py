@@ -1,0 +1,168 @@
+"""Turns a step plan into records. Its cost is a few list operations for each sequence."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.runtime.step import metadata, penalties
+from jaxllm.types.requests import SamplerSettings
+from jaxllm.types.step import NO_ADAPTER, Admission, Capacity, Chunk, Mask
+
+MAX_SHORT_CHUNK = 32  # tokens, which fill one of attention's tiles
+_SETTINGS = (
+    *("temperature", "min_p", "top_p", "top_k"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+# A chunk that samples, and the index just past its row of the body's output.
+type Sampled = tuple[Chunk, int]
+
+
+class Placed(NamedTuple):
+    """A step's chunks in batch order, with the index just past each one's last token."""
+
+    chunks: list[Chunk]
+    ends: list[int]
+    num_decodes: int
+
+    @property
+    def sampled(self) -> list[Sampled]:
+        return [pair for pair in zip(self.chunks, self.ends, strict=True) if pair[0].samples]
+
+
+def place(chunks: list[Chunk], by_prefix: Callable[[Chunk], bytes] | None = None) -> Placed:
+    """Decodes go first, then short chunks, then the others from the longest context down.
+
+    That is the order in which attention's kernels take over from each other. Among the first two,
+    `by_prefix` brings together those that can share their reading.
+    """
+    decodes = [chunk for chunk in chunks if len(chunk.token_ids) == 1]
+    longer = [chunk for chunk in chunks if len(chunk.token_ids) > 1]
+    short = [chunk for chunk in longer if len(chunk.token_ids) <= MAX_SHORT_CHUNK]
+    long = [chunk for chunk in longer if len(chunk.token_ids) > MAX_SHORT_CHUNK]
+    long.sort(key=lambda chunk: -chunk.start - len(chunk.token_ids))
+    if by_prefix:
+        decodes.sort(key=by_prefix)
+        short.sort(key=by_prefix)
+    ordered = decodes + short + long
+    ends = list(accumulate([len(chunk.token_ids) for chunk in ordered]))
+    return Placed(ordered, ends, len(decodes))
+
+
+def before_guesses(chunk: Chunk, end: int) -> list[Sampled]:
+    """The chunk as if it ended before each of its guesses, to sample in that one's place."""
+    return [
+        (Chunk(chunk.slot, chunk.start, chunk.token_ids[:-short], [], True), end - short)
+        for short in range(chunk.guesses, 0, -1)
+    ]
+
+
+def token_records(
+    placed: Placed, adapters: list[int], capacity: Capacity, bucket: int
+) -> np.ndarray:
+    """`adapters` holds the adapter slot of each sequence slot."""
+    size, groups, count = capacity.page_size, len(capacity.spans), placed.num_decodes
+    tokens = metadata.padding(metadata.token(groups), bucket)
+    decodes, run = placed.chunks[:count], tokens[:count]
+    run["token_id"] = [chunk.token_ids[0] for chunk in decodes]
+    run["slot"] = [chunk.slot for chunk in decodes]
+    run["position"] = [chunk.start for chunk in decodes]
+    run["adapter"] = [adapters[chunk.slot] for chunk in decodes]
+    pages = np.fromiter(chain.from_iterable([chunk.pages for chunk in decodes]), np.int32)
+    run["cells"] = pages.reshape(count, groups) * size + run["position"][:, None] % size
+    for chunk, end in zip(placed.chunks[count:], placed.ends[count:], strict=True):
+        run = tokens[end - len(chunk.token_ids) : end]
+        positions = chunk.start + np.arange(len(run))
+        rows = np.array(chunk.pages).reshape(-1, groups)[positions // size - chunk.start // size]
+        run["token_id"], run["slot"], run["position"] = chunk.token_ids, chunk.slot, positions
+        run["cells"] = rows * size + positions[:, None] % size
+        run["adapter"] = adapters[chunk.slot]
+    return tokens
+
+
+def finish_records(placed: Placed, tokens: np.ndarray) -> np.ndarray:
+    """For the rows that are sampled from or scored."""
+    is_read = np.zeros(len(tokens), bool)
+    for chunk, end in zip(placed.chunks, placed.ends, strict=True):
+        if chunk.samples:
+            is_read[end - 1 - chunk.guesses : end] = True
+        if chunk.targets:
+            is_read[end - len(chunk.token_ids) :][: len(chunk.targets)] = True
+    rows = metadata.padding(metadata.FINISH, int(is_read.sum()))
+    rows["index"] = np.flatnonzero(is_read)
+    for field in ("position", "adapter"):
+        rows[field] = tokens[field][is_read]
+    return rows
+
+
+def score_records(placed: Placed, adapters: list[int]) -> np.ndarray:
+    rows = [
+        (*row, adapters[chunk.slot])
+        for chunk, end in zip(placed.chunks, placed.ends, strict=True)
+        if chunk.targets
+        for row in enumerate(chunk.targets, end - len(chunk.token_ids))
+    ]
+    return np.array(rows, metadata.SCORE)
+
+
+def mask_inputs(
+    guided: list[Sampled], masks: Mapping[int, Mask | None], shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For `set_masks`, whose masks have this shape."""
+    rows, bits = metadata.padding(metadata.GUIDE, shape[0]), np.zeros(shape, np.uint8)
+    rows[: len(guided)] = [(end - 1, chunk.slot) for chunk, end in guided]
+    for row, (chunk, _) in enumerate(guided):
+        if (mask := masks.get(chunk.slot)) is not None:
+            bits[row] = np.frombuffer(mask, np.uint8)
+    return metadata.pack(rows), bits
+
+
+class SlotSettings:
+    """How the sequence in each slot is run and sampled."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        slots = capacity.max_num_seqs
+        self.settings = [SamplerSettings()] * slots
+        self.adapters = [NO_ADAPTER] * slots
+        self.needs_full_sampler = np.zeros(slots, bool)
+        self._records = metadata.padding(metadata.SAMPLE, slots)
+        self._keys = np.zeros(slots, np.uint64)
+        self._first_stop = np.zeros(slots, np.int64)  # the position from which it may stop
+
+    def admit(self, admission: Admission) -> None:
+        slot, settings = admission.slot, admission.request.sampler
+        self.settings[slot] = settings
+        self.needs_full_sampler[slot] = (
+            penalties.are_used(settings) or settings.logprobs is not None
+        )
+        record = self._records[slot]
+        record["slot"], record["has_bias"] = slot, bool(settings.logit_bias)
+        record["adapter"] = self.adapters[slot] = admission.adapter_slot
+        for name in _SETTINGS:
+            record[name] = getattr(settings, name)
+        identity = f"{settings.seed} {settings.sample_index}".encode()
+        self._keys[slot] = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+        self._first_stop[slot] = len(admission.request.prompt_token_ids) + settings.min_tokens
+
+    def sample_records(self, sampled: list[Sampled], bucket: int) -> np.ndarray:
+        slots = np.array([chunk.slot for chunk, _ in sampled])
+        positions = np.array([chunk.start + len(chunk.token_ids) for chunk, _ in sampled])
+        padded = metadata.padding(metadata.SAMPLE, bucket)
+        rows = padded[: len(slots)]
+        rows[:] = self._records[slots]
+        rows["index"] = [end - 1 for _, end in sampled]
+        rows["bans_stops"] = positions < self._first_stop[slots]
+        keys = _splitmix64(self._keys[slots], positions.astype(np.uint64))
+        rows["key_low"], rows["key_high"] = keys.astype(np.uint32), (keys >> 32).astype(np.uint32)
+        return padded
+
+
+def _splitmix64(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
+    bits = seeds + counters * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)

@@ -1,0 +1,221 @@
+"""The step, as pure functions of the model, the state on the devices, and the host's records.
+
+`forward` runs the model's body on any batch and leaves its output on the device. `sample` and
+`score` pick rows of that for the output head. So the programs for tokens and for rows add up, and
+do not multiply. Each returns the new state and then its result.
+
+No later token depends on the last layer's MLP. So a large step leaves that to `finish`, which takes
+only the rows that the head will pick.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.layers.adapters import Bank, bind
+from jaxllm.layers.groups import Group, count_arrays
+from jaxllm.layers.kv_cache import Caches, Paging, abstract_cache
+from jaxllm.models.llama import Llama
+from jaxllm.parallel.sharding import Layout
+from jaxllm.runtime.step import logprobs, metadata, penalties
+from jaxllm.runtime.step.logprobs import Logprobs
+from jaxllm.runtime.step.penalties import Penalties
+from jaxllm.runtime.step.schedules import Schedules
+from jaxllm.types.step import FIRST_FEATURE, LAST_SAMPLED, NON_FINITE, Capacity, mask_size
+from pallas_kernels import sampling
+from pallas_kernels.attention import RaggedBatch
+from pallas_kernels.target import Gpu
+
+
+class State(NamedTuple):
+    """All that stays on the devices between steps, apart from weights. Updated in place."""
+
+    caches: list[jax.Array]  # one for each layer of a group
+    page_tables: list[jax.Array]  # for each group, int32 [slots, pages per sequence]
+    # [max tokens + slots, hidden]: the body's output in the last step, then a row that each slot
+    # keeps for a sample that was put off. After a large step, only rows for the head are finished.
+    # In a pipeline, a stage also finds its input here.
+    hidden: jax.Array
+    last_tokens: jax.Array  # int32 [slots]
+    # In a stage that does not sample, these two have one row: XLA crashes on none.
+    penalties: Penalties[jax.Array]
+    masks: jax.Array  # uint8 [slots, vocabulary / 8]: the tokens that a grammar allows next
+    bank: Bank | None  # of adapters
+    features: jax.Array | None  # [tile slots, tokens, hidden]: of images
+
+
+def abstract_state(
+    layout: Layout,
+    capacity: Capacity,
+    groups: Sequence[Group],
+    max_model_len: int,
+    bank: Bank | None = None,
+) -> State:
+    model, slots = layout.model, capacity.max_num_seqs
+    tiles, sampled = capacity.tiles if layout.is_first else None, slots if layout.is_last else 1
+    cache = abstract_cache(layout, capacity.num_pages, capacity.page_size)
+    fields = [
+        [cache] * count_arrays(groups),
+        [layout.array((slots, -(-max_model_len // capacity.page_size)), jnp.int32)] * len(groups),
+        layout.array((capacity.max_num_batched_tokens + slots, model.hidden_size), layout.dtype),
+        layout.array((slots,), jnp.int32),
+        jax.tree.map(
+            lambda row: layout.array((sampled, *row.shape), row.dtype),
+            penalties.blank(model.vocab_size),
+        ),
+        layout.array((sampled, mask_size(model.vocab_size)), jnp.uint8),
+        bank,
+        tiles and layout.array((tiles.slots, tiles.tokens, model.hidden_size), layout.dtype),
+    ]
+    return State._make(fields)
+
+
+def _slots_to_write(state: State, slots: jax.Array) -> jax.Array:
+    """Padding goes past the end, where a write is dropped. A negative index would wrap."""
+    return jnp.where(slots < 0, len(state.last_tokens), slots)
+
+
+def forward(
+    model: Llama,
+    state: State,
+    words: jax.Array,
+    schedule_words: jax.Array | None = None,
+    *,
+    layout: Layout,
+    groups: Sequence[Group],
+    schedules: Schedules | None,
+    observed: bool = False,
+    finished: bool = True,
+) -> tuple[State, list[jax.Array] | None]:
+    """If `observed`, the result is the residual stream around each layer."""
+    tokens = metadata.unpack(words, metadata.token(len(groups)))
+    ids, slots, positions, cells = (tokens[f] for f in ("token_id", "slot", "position", "cells"))
+    # Each token names its own pages, so the host never sends a page table.
+    page_size = state.caches[0].shape[3]
+    entries = (_slots_to_write(state, slots), positions // page_size)
+    x, horizons = state.hidden[: len(ids)], None
+    if layout.is_first:
+        x = model.embed(jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids))
+    if vision := layout.model.vision:
+        is_feature, length = ids <= FIRST_FEATURE, vision.tokens_per_tile
+        tile, offset = jnp.divmod(jnp.maximum(FIRST_FEATURE - ids, 0), length)
+        if state.features is not None:
+            x = jnp.where(is_feature[:, None], state.features[tile, offset], x)
+        if vision.bidirectional:
+            horizons = positions + is_feature * (length - 1 - offset)
+    tables, pagings = [], []
+    for group, table in enumerate(state.page_tables):
+        tables.append(table.at[entries].set(cells[:, group] // page_size, mode="drop"))
+        ragged = RaggedBatch(slots, positions, tables[group], None, horizons)
+        pagings.append(Paging(cells[:, group], ragged))
+    by_layer = None
+    if schedules is not None and schedule_words is not None:
+        by_layer = schedules.by_layer(len(ids), schedule_words)
+    caches = Caches(state.caches, groups, pagings, by_layer)
+    stream = model(x, positions, caches, finished=finished)
+    hidden = jax.lax.dynamic_update_slice(state.hidden, stream[-1], (0, 0))
+    state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
+    return state, stream if observed else None
+
+
+def finish(model: Llama, state: State, words: jax.Array) -> tuple[State, None]:
+    """Complete some rows of the body's output, each of which must be named only once."""
+    rows = metadata.unpack(words, metadata.FINISH)
+    x = model.finish(state.hidden[rows["index"]], rows["position"])
+    places = jnp.where(rows["position"] < 0, len(state.hidden), rows["index"])
+    return state._replace(hidden=state.hidden.at[places].set(x, mode="drop")), None
+
+
+def sample(
+    model: Llama, state: State, words: jax.Array, *, gpu: Gpu | None, full: bool
+) -> tuple[State, jax.Array]:
+    """A token in each row's first column. Only the `full` program pays for penalties and masks, and
+    for the other columns of `Logprobs`."""
+    rows = metadata.unpack(words, metadata.SAMPLE)
+    logits = model.logits(state.hidden[rows["index"]])
+    drawn = sampling.sample(
+        _masked(penalties.apply(logits, state.penalties, rows), state, rows) if full else logits,
+        sampling.Sampling._make(rows[field] for field in sampling.Sampling._fields),
+        gpu=gpu,
+    )
+    slots, tokens = _slots_to_write(state, rows["slot"]), jnp.maximum(drawn, 0)
+    state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
+    reported = jnp.where(drawn == sampling.NON_FINITE, NON_FINITE, drawn)[:, None]
+    if not full:
+        return state, reported
+    state = state._replace(penalties=penalties.count(state.penalties, slots, tokens))
+    return state, jnp.hstack([reported, logprobs.compute(logits, tokens)[:, 1:]])
+
+
+def _masked(logits: jax.Array, state: State, rows: dict[str, jax.Array]) -> jax.Array:
+    bits = state.masks[rows["slot"]][:, :, None] >> jnp.arange(8, dtype=jnp.uint8) & 1
+    allowed = bits.reshape(len(logits), -1)[:, : logits.shape[1]] >= rows["is_masked"][:, None]
+    return logits + jnp.where(allowed, 0, -jnp.inf)  # by adding, so that a NaN is still noticed
+
+
+def score(model: Llama, state: State, words: jax.Array) -> tuple[State, Logprobs]:
+    """The logprobs of given tokens: those of a prompt."""
+    rows = metadata.unpack(words, metadata.SCORE)
+    return state, logprobs.compute(model.logits(state.hidden[rows["index"]]), rows["token_id"])
+
+
+def with_adapters(
+    function: Callable[..., tuple[State, Any]], record: np.dtype, layout: Layout
+) -> Callable[..., tuple[State, Any]]:
+    """Any of the four above, for a batch in which some records name an adapter."""
+
+    def adapted(model: Llama, state: State, words: jax.Array, *rest: Any) -> tuple[State, Any]:
+        assert state.bank is not None
+        slots = metadata.unpack(words, record)["adapter"]
+        return function(bind(model, layout, state.bank, slots), state, words, *rest)
+
+    return adapted
+
+
+def encode(model: Llama, state: State, slots: jax.Array, pixels: jax.Array) -> tuple[State, None]:
+    """Put the features of tiles, uint8 [tiles, size, size, 3], in their slots [tiles]."""
+    assert model.vision is not None
+    assert state.features is not None
+    return state._replace(features=state.features.at[slots].set(model.vision(pixels))), None
+
+
+def set_adapter(
+    _: Llama, state: State, rows: jax.Array, where: jax.Array, ranks: jax.Array
+) -> tuple[State, jax.Array]:
+    """Write rows of an adapter at `where`: a slot and a row. The result only marks the end."""
+    assert state.bank is not None
+    slot, row = where
+    matrices = jax.lax.dynamic_update_slice(state.bank.matrices, rows[None], (slot, row, 0 * row))
+    return state._replace(bank=Bank(matrices, state.bank.ranks.at[:, slot].set(ranks))), slot
+
+
+def mark(_: Llama, state: State) -> tuple[State, jax.Array]:
+    """Its result is ready when all before it has run, and fails if any of that did."""
+    return state, state.hidden[0, 0]
+
+
+def set_pages(_: Llama, state: State, slot: jax.Array, pages: jax.Array) -> tuple[State, None]:
+    """pages [groups, pages per sequence]."""
+    tables = [table.at[slot].set(pages[group]) for group, table in enumerate(state.page_tables)]
+    return state._replace(page_tables=tables), None
+
+
+def set_masks(_: Llama, state: State, words: jax.Array, masks: jax.Array) -> tuple[State, None]:
+    """Give slots their masks. Each keeps its row of the body's output, in case its mask is late."""
+    rows = metadata.unpack(words, metadata.GUIDE)
+    slots = _slots_to_write(state, rows["slot"])
+    kept = len(state.hidden) - len(state.masks) + slots
+    return state._replace(
+        hidden=state.hidden.at[kept].set(state.hidden[rows["index"]], mode="drop"),
+        masks=state.masks.at[slots].set(masks, mode="drop"),
+    ), None
+
+
+def set_penalties(
+    _: Llama, state: State, slot: jax.Array, entry: Penalties[jax.Array]
+) -> tuple[State, None]:
+    table = jax.tree.map(lambda array, row: array.at[slot].set(row), state.penalties, entry)
+    return state._replace(penalties=table), None

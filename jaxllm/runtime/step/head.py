@@ -1,0 +1,141 @@
+"""The host's side of the output head: draws a step's tokens and scores its prompts."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import accumulate, chain, islice
+
+import numpy as np
+
+from jaxllm.runtime.compile.buckets import bucket_for
+from jaxllm.runtime.stage import Stage
+from jaxllm.runtime.step import batching, logprobs, metadata, penalties
+from jaxllm.types.logprobs import PackedLogprobs, pack_columns
+from jaxllm.types.step import Admission, Chunk, Mask, StepResult
+
+type BySlot[T] = dict[int, T]
+type Drawn = tuple[int, PackedLogprobs | None]
+type ReadSamples = Callable[[], StepResult]  # without prompt logprobs
+type ReadScores = Callable[[], BySlot[list[PackedLogprobs]]]
+
+
+class Head:
+    """`altered` says, by adapter slot, whether that adapter has matrices for the head."""
+
+    def __init__(
+        self, stage: Stage, slots: batching.SlotSettings, altered: Mapping[int, bool]
+    ) -> None:
+        self._run, self._programs = stage.run, stage.programs
+        self._slots, self._altered = slots, altered
+        self._masks: BySlot[Mask | None] = {}  # what the devices hold
+
+    def admit(self, admission: Admission) -> None:
+        self._masks.pop(admission.slot, None)  # a sleep may have emptied the devices
+        if penalties.are_used(admission.request.sampler):
+            entry = penalties.of(admission, self._programs.layout.model.vocab_size)
+            self._run("set_penalties", np.array(admission.slot, np.int32), entry)
+
+    def set_masks(
+        self, sampled: list[batching.Sampled], slots: set[int], masks: Mapping[int, Mask | None]
+    ) -> None:
+        """Those of `slots` with no mask are late, and keep their rows of the body's output.
+
+        Within a string, a mask is mostly the same as the last, and then it is not sent again.
+        """
+        slots = {
+            each for each in slots if each not in masks or masks[each] != self._masks.get(each)
+        }
+        if guided := [pair for pair in sampled if pair[0].slot in slots]:
+            name = f"set_masks_{bucket_for(len(guided), self._programs.row_buckets)}"
+            shape = self._programs[name].idle_inputs[1].shape
+            self._run(name, *batching.mask_inputs(guided, masks, shape))
+            self._masks.update((chunk.slot, masks.get(chunk.slot)) for chunk, _ in guided)
+
+    def sample(self, sampled: list[batching.Sampled], masked: Collection[int] = ()) -> ReadSamples:
+        guessing = [(chunk, end) for chunk, end in sampled if chunk.guesses]
+        rows = sampled + [row for pair in guessing for row in batching.before_guesses(*pair)]
+        most = self._programs.row_buckets[-1]
+        blocks = [self._draw(rows[at : at + most], masked) for at in range(0, len(rows), most)]
+
+        def read() -> StepResult:
+            drawn = chain.from_iterable(block() for block in blocks)
+            last = {chunk.slot: one for (chunk, _), one in zip(sampled, drawn, strict=False)}
+            further = {}
+            for chunk, _ in guessing:
+                each = [*islice(drawn, chunk.guesses), last[chunk.slot]]
+                last[chunk.slot], *further[chunk.slot] = _while_right(each, chunk)
+            return StepResult(
+                {slot: token for slot, (token, _) in last.items()},
+                {slot: entry for slot, (_, entry) in last.items() if entry is not None},
+                {},
+                further,
+            )
+
+        return read
+
+    def _draw(
+        self, sampled: list[batching.Sampled], masked: Collection[int]
+    ) -> Callable[[], Iterable[Drawn]]:
+        slots = [chunk.slot for chunk, _ in sampled]
+        bucket = bucket_for(len(slots), self._programs.row_buckets)
+        full = bool(masked) or self._slots.needs_full_sampler[slots].any()
+        rows = self._slots.sample_records(sampled, bucket)
+        if masked:
+            rows["is_masked"][: len(slots)] = [slot in masked for slot in slots]
+            rows["bans_stops"] &= ~rows["is_masked"]
+        kind = "sample_lora" if self._alters_head(rows) else "sample_full" if full else "sample"
+        drawn = self._run(f"{kind}_{bucket}", metadata.pack(rows))
+        wanted = [self._slots.settings[slot].logprobs for slot in slots] if full else []
+
+        def read() -> Iterable[Drawn]:
+            words = np.asarray(drawn)
+            entries: list[PackedLogprobs | None] = [None] * len(slots)
+            if any(top is not None for top in wanted):
+                entries = _packed(words, wanted)
+            return zip(words[:, 0].tolist(), entries, strict=False)
+
+        return read
+
+    def score(self, placed: batching.Placed) -> ReadScores:
+        wanted = [
+            (chunk.slot, len(chunk.targets), self._slots.settings[chunk.slot].prompt_logprobs or 0)
+            for chunk in placed.chunks
+            if chunk.targets is not None
+        ]
+        if not wanted:
+            return dict
+        rows = batching.score_records(placed, self._slots.adapters)
+        name = "score_lora" if self._alters_head(rows) else "score"
+        padded = metadata.in_blocks(rows, self._programs.scored_rows)
+        blocks = [self._run(name, metadata.pack(block)) for block in padded]
+
+        def read() -> BySlot[list[PackedLogprobs]]:
+            words = np.concatenate([np.asarray(block) for block in blocks])
+            ends = accumulate(count for _, count, _ in wanted)
+            return {
+                slot: pack_columns(*logprobs.columns_of(words[end - count : end], top))
+                for (slot, count, top), end in zip(wanted, ends, strict=True)
+            }
+
+        return read
+
+    def _alters_head(self, rows: np.ndarray) -> bool:
+        """Few adapters do, so the others share the base model's programs for the head."""
+        return bool(self._altered) and any(map(self._altered.get, set(rows["adapter"].tolist())))
+
+
+def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs | None]:
+    """For each row, with as many of the likeliest tokens as it wants, if it wants logprobs."""
+    by_top = {
+        top: pack_columns(*logprobs.columns_of(words, top))
+        for top in set(wanted)
+        if top is not None
+    }
+    return [None if top is None else by_top[top][row] for row, top in enumerate(wanted)]
+
+
+def _while_right(drawn: list[Drawn], chunk: Chunk) -> list[Drawn]:
+    """A token's random key depends only on its position. So as long as each guess is the token that
+    was drawn in its place, the next draw is the very one that would be made without guesses."""
+    for index, guess in enumerate(chunk.token_ids[-chunk.guesses :]):
+        if drawn[index][0] != guess:
+            return drawn[: index + 1]
+    return drawn

@@ -1,0 +1,172 @@
+"""What every gRPC call goes through: the key, decoding, and errors turned into status codes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc.aio import ServicerContext
+from grpc_health.v1 import health
+
+from jaxllm.progress import log
+from jaxllm.server.adapters import LoraDisabledError, UpdatesForbiddenError
+from jaxllm.server.errors import OverloadedError, SlowClientError, UnauthenticatedError
+from jaxllm.server.grpc.requests import UnknownFieldError
+from jaxllm.server.service import Service
+from jaxllm.types.errors import (
+    AdapterExistsError,
+    EngineError,
+    GenerationError,
+    RequestError,
+    UnknownAdapterError,
+)
+
+# Details travel in a trailer, at up to three bytes for one, and clients drop trailers over 8 KiB.
+MAX_DETAILS_BYTES = 1024
+MAX_BYTES_OF_ALL_REQUESTS = 2**31
+SMALL_REQUEST_BYTES = 2**15  # always finds room
+
+_STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
+    RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    UnknownAdapterError: grpc.StatusCode.NOT_FOUND,
+    AdapterExistsError: grpc.StatusCode.ALREADY_EXISTS,
+    LoraDisabledError: grpc.StatusCode.FAILED_PRECONDITION,
+    UpdatesForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
+    UnknownFieldError: grpc.StatusCode.UNIMPLEMENTED,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    SlowClientError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    GenerationError: grpc.StatusCode.INTERNAL,
+    EngineError: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class Call(NamedTuple):
+    """What a method is given beside its request."""
+
+    context: ServicerContext
+    size: int  # of the request, in bytes
+
+    @property
+    def authorization(self) -> str | None:
+        return self._metadata("authorization")
+
+    @property
+    def request_id(self) -> str | None:
+        return self._metadata("x-request-id")
+
+    def _metadata(self, name: str) -> str | None:
+        return dict(self.context.invocation_metadata() or ()).get(name)
+
+
+type _Method = Callable[[Any, Call], Awaitable[Message | bytes | None]]
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses a call before its message is read. Health needs no key."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            metadata = dict(handler_call_details.invocation_metadata or ())
+            try:
+                self._service.check_key(metadata.get("authorization"))
+            except UnauthenticatedError as error:
+                return grpc.stream_stream_rpc_method_handler(partial(_refuse, str(error)))
+        return await continuation(handler_call_details)
+
+
+class _Room:
+    """For the requests of open calls, which gRPC keeps until the calls end."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        if size > SMALL_REQUEST_BYTES and self._taken + size > MAX_BYTES_OF_ALL_REQUESTS:
+            raise OverloadedError(
+                f"The server holds {self._taken} bytes of requests, and has no room for this one. "
+                "Try again later."
+            )
+        self._taken += size
+        try:
+            yield
+        finally:
+            self._taken -= size
+
+
+def handler(descriptor: ServiceDescriptor, methods: object, service: Service) -> Any:
+    """Unlike the generated one, this leaves decoding to the call, which can say why it failed."""
+    handlers, room = {}, _Room()
+    for method in descriptor.methods:
+        request_type = GetMessageClass(method.input_type)
+        make = grpc.unary_unary_rpc_method_handler
+        if method.server_streaming:
+            make = grpc.unary_stream_rpc_method_handler
+        handlers[method.name] = make(
+            partial(_call, service, room, getattr(methods, method.name), request_type),
+            response_serializer=_serialized,
+        )
+    return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
+
+
+async def _call(
+    service: Service,
+    room: _Room,
+    method: _Method,
+    request_type: type[Message],
+    data: bytes,
+    context: ServicerContext,
+) -> Message | bytes | None:
+    try:
+        service.check_ready()
+        with room.holding(len(data)):
+            return await method(_decoded(request_type, data), Call(context, len(data)))
+    except tuple(_STATUS_CODES) as error:
+        code = next(_STATUS_CODES[kind] for kind in type(error).mro() if kind in _STATUS_CODES)
+        details = str(error)
+    except grpc.aio.BaseError:
+        return None  # a write found the call already ended, so there is no one to tell
+    except Exception:
+        log.exception("A gRPC call failed")
+        code, details = grpc.StatusCode.INTERNAL, "Unexpected error: see the server's log."
+    # Out here the error, and with it the answer, is freed, even if the client never reads this.
+    try:
+        return await context.abort(code, _shortened(details))
+    except grpc.aio.InternalError:  # the client has left first
+        raise asyncio.CancelledError from None
+
+
+def _serialized(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
+
+
+def _decoded(request_type: type[Message], data: bytes) -> Message:
+    try:
+        return request_type.FromString(data)
+    except DecodeError:
+        raise RequestError(
+            f"The request is no valid {request_type.DESCRIPTOR.full_name}. Its strings must be "
+            "UTF-8, and a Struct may nest at most 32 deep."
+        ) from None
+
+
+async def _refuse(details: str, requests: object, context: ServicerContext) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, details)
+
+
+def _shortened(details: str) -> str:
+    data = details.encode(errors="replace")
+    if len(data) > MAX_DETAILS_BYTES:  # the cause comes first, and the way out last
+        half = (MAX_DETAILS_BYTES - len(" ... ")) // 2
+        data = data[:half] + b" ... " + data[-half:]
+    return data.decode(errors="ignore")
