@@ -13,7 +13,7 @@ from benchmarks.kernel_time import seconds_for_each
 from jaxllm.checkpoints.dummy import dummy_weights
 from jaxllm.config.options import EngineOptions
 from jaxllm.layers.moe import MixtureOfExperts
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.runtime.devices.layouts import choose_layout
 from pallas_kernels.fp8 import Fp8
@@ -30,7 +30,7 @@ def main(folder: str) -> None:
     moe, gpu = layout.model.moe, layout.gpu
     if moe is None or gpu is None:
         sys.exit("This needs a model with experts, and a GPU.")
-    mlps = [block.mlp for block in Llama(layout).model.layers if block is not None]
+    mlps = [block.mlp for block in Model(layout).model.layers if block is not None]
     layer = next(mlp for mlp in mlps if isinstance(mlp, MixtureOfExperts))
     leaves = dummy_weights(layer.experts, layout, 0)
     experts = jax.tree.unflatten(jax.tree.structure(layer.experts), leaves)

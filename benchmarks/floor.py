@@ -21,13 +21,13 @@ from benchmarks.real_work import REAL_WORK, Client
 from benchmarks.workloads import RANK, Workload
 from jaxllm.config.names import TOWER
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.weight import named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import named_weights
 from jaxllm.runtime.compile.xla import xla_options
 from jaxllm.runtime.devices.layouts import choose_layout
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 from pallas_kernels.fp8 import Fp8
 
 
@@ -71,7 +71,7 @@ class Reuse(NamedTuple):
 
 
 def least_seconds(
-    model: Llama,
+    model: Model,
     layout: Layout,
     ceilings: Ceilings,
     work: Workload,
@@ -87,7 +87,7 @@ def least_seconds(
     dense, experts = _costs(model, layout)
     share = config.moe.experts_per_token / config.moe.num_experts if config.moe else 0
     last_dense, last_experts = _costs(model, layout, f"model.layers.{config.num_layers - 1}.mlp.")
-    spans = Counter(layer.span for layer in config.layers)
+    spans = Counter(layer.window for layer in config.layers)
 
     def visible(positions: np.ndarray, skipped: np.ndarray | int = 0) -> int:
         """The keys that queries at these positions see, in all layers."""
@@ -119,7 +119,9 @@ def least_seconds(
     return seconds
 
 
-def visible_keys(span: Span | None, positions: np.ndarray, skipped: np.ndarray | int = 0) -> int:
+def visible_keys(
+    span: AttentionWindow | None, positions: np.ndarray, skipped: np.ndarray | int = 0
+) -> int:
     """Those before position `skipped` are not counted."""
     firsts = [span.first_visible(each) for each in positions.tolist()] if span else 0
     return int((positions + 1 - np.maximum(firsts, skipped)).clip(0).sum())
@@ -159,7 +161,7 @@ def _longest_prefix(tokens: np.ndarray, others: list[np.ndarray]) -> int:
     return max((common(other) for other in others if other[0] == tokens[0]), default=0)
 
 
-def _costs(model: Llama, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
+def _costs(model: Model, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
     """Of the matrices in the layers that every token takes, and of all the routed experts."""
     totals = np.zeros((2, 2))
     for weight, names in named_weights(model):
@@ -178,7 +180,7 @@ def main(job: Job) -> None:
     layout = choose_layout(resolve(EngineOptions.from_arguments(**job.settings)))
     ceilings = measure_ceilings(layout.dtype)
     report("run", {"device": layout.mesh.devices.flat[0].device_kind} | ceilings._asdict())
-    seconds = partial(least_seconds, Llama(layout), layout, ceilings.times(layout.mesh.size))
+    seconds = partial(least_seconds, Model(layout), layout, ceilings.times(layout.mesh.size))
     for case in job.cases:
         if case in REAL_WORK:
             client = Client(IdealEngine(seconds), case, job.vocab_size, job.shrink)

@@ -14,9 +14,9 @@ from safetensors.numpy import save_file
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.load import load_weights
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.weight import named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
+from jaxllm.parallel.weight import named_weights
 from jaxllm.runtime.devices.absent import abstract_layout
 from jaxllm.runtime.devices.layouts import choose_layout
 
@@ -29,7 +29,7 @@ def write_weights(folder: Path) -> int:
     pool = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(bfloat16)
     tensors = {
         name: np.resize(pool, [*map(layout.size, source.axes)])
-        for weight, names in named_weights(Llama(layout))
+        for weight, names in named_weights(Model(layout))
         for source, name in zip(weight.sources, names, strict=True)
     }
     save_file(tensors, folder / "model.safetensors")
@@ -39,7 +39,7 @@ def write_weights(folder: Path) -> int:
 def seconds_to_load(folder: Path) -> float:
     """From the file to the devices, which a start does while its programs compile."""
     layout = choose_layout(resolve(EngineOptions(model=str(folder), dtype="bfloat16")))
-    model, start = Llama(layout), time.perf_counter()
+    model, start = Model(layout), time.perf_counter()
     jax.block_until_ready([*load_weights(ModelCheckpoint(folder, layout.model), model, layout)])
     return time.perf_counter() - start
 

@@ -19,11 +19,11 @@ from benchmarks.engines import Jaxllm
 from benchmarks.measure import run_workload, timed
 from benchmarks.workloads import CONFIG_ONLY, SETTINGS, WORKLOADS, Workload
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.weight import named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout, bytes_per_device
+from jaxllm.parallel.weight import named_weights
 from jaxllm.runtime.devices.layouts import choose_layout
 from pallas_kernels.moe import route
 
@@ -78,13 +78,13 @@ def experts_hit(settings: dict[str, Any], vocabulary: int, work: Workload) -> fl
 def bytes_read(layout: Layout, work: Workload, hit: float) -> float:
     """By an average decode step: the weights in use, and every request's keys and values."""
     model, read = layout.model, 0.0
-    for weight, names in named_weights(Llama(layout)):
+    for weight, names in named_weights(Model(layout)):
         if Axis.EXPERTS in weight.sources[0].axes:
             read += bytes_per_device(weight) * hit / layout.local_size(Axis.EXPERTS)
         elif "embed_tokens" not in names[0] or model.tie_word_embeddings:
             read += bytes_per_device(weight)
     positions = np.array(work.inputs) + work.outputs[0] // 2
-    keys = sum(floor.visible_keys(layer.span, positions) for layer in model.layers)
+    keys = sum(floor.visible_keys(layer.window, positions) for layer in model.layers)
     return read + 2 * keys * layout.local_size(Axis.KEYS) * layout.cache_dtype.itemsize
 
 

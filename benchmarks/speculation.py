@@ -46,8 +46,8 @@ def answer(model: str, speculation: dict[str, Any] | None) -> dict[tuple[str, fl
                 after = llm._client.stats()
                 results[kind, temperature] = (
                     [output.outputs[0].token_ids for output in outputs],
-                    after.num_guesses - before.num_guesses,
-                    after.num_right_guesses - before.num_right_guesses,
+                    after.num_draft_tokens - before.num_draft_tokens,
+                    after.num_accepted_tokens - before.num_accepted_tokens,
                 )
     return results
 

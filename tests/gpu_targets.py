@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxllm.config.gpus import GPUS
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices, target_of
@@ -33,4 +33,4 @@ def programs_for(folder, capability, devices=1, dtype="bfloat16", **options):
         max_loras=layout.lora.slots if layout.lora else 0,
         packed_weights=config.options.packed_weights == "on",
     )
-    return Programs(Llama(layout), layout, capacity, config.max_model_len)
+    return Programs(Model(layout), layout, capacity, config.max_model_len)

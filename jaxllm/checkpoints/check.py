@@ -9,9 +9,9 @@ from jaxllm.checkpoints.canonical import MISMATCH, ModelCheckpoint
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.scales import FLOAT_TYPES, Scaled
 from jaxllm.checkpoints.views import unstack
-from jaxllm.layers.weight import named_weights
 from jaxllm.models.purpose import EAGLE_WAY_OUT
 from jaxllm.parallel.sharding import Layout
+from jaxllm.parallel.weight import named_weights
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
 from pallas_kernels.fp8 import Fp8

@@ -28,7 +28,7 @@ from jaxllm.config.tokenizer_settings import (
 )
 from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
 from jaxllm.hub.manifest import WEIGHTS, File, Manifest
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.models.overrides import overridden
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel.mesh import make_mesh
@@ -96,7 +96,7 @@ def _checked_checkpoint(config: EngineConfig) -> ModelCheckpoint:
     mesh = make_mesh(jax.local_devices(backend="cpu")[:1])
     layout = Layout(checkpoint.model, mesh, np.dtype(np.float32), gpu=None)
     with muted(log.name, lambda text: text.startswith("Widening")):  # only a start does that
-        check_tensors(checkpoint, Llama(layout), layout)
+        check_tensors(checkpoint, Model(layout), layout)
     return checkpoint
 
 

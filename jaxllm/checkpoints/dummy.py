@@ -20,10 +20,10 @@ from jaxllm.checkpoints.load import leaves_of
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.views import stack
 from jaxllm.config.model import ModelConfig
-from jaxllm.layers.weight import Weight, named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.parallel.sharding import PADDING, Layout
+from jaxllm.parallel.weight import Weight, named_weights
 from pallas_kernels.fp8 import FP8_MAX, Fp8, narrow, widen
 
 WEIGHT_STD = 0.02
@@ -59,7 +59,7 @@ class DummyCheckpoint:
         self.input_scales: dict[str, float] = {}
         self.cache_scales: dict[str, np.ndarray] = {}
         layout = Layout(model, make_mesh(jax.local_devices()[:1]), np.dtype(np.float32), None)
-        for weight, names in named_weights(Llama(layout)):
+        for weight, names in named_weights(Model(layout)):
             for source, name in zip(weight.sources, names, strict=True):
                 self._add(name, (*map(layout.size, source.axes),), weight, _key(seed, name))
 

@@ -19,9 +19,9 @@ from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.safetensors import Tensor, read_into
 from jaxllm.checkpoints.scales import Bytes
 from jaxllm.checkpoints.views import Shifted, unstack
-from jaxllm.layers.quantized import stored_blocks
-from jaxllm.layers.weight import Weight, named_weights
 from jaxllm.parallel.sharding import PADDING, Axis, Layout
+from jaxllm.parallel.weight import Weight, named_weights
+from jaxllm.quantization.fp8 import stored_blocks
 from pallas_kernels.fp8 import Fp8, quantize_rows
 
 # Each reader holds one share, or a piece of it, in host memory until that has reached its device.

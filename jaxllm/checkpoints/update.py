@@ -22,8 +22,8 @@ from jaxllm.checkpoints.requantize import requantized
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.scales import Scaled, stored_scheme
 from jaxllm.checkpoints.views import stack, unstack
-from jaxllm.layers.weight import Weight, named_weights
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Weight, named_weights
 from jaxllm.types.errors import ConfigError, RequestError
 from pallas_kernels.fp8 import Fp8
 

@@ -17,7 +17,7 @@ from jaxllm.types.errors import ConfigError
 if TYPE_CHECKING:
     from jaxllm.config.engine import EngineConfig
     from jaxllm.config.options import EngineOptions
-    from jaxllm.runtime.planning.budget import Shares
+    from jaxllm.runtime.planning.budget import MemoryBudget
     from jaxllm.runtime.planning.plan import Plan
 
 USAGE = "[MODEL] --gpu GPU [--json] [the flags of serve]"
@@ -160,7 +160,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
         [
             "Capacity" + " of each replica" * (options.data_parallel_size > 1),
             f"  KV cache: {report['kv_tokens']:,} tokens"
-            + (" in every layer, and local layers keep few" if any(capacity.spans) else ""),
+            + (" in every layer, and local layers keep few" if any(capacity.windows) else ""),
             *[gives_way] * bool(capacity.tail_pages),
             f"  Requests of {config.max_model_len:,} tokens: {report['full_length_requests']:,}",
             f"  A step: up to {capacity.max_num_batched_tokens:,} tokens of "
@@ -179,7 +179,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
     ]
 
 
-def _memory_text(shares: Shares, total: int, options: EngineOptions) -> list[str]:
+def _memory_text(shares: MemoryBudget, total: int, options: EngineOptions) -> list[str]:
     slots = f"{options.max_loras} x rank {options.max_lora_rank}" if options.enable_lora else "off"
     utilization = f"--gpu-memory-utilization {options.gpu_memory_utilization}"
     rows = [

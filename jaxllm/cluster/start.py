@@ -14,7 +14,7 @@ from jaxllm.cluster.executor import ClusterExecutor
 from jaxllm.cluster.group import load_model
 from jaxllm.cluster.placement import Place, reserved
 from jaxllm.cluster.worker import Worker
-from jaxllm.cluster.worker_group import STARTING_SECONDS, Fleet, Member
+from jaxllm.cluster.worker_group import STARTING_SECONDS, Member, WorkerGroup
 from jaxllm.config.engine import EngineConfig
 from jaxllm.progress import log, phase
 from jaxllm.types.errors import ConfigError
@@ -48,7 +48,7 @@ def start_on_ray(config: EngineConfig, *, warm_up: bool | None) -> ClusterExecut
         forwarded = _forwarded()
         log.info("Forwarding to the hosts: %s.", ", ".join(sorted(forwarded)) or "no variables")
         arguments = (forwarded, overrides, log.getEffectiveLevel())
-        fleet = Fleet([_start_worker(place, arguments) for place in places], timeout_seconds)
+        fleet = WorkerGroup([_start_worker(place, arguments) for place in places], timeout_seconds)
         taken.callback(fleet.close)
         with phase("Starting the hosts"):
             try:
@@ -101,7 +101,7 @@ def _start_worker(place: Place, arguments: tuple[object, ...]) -> Member:
 
 
 def _load(
-    fleet: Fleet, places: list[Place], config: EngineConfig, warm_up: bool | None
+    fleet: WorkerGroup, places: list[Place], config: EngineConfig, warm_up: bool | None
 ) -> Capacity:
     ips, counts = [place.ip for place in places], [place.gpus for place in places]
     capacity = load_model(fleet, config, ips=ips, device_counts=counts, warm_up=warm_up)

@@ -29,7 +29,7 @@ class Member:
     silent_seconds: float = 0.0  # summed from ticks, so that a pause of ours blames nobody
 
 
-class Fleet:
+class WorkerGroup:
     """When one worker dies or hangs, all are killed, and every wait raises the same error."""
 
     def __init__(self, members: Sequence[Member], timeout_seconds: float) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 from jaxllm.config.names import LLAMA, Names
 from jaxllm.config.quantization import Quantization
 from jaxllm.config.vision import VisionConfig
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class MoeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerConfig:
-    span: Span | None = None  # None sees every earlier key
+    window: AttentionWindow | None = None  # None sees every earlier key
     rotates: bool = True  # whether RoPE is applied
     # An RMSNorm on each query and key head. A `unit` one has no weight.
     qk_norm: Literal["learned", "unit"] | None = None
@@ -86,4 +86,4 @@ class ModelConfig:
         return len(self.layers)
 
     def rope_of(self, layer: LayerConfig) -> RopeConfig:
-        return self.local_rope if layer.span and self.local_rope else self.rope
+        return self.local_rope if layer.window and self.local_rope else self.rope

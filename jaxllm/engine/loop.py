@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import cast
 
-from jaxllm.engine.guide import Guide, Workers, await_quick_masks
+from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers, await_quick_masks
 from jaxllm.engine.messages import (
     Abort,
     Change,
@@ -119,7 +119,7 @@ class _Loop:
             idle = not in_flight
             depth = len(in_flight) if plan is None else capacity.steps_in_flight(plan)
             while in_flight and len(in_flight) >= depth:
-                outputs = self._scheduler.absorb(in_flight.popleft()())
+                outputs = self._scheduler.update_from_output(in_flight.popleft()())
                 self._workers.quick.start()
                 self._report(outputs)
 
@@ -129,7 +129,7 @@ class _Loop:
         outputs, is_alone = [], scheduler.num_open == 1
         # In a pipeline those tokens are known already, and waiting would leave stages idle.
         while in_flight and self._executor.capacity.feeds_back_on_devices:
-            outputs += scheduler.absorb(in_flight.popleft()())
+            outputs += scheduler.update_from_output(in_flight.popleft()())
         if is_alone and self._inbox.empty():  # a mask that turns out slow keeps nobody waiting
             self._workers.quick.work()
         await_quick_masks(scheduler.guides(plan).values(), self._workers.quick, step.is_running)
@@ -170,7 +170,9 @@ class _Loop:
                 requests = message.unpacked()
                 self._report([error for request in requests if (error := scheduler.add(request))])
             case UseVocabulary(vocabulary):
-                scheduler.new_guide = partial(Guide, vocabulary=vocabulary, workers=self._workers)
+                scheduler.new_guide = partial(
+                    GrammarMatcher, vocabulary=vocabulary, workers=self._workers
+                )
             case Abort(request_ids):
                 for request_id in request_ids:
                     scheduler.abort(request_id)

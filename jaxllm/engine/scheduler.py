@@ -5,12 +5,12 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from jaxllm.engine.adapter_slots import AdapterSlots
+from jaxllm.engine.grammar_matcher import GrammarMatcher
 from jaxllm.engine.guesses import guess
-from jaxllm.engine.guide import Guide
+from jaxllm.engine.kv_cache_manager import KVCacheManager
 from jaxllm.engine.open_step import OpenStep
 from jaxllm.engine.padding import edge_below, is_worth_cutting
 from jaxllm.engine.page_keys import OpenPrompts
-from jaxllm.engine.pager import Pager
 from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.engine.tail import TailPolicy
 from jaxllm.engine.tiles import NO_TILES, TileCache
@@ -62,7 +62,7 @@ class Scheduler:
         self._capacity = capacity
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
-        self._pager = Pager(capacity)
+        self._pager = KVCacheManager(capacity)
         self._tail = TailPolicy(capacity, self._pager.pool)
         self._prompts = OpenPrompts(capacity.page_size)
         self._tiles = TileCache(capacity.tiles or NO_TILES)
@@ -71,11 +71,11 @@ class Scheduler:
         self._running: dict[int, Run] = {}  # by request id, oldest first
         self.adapters = AdapterSlots(capacity.max_loras, self._waiting)
         self._in_flight: deque[tuple[list[Run], list[Chunk]]] = deque()
-        self.new_guide: Callable[[EngineRequest], Guide] | None = None
+        self.new_guide: Callable[[EngineRequest], GrammarMatcher] | None = None
         self._guided: dict[int, Run] = {}  # the running ones with a constraint, by slot
         self._num_preemptions = 0
         self._num_computed_tokens = 0
-        self._num_speculations = self._num_guesses = self._num_right_guesses = 0
+        self._num_drafts = self._num_draft_tokens = self._num_accepted_tokens = 0
         self._steps_by_size: Counter[int] = Counter()
 
     @property
@@ -98,9 +98,9 @@ class Scheduler:
             num_steps=self._steps_by_size.total(),
             num_computed_tokens=self._num_computed_tokens,
             steps_by_size=dict(self._steps_by_size),
-            num_speculations=self._num_speculations,
-            num_guesses=self._num_guesses,
-            num_right_guesses=self._num_right_guesses,
+            num_drafts=self._num_drafts,
+            num_draft_tokens=self._num_draft_tokens,
+            num_accepted_tokens=self._num_accepted_tokens,
             adapters_in_slots=self.adapters.names,
         )
 
@@ -171,7 +171,7 @@ class Scheduler:
         step.plan.copy_is_gone = self._tail.copy_is_gone
         return step.plan
 
-    def guides(self, plan: StepPlan) -> dict[int, Guide]:
+    def guides(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
         """By slot, for those of the plan's guided sequences that have not ended since."""
         runs = filter(None, map(self._guided.get, plan.guided))
         return {run.slot: run.sequence.guide for run in runs if run.sequence.guide}
@@ -197,7 +197,7 @@ class Scheduler:
                 errors.append(run.sequence.error(str(error)))
         return masks, errors
 
-    def absorb(self, result: StepResult) -> list[EngineOutput]:
+    def update_from_output(self, result: StepResult) -> list[EngineOutput]:
         """Take the result of the oldest step in flight."""
         outputs: list[EngineOutput] = []
         for run, chunk in zip(*self._in_flight.popleft(), strict=True):
@@ -243,9 +243,9 @@ class Scheduler:
         if not run.ended:
             self._pager.trim(run)
             self._pager.drop_unseen(run)
-        self._num_speculations += 1
-        self._num_guesses += chunk.guesses
-        self._num_right_guesses += len(outputs)
+        self._num_drafts += 1
+        self._num_draft_tokens += chunk.guesses
+        self._num_accepted_tokens += len(outputs)
         return outputs
 
     def _advance_running(self, step: OpenStep) -> None:
@@ -316,7 +316,7 @@ class Scheduler:
 
     def _admit_waiting(self, step: OpenStep) -> None:
         """Only once the running prompts are all scheduled, so that none has pages yet to take."""
-        pager, width = self._pager, len(self._capacity.spans)
+        pager, width = self._pager, len(self._capacity.windows)
         num_passed_over = 0  # each keeps its claim to a slot
         lookups = 0
         for sequence in self._waiting.in_order(self.adapters.gates()):
@@ -346,7 +346,7 @@ class Scheduler:
         """The pages of up to `rows`, that end between tiles if those must stay whole."""
         while True:
             cached = self._pager.find(sequence, rows)
-            end = len(cached) // len(self._capacity.spans) * self._page_size
+            end = len(cached) // len(self._capacity.windows) * self._page_size
             if (allowed := self._tiles.whole_around(sequence, end).start) == end:
                 return cached
             rows = allowed // self._page_size

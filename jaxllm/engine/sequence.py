@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from jaxllm.engine.guide import Guide
+from jaxllm.engine.grammar_matcher import GrammarMatcher
 from jaxllm.engine.page_keys import PageKeys, PromptKeys
 from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.requests import (
@@ -30,7 +30,7 @@ class Sequence:
         self.prompt_logprobs: list[PackedLogprobs] = []
         self.num_cached_tokens: int | None = None  # set by the first admission
         self.admitted_at = 0.0  # likewise
-        self.guide: Guide | None = None  # likewise, if it has a constraint
+        self.guide: GrammarMatcher | None = None  # likewise, if it has a constraint
         self._stop_token_ids = frozenset(request.stop_token_ids)
         self._prompt_keys = prompt_keys
         self._later_keys: PageKeys | None = None  # of the pages with generated tokens

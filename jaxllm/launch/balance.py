@@ -25,7 +25,7 @@ class Load:
         self.open: set[int] = set()  # request ids
         self.prefills: dict[int, int] = {}  # until a request's first output, its uncached tokens
 
-    def absorb(self, outputs: Iterable[EngineOutput]) -> None:
+    def update_from_output(self, outputs: Iterable[EngineOutput]) -> None:
         for output in outputs:
             self.prefills.pop(output.request_id, None)
             if output.finish_reason:

@@ -113,7 +113,7 @@ class Replicas:
     def _receive(self, replica: int, event: Event) -> None:
         match event:
             case Outputs(outputs):
-                self._balancer.loads[replica].absorb(outputs)
+                self._balancer.loads[replica].update_from_output(outputs)
                 for output in outputs:
                     output.replica = replica
                 self._emit(event)

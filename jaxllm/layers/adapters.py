@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.layers.site import Site
-from jaxllm.layers.weight import checkpoint_name
+from jaxllm.layers.lora_layer import LoraLayer
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import checkpoint_name
 from jaxllm.types.errors import ConfigError
 from pallas_kernels.lora.adapters import ALIGNMENT, Adapters, count_columns
 from pallas_kernels.lora.segments import RANK_BLOCK, Owners, segment
@@ -24,7 +24,7 @@ MAX_COLUMNS = 2**31  # on one device: kernels count them in 32 bits, and only ro
 MAX_UPLOAD_BYTES = 1 << 28
 
 
-class Bank(NamedTuple):
+class LoraPool(NamedTuple):
     matrices: jax.Array  # [slots, max rank, columns]: each device has columns of its own
     ranks: jax.Array  # int32 [sites, slots]: 0 where an adapter leaves a layer alone
 
@@ -32,7 +32,7 @@ class Bank(NamedTuple):
 class Region(NamedTuple):
     """The columns of the bank that one site has on each device."""
 
-    site: Site
+    site: LoraLayer
     modules: list[str]  # the canonical names of its parts
     column: int
     inputs: int
@@ -50,7 +50,7 @@ def indices(layout: Layout, axis: Axis, windowed: bool) -> np.ndarray:
     return layout.windows(axis)[1] if windowed and axis is Axis.HIDDEN else layout.indices(axis)
 
 
-def sites(model: Any) -> list[tuple[Site, list[str], set[str]]]:
+def sites(model: Any) -> list[tuple[LoraLayer, list[str], set[str]]]:
     """In the order of the model's tree, with their parts' names and the targets that pick them."""
     found = []
     for path, site in jax.tree.leaves_with_path(model, is_leaf=_is_site):
@@ -104,43 +104,45 @@ def _targets(layout: Layout, known: set[str]) -> set[str]:
     return wanted
 
 
-def abstract_bank(model: Any, layout: Layout) -> Bank | None:
+def abstract_lora_pool(model: Any, layout: Layout) -> LoraPool | None:
     if (lora := layout.lora) is None:
         return None
     found, columns = regions(model, layout)
     matrices = layout.array((lora.slots, lora.max_rank, columns), layout.dtype, split=2)
-    return Bank._make([matrices, layout.array((len(found), lora.slots), jnp.int32)])
+    return LoraPool._make([matrices, layout.array((len(found), lora.slots), jnp.int32)])
 
 
-def abstract_upload(bank: Bank, layout: Layout) -> jax.ShapeDtypeStruct:
+def abstract_upload(lora_pool: LoraPool, layout: Layout) -> jax.ShapeDtypeStruct:
     """An adapter reaches its slot in blocks of this many rows, so a low rank is quick to send."""
-    _, max_rank, columns = bank.matrices.sharding.shard_shape(bank.matrices.shape)
+    _, max_rank, columns = lora_pool.matrices.sharding.shard_shape(lora_pool.matrices.shape)
     fitting = max(1, MAX_UPLOAD_BYTES // (columns * layout.dtype.itemsize))  # experts are wide
     return layout.array((min(RANK_BLOCK, max_rank, fitting), columns), layout.dtype, split=1)
 
 
 def staging_bytes(model: Any, layout: Layout) -> int:
     """What a device holds beside the bank while an adapter is on its way."""
-    if (bank := abstract_bank(model, layout)) is None:
+    if (lora_pool := abstract_lora_pool(model, layout)) is None:
         return 0
-    return abstract_upload(bank, layout).size * layout.dtype.itemsize // layout.mesh.size
+    return abstract_upload(lora_pool, layout).size * layout.dtype.itemsize // layout.mesh.size
 
 
-def bind[Model](model: Model, layout: Layout, bank: Bank, slots: jax.Array) -> Model:
+def bind[Model](model: Model, layout: Layout, lora_pool: LoraPool, slots: jax.Array) -> Model:
     """The model in which each token gets the adapter in its slot [tokens], or none if negative."""
-    segments = segment(slots, bank.ranks, bank.matrices.shape[1])
+    segments = segment(slots, lora_pool.ranks, lora_pool.matrices.shape[1])
     window = None
     if layout.lora and layout.lora.fully_sharded:
         window = jnp.array(layout.windows(Axis.HIDDEN)[0], jnp.int32)[mesh.rank()][None]
 
-    def bound(index: int, region: Region) -> Site:
+    def bound(index: int, region: Region) -> LoraLayer:
         # An array, so that layers of one kind stay equal as pytrees and are traced once.
         place: Any = np.array([region.column // ALIGNMENT, index], np.int32)
         own = window if region.windowed else None
         before, after = (own, None) if region.site.inputs is Axis.HIDDEN else (None, own)
         shape = (region.inputs, region.outputs)
-        adapters = Adapters(bank.matrices, segments, place, *shape, before, after, region.experts)
-        owners = Owners(slots, bank.ranks) if region.site.stacked else None
+        adapters = Adapters(
+            lora_pool.matrices, segments, place, *shape, before, after, region.experts
+        )
+        owners = Owners(slots, lora_pool.ranks) if region.site.stacked else None
         return replace(region.site, adapters=adapters, owners=owners)
 
     found = {r.modules[0]: bound(i, r) for i, r in enumerate(regions(model, layout)[0])}
@@ -151,4 +153,4 @@ def bind[Model](model: Model, layout: Layout, bank: Bank, slots: jax.Array) -> M
 
 
 def _is_site(node: object) -> bool:
-    return isinstance(node, Site)
+    return isinstance(node, LoraLayer)

@@ -7,8 +7,8 @@ from jaxllm.config.model import LayerConfig
 from jaxllm.layers.kv_cache import Paging
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.weight import cache_scales, value_of
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import cache_scales, value_of
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.rope_cache import rotate_and_cache
 
@@ -34,16 +34,16 @@ class Attention(nnx.Module):
         norm: RMSNorm,
         cache: jax.Array,
         batch: Paging,
-        rotation: jax.Array,
+        cos_sin: jax.Array,
         after: RMSNorm | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """x + after(attention(norm(x))), for x [tokens, hidden]; and the cache with x in it."""
-        span, temperature = self.layer.span, self.layer.temperature
+        span, temperature = self.layer.window, self.layer.temperature
         queries, cache = rotate_and_cache(
             self.qkv_proj.expand(x, norm).reshape(len(x), -1, self.head_dim),
-            rotation if self.layer.rotates else None,
+            cos_sin if self.layer.rotates else None,
             cache,
-            batch.cells,
+            batch.slot_mapping,
             gpu=self.gpu,
             interleaved=self.interleaved,
             query_norm=self.q_norm.weight.get_value() if self.q_norm else None,

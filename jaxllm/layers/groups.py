@@ -9,13 +9,13 @@ from itertools import batched, chain, pairwise, starmap, zip_longest
 from typing import NamedTuple
 
 from jaxllm.config.model import ModelConfig
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 
 MAX_GROUPS = 8  # each costs the host time
 
 
 class Group(NamedTuple):
-    span: Span | None
+    window: AttentionWindow | None
     layers: tuple[int, ...]
 
 
@@ -27,10 +27,10 @@ def group_layers(
     The stages of a pipeline share the page tables, so a group takes its layers from all of them.
     """
     stages = stage_layers(stage_starts, model.num_layers)
-    kinds: dict[Span | None, list[int]] = {None: []}
+    kinds: dict[AttentionWindow | None, list[int]] = {None: []}
     for index, layer in enumerate(model.layers):
-        is_local = layer.span and layer.span.size < max_model_len
-        kinds.setdefault(layer.span if is_local else None, []).append(index)
+        is_local = layer.window and layer.window.size < max_model_len
+        kinds.setdefault(layer.window if is_local else None, []).append(index)
 
     def split(size: int) -> tuple[Group, ...]:
         return tuple(
@@ -44,7 +44,7 @@ def group_layers(
 
     def cost(groups: tuple[Group, ...]) -> int:
         """The memory of a short request, times that of the longest."""
-        longest = sum(group.span.size if group.span else max_model_len for group in groups)
+        longest = sum(group.window.size if group.window else max_model_len for group in groups)
         arrays = max(count_arrays(within(groups, stage)) for stage in stages)
         return arrays**2 * len(groups) * longest
 

@@ -14,7 +14,7 @@ from pallas_kernels.attention.schedule import Schedule
 class Paging(NamedTuple):
     """Where one layer writes a step's tokens, and finds those before them."""
 
-    cells: jax.Array  # int32 [tokens]: page * page_size + offset; -1 for padding
+    slot_mapping: jax.Array  # int32 [tokens]: page * page_size + offset; -1 for padding
     ragged: RaggedBatch
 
 

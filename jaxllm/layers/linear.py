@@ -6,11 +6,11 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxllm.layers.lora_layer import LoraLayer
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.site import Site
-from jaxllm.layers.weight import Source, Weight, value_of
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight, value_of
 from pallas_kernels.linear import Activation
 
 
@@ -50,7 +50,7 @@ class Linear(Affine):
         stacked: tuple[Axis, ...] = (),
     ) -> None:
         super().__init__(layout, inputs, outputs, bias=bias, stacked=stacked)
-        self.site = nnx.data(Site(inputs, _parts(outputs), layout.gpu, bool(stacked)))
+        self.site = nnx.data(LoraLayer(inputs, _parts(outputs), layout.gpu, bool(stacked)))
 
     def expand(
         self,

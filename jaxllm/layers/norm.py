@@ -3,8 +3,8 @@
 import jax
 from flax import nnx
 
-from jaxllm.layers.weight import Source, Weight
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight
 from pallas_kernels.norm import rms_norm
 
 

@@ -12,9 +12,9 @@ from flax import nnx
 from jaxllm.config.vision import VisionConfig
 from jaxllm.layers import rope
 from jaxllm.layers.linear import Affine
-from jaxllm.layers.weight import Source, Weight, value_of
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight, value_of
 from pallas_kernels.attention.dense import dense_attention
 from pallas_kernels.linear import linear
 from pallas_kernels.norm.reference import rms_norm

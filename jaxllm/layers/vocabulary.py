@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.layers.lora_layer import LoraLayer
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.site import Site
-from jaxllm.layers.weight import Source, Weight
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight
 
 _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))
 
@@ -16,7 +16,7 @@ _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))
 class Embedding(nnx.Module):
     def __init__(self, layout: Layout) -> None:
         self.weight = Weight.abstract(layout, _TABLE)
-        self.site = nnx.data(Site(Axis.VOCAB, ((None, Axis.HIDDEN),), layout.gpu))
+        self.site = nnx.data(LoraLayer(Axis.VOCAB, ((None, Axis.HIDDEN),), layout.gpu))
         rounded = float(layout.dtype.type(layout.model.embedding_scale))  # as in training
         self.scale = rounded / layout.model.residual_scale  # see RMSNorm
 
@@ -34,7 +34,7 @@ class Head(nnx.Module):
 
     def __init__(self, layout: Layout) -> None:
         self.weight = None if layout.model.tie_word_embeddings else Weight.abstract(layout, _TABLE)
-        self.site = nnx.data(Site(Axis.HIDDEN, ((None, Axis.VOCAB),), layout.gpu))
+        self.site = nnx.data(LoraLayer(Axis.HIDDEN, ((None, Axis.VOCAB),), layout.gpu))
         self.size, self.scale = layout.model.vocab_size, layout.model.logit_scale
 
     def __call__(self, x: jax.Array, norm: RMSNorm, embedding: Embedding | None) -> jax.Array:

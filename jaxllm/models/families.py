@@ -327,7 +327,7 @@ def parse_model_config(config: Settings) -> ModelConfig:
 def _warn_of_idle_window(model: ModelConfig, config: Settings) -> None:
     """vLLM would apply it to every layer, even in a family that has no windows."""
     window = config.get("sliding_window")
-    is_idle = not config.get("layer_types") and not any(layer.span for layer in model.layers)
+    is_idle = not config.get("layer_types") and not any(layer.window for layer in model.layers)
     if is_idle and type(window) is int and 0 < window < model.max_length:
         log.warning(
             "%s: sliding_window has no effect on a %s model, as in transformers.",

@@ -3,7 +3,7 @@
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.model import LayerConfig, QueryTemperature
 from jaxllm.config.settings import Settings
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 
 MAX_LAYERS = 1 << 12
 
@@ -17,9 +17,13 @@ def windowed_layers(config: Settings, *, qk_norm: bool = False) -> list[LayerCon
     if slides and not local:
         first = config.count("max_window_layers", least=0, most=MAX_LAYERS)
         local = [index >= first for index in range(count)]
-    span = Span(config.count("sliding_window", most=INT32_MAX)) if slides and any(local) else None
+    span = (
+        AttentionWindow(config.count("sliding_window", most=INT32_MAX))
+        if slides and any(local)
+        else None
+    )
     return [
-        LayerConfig(span=span if is_local else None, qk_norm="learned" if qk_norm else None)
+        LayerConfig(window=span if is_local else None, qk_norm="learned" if qk_norm else None)
         for is_local in local or [False] * count
     ]
 
@@ -29,9 +33,9 @@ def alternating_layers(config: Settings) -> list[LayerConfig]:
     count = config.count("num_hidden_layers", most=MAX_LAYERS)
     period = config.count("sliding_window_pattern", most=INT32_MAX)
     local = _listed_as_local(config, count, "sliding_attention")
-    span = Span(config.count("sliding_window", most=INT32_MAX))
+    span = AttentionWindow(config.count("sliding_window", most=INT32_MAX))
     return [
-        LayerConfig(span=span if is_local else None, qk_norm="learned")
+        LayerConfig(window=span if is_local else None, qk_norm="learned")
         for is_local in local or [(index + 1) % period != 0 for index in range(count)]
     ]
 
@@ -49,14 +53,14 @@ def chunked_layers(config: Settings) -> list[LayerConfig]:
     local = _listed_as_local(config, count, "chunked_attention") or rotating
     chunk = temperature = None
     if config.get("attention_chunk_size") is not None:
-        chunk = Span(config.count("attention_chunk_size", most=INT32_MAX), chunked=True)
+        chunk = AttentionWindow(config.count("attention_chunk_size", most=INT32_MAX), chunked=True)
     if config.get("attn_temperature_tuning"):  # the first files have 4 for true
         temperature = QueryTemperature(
             gain=config.positive("attn_scale"), period=config.count("floor_scale", most=INT32_MAX)
         )
     return [
         LayerConfig(
-            span=chunk if is_local else None,
+            window=chunk if is_local else None,
             rotates=rotates,
             qk_norm="unit" if rotates and config.flag("use_qk_norm") else None,
             temperature=None if rotates else temperature,

@@ -12,8 +12,8 @@ from jaxllm.config.vision import VisionConfig
 from jaxllm.layers import rope
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.tower import MLP, Block, Dense, LayerNorm
-from jaxllm.layers.weight import Source, Weight
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight
 from pallas_kernels.linear import linear
 
 

@@ -89,8 +89,8 @@ class AdapterLoader:
     def close(self) -> None:
         for thread in (self._checks, self._installs):
             thread.shutdown(cancel_futures=True)
-        for bank in self._banks:
-            bank.wait()
+        for lora_pool in self._banks:
+            lora_pool.wait()
         self._held.clear()
 
     def _drop(self, adapter: AdapterRef) -> None:
@@ -107,6 +107,6 @@ class AdapterLoader:
                 self._install(held, slot)
 
     def _install(self, adapter: AdapterRows, slot: int) -> None:
-        for bank in self._banks:
-            bank.fill(adapter, slot)
+        for lora_pool in self._banks:
+            lora_pool.fill(adapter, slot)
         self.alters_head[slot] = adapter.alters_head

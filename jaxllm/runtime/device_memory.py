@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Update, reworded
-from jaxllm.layers.packed import compile_packing, packed_copy
+from jaxllm.quantization.packed import compile_packing, packed_copy
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.step.functions import State
 from jaxllm.runtime.tail import Tail
-from jaxllm.runtime.weights import Weights, placed, to_parked
+from jaxllm.runtime.weights import Weights, offloaded, placed
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.step import KV_CACHE, WEIGHTS
 from pallas_kernels.packed import Packed
@@ -24,7 +24,7 @@ _EMPTY = State._make([None] * len(State._fields))
 _FREE_SOME = "Delete the arrays that the trainer does not need now, and call {}() again."
 
 
-class Residence:
+class DeviceMemory:
     """The adapters' bank is part of the state, but sleeps and wakes with the weights.
 
     Packed copies are held only while the model can run, and are made again each time. Those in the
@@ -45,7 +45,7 @@ class Residence:
 
     def install(self, weights: Iterable[jax.Array], advance: Callable[[int], object]) -> None:
         self.weights.install(weights, advance)
-        self.state = _EMPTY._replace(bank=zeros_for_abstract(self._abstract.bank))
+        self.state = _EMPTY._replace(lora_pool=zeros_for_abstract(self._abstract.lora_pool))
         self._allocate_cache()
 
     def update(self, update: Update) -> None:
@@ -84,27 +84,27 @@ class Residence:
             self._tail.check(self.state.caches)
 
     @property
-    def bytes_to_park(self) -> int:
+    def bytes_to_offload(self) -> int:
         """Of host memory. On a CPU, each weight is freed as it is copied."""
-        return self._weight_bytes if self._layout.gpu and not self.weights.parked else 0
+        return self._weight_bytes if self._layout.gpu and not self.weights.is_offloaded else 0
 
     def sleep(self, *, keep_weights: bool) -> None:
         self._cache_sleeps = True
         self._free_cache()
         if not keep_weights:
             self.weights.discard()
-        self._park()
+        self._offload()
 
     def wake_up(self, tags: Collection[str]) -> None:
         with allocator.explain_exhaustion(RequestError, _FREE_SOME.format("wake_up")):
-            if WEIGHTS in tags and self.weights.parked:
+            if WEIGHTS in tags and self.weights.is_offloaded:
                 try:
-                    self.weights.unpark()
-                    bank = jax.tree.map(placed, self.state.bank, self._abstract.bank)
+                    self.weights.reload()
+                    lora_pool = jax.tree.map(placed, self.state.lora_pool, self._abstract.lora_pool)
                 except BaseException:
-                    self._park()
+                    self._offload()
                     raise
-                self.state = self.state._replace(bank=bank)
+                self.state = self.state._replace(lora_pool=lora_pool)
             if KV_CACHE in tags and not self._has_cache:
                 self._allocate_cache()
                 self._cache_sleeps = False
@@ -113,7 +113,7 @@ class Residence:
                 self._pack_into_tail()
 
     def why_not_ready(self) -> str | None:
-        asleep = [WEIGHTS] * self.weights.parked + [KV_CACHE] * self._cache_sleeps
+        asleep = [WEIGHTS] * self.weights.is_offloaded + [KV_CACHE] * self._cache_sleeps
         if asleep:
             return f"The model is asleep ({', '.join(asleep)}). Call wake_up() first."
         if lacking := self.weights.lacking():
@@ -138,14 +138,14 @@ class Residence:
     def _has_cache(self) -> bool:
         return self.state.caches is not None
 
-    def _park(self) -> None:
-        self.weights.park()
-        self.state = self.state._replace(bank=jax.tree.map(to_parked, self.state.bank))
+    def _offload(self) -> None:
+        self.weights.offload()
+        self.state = self.state._replace(lora_pool=jax.tree.map(offloaded, self.state.lora_pool))
         allocator.release(self._layout)
 
     @property
     def _can_pack(self) -> bool:
-        return not (self.weights.parked or self.weights.lacking())
+        return not (self.weights.is_offloaded or self.weights.lacking())
 
     def _pack_apart(self) -> None:
         """Make the copies that have memory of their own, and compile for the others."""
@@ -178,8 +178,10 @@ class Residence:
     def _allocate_cache(self) -> None:
         try:
             self._pack_apart()
-            fresh = jax.block_until_ready(zeros_for_abstract(self._abstract._replace(bank=None)))
-            self.state = fresh._replace(bank=self.state.bank)
+            fresh = jax.block_until_ready(
+                zeros_for_abstract(self._abstract._replace(lora_pool=None))
+            )
+            self.state = fresh._replace(lora_pool=self.state.lora_pool)
             self._pack_into_tail()
             self._spacers = allocator.steady(self._layout)
         except BaseException:  # whoever is short of memory gets the packed copies back
@@ -190,9 +192,9 @@ class Residence:
     def _free_cache(self) -> None:
         with suppress(RuntimeError, ValueError):  # a step that failed has said so
             jax.block_until_ready(self.state)
-        _delete((self.packed, self.state._replace(bank=None), self._spacers))  # views go first
+        _delete((self.packed, self.state._replace(lora_pool=None), self._spacers))  # views go first
         self.packed, self._tail, self.copy_is_gone = {}, None, False
-        self.state, self._spacers = _EMPTY._replace(bank=self.state.bank), []
+        self.state, self._spacers = _EMPTY._replace(lora_pool=self.state.lora_pool), []
 
 
 def zeros_for_abstract(arrays: Any) -> Any:

@@ -19,7 +19,7 @@ from jaxllm.runtime.step import batching, metadata
 from jaxllm.runtime.step.attention import AttentionPlanner
 from jaxllm.runtime.step.drafter import Drafter
 from jaxllm.runtime.step.head import Head, ReadSamples, ReadScores
-from jaxllm.runtime.transfer import Handover
+from jaxllm.runtime.transfer import PipelineTransfer
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
@@ -41,7 +41,7 @@ class DeviceExecutor:
 
     def __init__(
         self,
-        route: list[Stage | Handover],
+        route: list[Stage | PipelineTransfer],
         adapters: AdapterLoader | None,
         check_update: Callable[[Mapping[str, Any]], Update],
         draft: "DeviceExecutor | None" = None,
@@ -122,7 +122,7 @@ class DeviceExecutor:
     def sleep(self, *, keep_weights: bool) -> None:
         # No update would bring a draft model's weights back.
         keeping = self.stages * keep_weights + self._draft_stages
-        needed = sum(stage.residence().bytes_to_park for stage in keeping)
+        needed = sum(stage.device_memory().bytes_to_offload for stage in keeping)
         if needed and needed > (free := allocator.measure_host().free):
             raise RequestError(
                 f"The weights need {needed / 2**30:.1f} GiB of host memory, and {free / 2**30:.1f} "
@@ -131,11 +131,11 @@ class DeviceExecutor:
         if self._attention:
             self._attention.forget()
         for stage in self.stages + self._draft_stages:
-            stage.residence().sleep(keep_weights=stage in keeping)
+            stage.device_memory().sleep(keep_weights=stage in keeping)
 
     def wake_up(self, tags: Collection[str]) -> None:
         for stage in self.stages + self._draft_stages:
-            stage.residence().wake_up(tags)
+            stage.device_memory().wake_up(tags)
 
     def why_not_ready(self) -> str | None:
         stages = self.stages + self._draft_stages
@@ -156,8 +156,8 @@ class DeviceExecutor:
         # No stage resumes before all have the update, or a failure would leave old beside new.
         with ExitStack() as afterwards:
             for stage in self.stages:
-                afterwards.callback(stage.residence().resume)
-                stage.residence().update(update)
+                afterwards.callback(stage.device_memory().resume)
+                stage.device_memory().update(update)
 
     def _forward(
         self, plan: StepPlan, kind: str = "forward"

@@ -7,22 +7,22 @@ from typing import Any
 
 import jax
 
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.runtime.compile.calling import Call, Replicate
 from jaxllm.runtime.compile.compiler import Compiler
 from jaxllm.runtime.compile.programs import Programs
-from jaxllm.runtime.device_memory import Residence, zeros_for_abstract
+from jaxllm.runtime.device_memory import DeviceMemory, zeros_for_abstract
 from jaxllm.runtime.weights import Weights
 
 
 class Stage:
     """Runs its programs by name, in the order of the calls, without waiting for their results."""
 
-    def __init__(self, model: Llama, programs: Programs, compiler: Compiler) -> None:
+    def __init__(self, model: Model, programs: Programs, compiler: Compiler) -> None:
         self.model, self.programs, self.compiler = model, programs, compiler
         self.layout = programs.layout
         self.put = Replicate(self.layout.mesh)
-        self._held = Residence(programs, Weights(model, self.layout))
+        self._held = DeviceMemory(programs, Weights(model, self.layout))
         self._calls: dict[str, Call] = {}
         self._running = threading.Lock()  # adapters are installed from a thread of their own
 
@@ -69,11 +69,11 @@ class Stage:
     def why_not_ready(self) -> str | None:
         return self._held.why_not_ready()
 
-    def residence(self) -> Residence:
+    def device_memory(self) -> DeviceMemory:
         """To change what the devices hold."""
         self._calls.clear()  # they have the old weights bound
         return self._held
 
     def close(self) -> None:
-        self.residence().close()
+        self.device_memory().close()
         self.compiler.close()

@@ -18,7 +18,7 @@ from jaxllm.checkpoints.update import Update
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.options import EngineOptions
 from jaxllm.hub.fetch import fetch_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, phase
 from jaxllm.runtime.adapters import AdapterLoader
@@ -31,7 +31,7 @@ from jaxllm.runtime.planning import fitting
 from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.stage import Stage
 from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
-from jaxllm.runtime.transfer import Handover, HandoverPrograms
+from jaxllm.runtime.transfer import PipelineTransfer, TransferPrograms
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
 
@@ -65,9 +65,9 @@ def load(
     """
     options, layout = config.options, layouts[0]
     with phase("Preparing the model"), _naming_jaxs_limit(config, layout):
-        model = Llama(layout)
+        model = Model(layout)
         if options.load_format != "dummy":
-            fitting.share_out(config, layout, model, measure())  # before a download
+            fitting.plan_memory(config, layout, model, measure())  # before a download
         layout, model, checkpoint = _open(options, layout, model)
         config = replace(config, model=layout.model)
         layouts = [replace(each, model=layout.model) for each in layouts]
@@ -128,7 +128,7 @@ def _compile_and_warm(executor: DeviceExecutor) -> None:
             advance(1)
 
 
-def _names(part: Stage | Handover, everything: bool) -> list[str]:
+def _names(part: Stage | PipelineTransfer, everything: bool) -> list[str]:
     """Bodies alternate between the smallest and the largest. Neighbours share kernels, so in order
     of size every thread would wait for the same one, and the slowest to compile would come last."""
     first, names = part.programs.first_needed, part.programs.names
@@ -140,14 +140,14 @@ def _names(part: Stage | Handover, everything: bool) -> list[str]:
 
 
 def _open(
-    options: EngineOptions, layout: Layout, model: Llama
-) -> tuple[Layout, Llama, ModelCheckpoint | None]:
+    options: EngineOptions, layout: Layout, model: Model
+) -> tuple[Layout, Model, ModelCheckpoint | None]:
     """The checked checkpoint, with the model as that stores it."""
     if options.load_format == "dummy":
         return layout, model, None
     checkpoint = ModelCheckpoint(fetch_weights(options), layout.model)
     if checkpoint.model != layout.model:  # other modules are in FP8 than config.json says
-        model = Llama(layout := replace(layout, model=checkpoint.model))
+        model = Model(layout := replace(layout, model=checkpoint.model))
     check_tensors(checkpoint, model, layout)
     return layout, model, checkpoint
 
@@ -158,7 +158,7 @@ def _draft(
     if config.draft is None:
         return None, None
     layout = draft_layout(config.draft.model, main)
-    layout, model, checkpoint = _open(config.draft.options, layout, Llama(layout))
+    layout, model, checkpoint = _open(config.draft.options, layout, Model(layout))
     length = capacity.max_model_len or config.max_model_len
     programs = Programs(model, layout, draft_capacity(capacity), length, is_draft=True)
     stage = Stage(model, programs, Compiler(programs, cuda_graphs=not config.options.enforce_eager))
@@ -166,24 +166,24 @@ def _draft(
 
 
 def _route(
-    config: EngineConfig, whole: Llama, layouts: list[Layout], capacity: Capacity
-) -> list[Stage | Handover]:
+    config: EngineConfig, whole: Model, layouts: list[Layout], capacity: Capacity
+) -> list[Stage | PipelineTransfer]:
     """The stages that have devices on this host, and the handovers before and after them."""
     compiler = partial(Compiler, cuda_graphs=not config.options.enforce_eager)
     length = capacity.max_model_len or config.max_model_len
 
     def stage(layout: Layout) -> Stage:
-        model = Llama(layout) if layout.stage else whole
+        model = Model(layout) if layout.stage else whole
         programs = Programs(model, layout, capacity, length)
         return Stage(model, programs, compiler(programs))
 
     layouts = stage_layouts(layouts, capacity.stage_starts)
     here = [[stage(layout)] if layout.mesh.local_devices else [] for layout in layouts]
-    route: list[Stage | Handover] = [*here[0]]
+    route: list[Stage | PipelineTransfer] = [*here[0]]
     for (sender, receiver), (before, after) in zip(pairwise(layouts), pairwise(here), strict=True):
         if both := before + after:
-            programs = HandoverPrograms(sender, receiver, both[0].programs)
-            route += [Handover(programs, compiler(programs), both), *after]
+            programs = TransferPrograms(sender, receiver, both[0].programs)
+            route += [PipelineTransfer(programs, compiler(programs), both), *after]
     return route
 
 
@@ -198,7 +198,7 @@ def _load_weights(stages: list[Stage], checkpoint: ModelCheckpoint | None, seed:
             else:
                 weights = load_weights(checkpoint, stage.model, stage.layout)
             with closing(weights):
-                stage.residence().install(weights, advance)
+                stage.device_memory().install(weights, advance)
 
 
 @contextmanager

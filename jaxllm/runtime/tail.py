@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.layers.packed import packed_copy
 from jaxllm.parallel.sharding import bytes_per_device
+from jaxllm.quantization.packed import packed_copy
 from jaxllm.runtime.devices import raw
 from jaxllm.types.errors import EngineError
 from pallas_kernels.packed import Packed

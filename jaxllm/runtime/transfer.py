@@ -12,7 +12,7 @@ from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.stage import Stage
 
 
-class HandoverPrograms:
+class TransferPrograms:
     """One for each token bucket. Their one argument is both stages' `State.hidden`, end to end."""
 
     def __init__(self, sender: Layout, receiver: Layout, either: Programs) -> None:
@@ -35,10 +35,10 @@ class HandoverPrograms:
         return jax.jit(sharded, donate_argnums=0, out_shardings=self.sharding).trace(self.both)
 
 
-class Handover:
+class PipelineTransfer:
     """Each host that has devices in either stage takes part."""
 
-    def __init__(self, programs: HandoverPrograms, compiler: Compiler, here: list[Stage]) -> None:
+    def __init__(self, programs: TransferPrograms, compiler: Compiler, here: list[Stage]) -> None:
         self.programs, self.compiler, self._stages = programs, compiler, here
 
     def run(self, name: str) -> jax.Array:

@@ -12,8 +12,8 @@ from flax import nnx
 from jaxllm.checkpoints.arrays import to_devices, to_host
 from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Leaf, Piece, Update, pieces
-from jaxllm.layers.weight import Weight, named_weights
 from jaxllm.parallel.sharding import Layout
+from jaxllm.parallel.weight import Weight, named_weights
 
 
 class _Entry(NamedTuple):
@@ -28,7 +28,7 @@ class Weights:
         self._layout = layout
         self._abstract = jax.tree.leaves(model)
         self.leaves: list[Leaf] = [None] * len(self._abstract)
-        self.parked = False
+        self.is_offloaded = False
         self._lacking: set[Piece] = set()
         self._entries = []
         places = iter(range(len(self.leaves)))
@@ -50,12 +50,12 @@ class Weights:
         first = self._layout.model.names.spelled(*min(self._lacking))[0]
         return repr(first) + (f" and {more} more" if (more := len(self._lacking) - 1) else "")
 
-    def park(self) -> None:
-        self.parked = True
+    def offload(self) -> None:
+        self.is_offloaded = True
         self._settle_all()
 
-    def unpark(self) -> None:
-        self.parked = False
+    def reload(self) -> None:
+        self.is_offloaded = False
         self._settle_all()
 
     def discard(self) -> None:
@@ -78,7 +78,7 @@ class Weights:
         # The old values leave the devices first, which have no room for both.
         if update.keeps_some(entry.weight, entry.names):
             for index in entry.trained:
-                self.leaves[index] = to_parked(self.leaves[index])
+                self.leaves[index] = offloaded(self.leaves[index])
         else:
             self._drop(entry.trained)
         old = [self.leaves[index] for index in entry.leaves]
@@ -94,7 +94,9 @@ class Weights:
 
     def _settle(self, index: int) -> None:
         leaf = self.leaves[index]
-        self.leaves[index] = to_parked(leaf) if self.parked else placed(leaf, self._abstract[index])
+        self.leaves[index] = (
+            offloaded(leaf) if self.is_offloaded else placed(leaf, self._abstract[index])
+        )
 
     def _drop(self, indices: Iterable[int]) -> None:
         for index in indices:
@@ -103,7 +105,7 @@ class Weights:
                 leaf.delete()
 
 
-def to_parked(leaf: Leaf) -> Leaf:
+def offloaded(leaf: Leaf) -> Leaf:
     """Move an array to the host."""
     if not isinstance(leaf, jax.Array):
         return leaf

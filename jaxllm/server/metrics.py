@@ -155,9 +155,9 @@ class EngineMetrics:
         ]
         if self._config.options.speculative_config:
             counters += [
-                ("spec_decode_num_drafts", "Runs of guesses verified.", stats.num_speculations),
-                ("spec_decode_num_draft_tokens", "Tokens guessed.", stats.num_guesses),
-                ("spec_decode_num_accepted_tokens", "Right guesses.", stats.num_right_guesses),
+                ("spec_decode_num_drafts", "Runs of guesses verified.", stats.num_drafts),
+                ("spec_decode_num_draft_tokens", "Tokens guessed.", stats.num_draft_tokens),
+                ("spec_decode_num_accepted_tokens", "Right guesses.", stats.num_accepted_tokens),
             ]
         for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, meaning, value in rows:

@@ -128,7 +128,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     num_steps: int
     num_computed_tokens: int
     steps_by_size: dict[int, int]  # under k, the steps with over 2**(k - 1) and up to 2**k tokens
-    num_speculations: int = 0  # chunks with guesses
-    num_guesses: int = 0
-    num_right_guesses: int = 0
+    num_drafts: int = 0  # chunks with guesses
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
     adapters_in_slots: tuple[str, ...] = ()  # by name, with those still being installed

@@ -9,7 +9,7 @@ from msgspec import Struct
 from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef, EngineRequest, Tile
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 
 # As an input: the token last sampled in this slot, which the host may not have read yet.
 LAST_SAMPLED = -1
@@ -66,7 +66,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_num_seqs: int  # slots are numbered from 0
     max_num_batched_tokens: int
     max_loras: int = 0  # adapter slots, numbered from 0
-    spans: tuple[Span | None, ...] = (None,)  # of each group, the full ones first
+    windows: tuple[AttentionWindow | None, ...] = (None,)  # of each group, the full ones first
     tiles: TileCapacity | None = None
     max_model_len: int | None = None  # if the executor was to choose it
     stage_starts: tuple[int, ...] = (0,)  # the first layer of each stage of the pipeline
@@ -100,12 +100,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
     @property
     def num_tokens(self) -> int:
         """That every layer has room for at once."""
-        return self.num_pages // len(self.spans) * self.page_size
+        return self.num_pages // len(self.windows) * self.page_size
 
     @property
     def num_tokens_before_tail(self) -> int:
         """The same, while the packed copy is in place."""
-        return (self.num_pages - self.tail_pages) // len(self.spans) * self.page_size
+        return (self.num_pages - self.tail_pages) // len(self.windows) * self.page_size
 
     def pages_for(self, length: int) -> int:
         """The pages with which a sequence can always go on, until it has `length` tokens."""
@@ -113,12 +113,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
         ahead = self.tiles.tokens - 1 if self.tiles and self.tiles.whole else 0
         return sum(
             min(rows, span.most_pages(self.page_size, ahead)) if span else rows
-            for span in self.spans
+            for span in self.windows
         )
 
     def rows_for(self, length: int) -> int:
         """The same, as the size of a pool in rows."""
-        return -(-self.pages_for(length) // len(self.spans))
+        return -(-self.pages_for(length) // len(self.windows))
 
 
 class Admission(Struct):

@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class AttentionWindow(NamedTuple):
     """A window of `size` keys up to the query's own or, if `chunked`, the query's own block."""
 
     size: int

@@ -128,7 +128,7 @@ def _compare(weights: Weights, run: _Run, dtype: str) -> Outcome:
     gaps = []
     if model.vision and not any(trace.probe.tiles for trace in run.traces):
         gaps.append("No image was checked, as its tokens do not fit in a request.")
-    spans = [layer.span.size for layer in model.layers if layer.span]
+    spans = [layer.window.size for layer in model.layers if layer.window]
     if spans and max(prompts.values()) <= max(spans) < run.max_model_len:
         gaps.append(
             f"No prompt is longer than the {max(spans):,} tokens that a local layer sees. "

@@ -74,8 +74,10 @@ def adapted_experts(
 ) -> jax.Array:
     """`run_experts`, with the adapters' terms added to the gated product and to the one after."""
     segments = segment_pairs(owners, routes.experts, adapters[0].experts, gpu)
-    pairs, gains = routes.experts.size, routes.input_gains
-    x = pair_inputs(x, len(x) if gains is None else pairs, norm, eps, gains, gpu)
+    pairs, routing_weights = routes.experts.size, routes.input_weights
+    x = pair_inputs(
+        x, len(x) if routing_weights is None else pairs, norm, eps, routing_weights, gpu
+    )
     gates: tuple[Activation | None, ...] = ("silu", None)
     for weight, own, gate in zip(weights, adapters, gates, strict=True):
         own = replace(own, segments=segments)
@@ -89,15 +91,15 @@ def adapted_embedding(
     y: jax.Array, rows: jax.Array, adapters: Adapters, *, gpu: Gpu | None, combine: Combine = None
 ) -> jax.Array:
     """Add to y [tokens, out] the term for `rows` [tokens] of A's columns, where one is in range."""
-    segments, bank = adapters.segments, adapters.bank
+    segments, lora_pool = adapters.segments, adapters.lora_pool
     slots = jnp.zeros_like(segments.slots, shape=rows.shape)
     slots = slots.at[segments.tokens].set(
         segments.slots[:, None], mode="drop", wrap_negative_indices=False
     )
     inside = (rows >= 0) & (rows < adapters.inputs)
     columns = adapters.place[0] * ALIGNMENT + jnp.where(inside, rows, 0)
-    low = jnp.where(inside[:, None], bank[slots, :, columns], 0).astype(jnp.float32)
-    low = jnp.pad(low, ((0, 0), (0, adapters.padded_rank - bank.shape[1])))
+    low = jnp.where(inside[:, None], lora_pool[slots, :, columns], 0).astype(jnp.float32)
+    low = jnp.pad(low, ((0, 0), (0, adapters.padded_rank - lora_pool.shape[1])))
     return _expand(y, _combined(low[:, None, None], combine), adapters, None, gpu)
 
 

@@ -23,7 +23,7 @@ class Adapters:
     Rows from a segment's rank on may hold anything finite. A layer's experts follow each other.
     """
 
-    bank: jax.Array  # [slots, max rank, columns]
+    lora_pool: jax.Array  # [slots, max rank, columns]
     segments: Segments
     place: jax.Array  # int32 [2]: the first column / ALIGNMENT, and the row in `segments.ranks`
     inputs: int = field(metadata={"static": True})  # columns of each A
@@ -39,4 +39,4 @@ class Adapters:
 
     @property
     def padded_rank(self) -> int:
-        return padded(self.bank.shape[1])
+        return padded(self.lora_pool.shape[1])

@@ -48,12 +48,12 @@ def find(mailbox, adapters, SIZES: tl.constexpr):
 @triton.jit
 def post(task, x, norm, found, SIZES: tl.constexpr, TASKS: tl.constexpr):
     """The norm's weight is applied. Its factor is left to the programs that collect."""
-    a, rank, cells = found
+    a, rank, slot_mapping = found
     part, split = task // TASKS.rows % SIZES.parts, task // TASKS.rows // SIZES.parts
-    cells += (part * _SPLITS + split) * SIZES.padded_rank
+    slot_mapping += (part * _SPLITS + split) * SIZES.padded_rank
     width: tl.constexpr = TASKS.columns
     for row in range(task % TASKS.rows, rank, TASKS.rows):
-        pointers = a + tl.cast(row, tl.int64) * SIZES.bank_columns + part * SIZES.inputs
+        pointers = a + tl.cast(row, tl.int64) * SIZES.lora_pool_columns + part * SIZES.inputs
         total = tl.zeros((width,), tl.float32)
         for start in range(0, SIZES.inputs, SIZES.splits * width):
             columns = start + split * width + tl.arange(0, width)
@@ -63,7 +63,9 @@ def post(task, x, norm, found, SIZES: tl.constexpr, TASKS: tl.constexpr):
                 inputs *= tl.load(norm + columns, inside, 0.0).to(tl.float32)
             total += tl.load(pointers + columns, inside, 0.0).to(tl.float32) * inputs
         bits = tl.sum(total).to(tl.int32, bitcast=True)
-        tl.atomic_xchg(cells + row, tl.where(bits == _PENDING, _NAN_BITS, bits), sem="relaxed")
+        tl.atomic_xchg(
+            slot_mapping + row, tl.where(bits == _PENDING, _NAN_BITS, bits), sem="relaxed"
+        )
 
 
 @triton.jit
@@ -79,7 +81,7 @@ def load_b(found, outputs, block, SIZES: tl.constexpr):
     """A block of ranks for `outputs` [rows, 1]. It does not wait to learn the adapter's rank."""
     _, rows, live = _lanes(block, SIZES)
     b = found[0] + SIZES.parts * SIZES.inputs + outputs
-    return tl.load(b + rows.to(tl.int64) * SIZES.bank_columns, live, 0.0)
+    return tl.load(b + rows.to(tl.int64) * SIZES.lora_pool_columns, live, 0.0)
 
 
 @triton.jit
@@ -97,13 +99,13 @@ def add_term(total, b, outputs, x, norm, found, SIZES: tl.constexpr, TASKS: tl.c
     _, rank, first_cell = found
     for block in range(0, rank, BLOCK):
         splits, rows, live = _lanes(block, SIZES)
-        cells = first_cell + (part * _SPLITS + splits) * SIZES.padded_rank + rows
+        slot_mapping = first_cell + (part * _SPLITS + splits) * SIZES.padded_rank + rows
         # A cell changes only once, so a cached copy is either right or pending.
-        bits, looks = tl.load(cells, live, 0, eviction_policy="evict_last"), 0
+        bits, looks = tl.load(slot_mapping, live, 0, eviction_policy="evict_last"), 0
         while tl.max((bits == _PENDING).to(tl.int32)) != 0:
             if looks >= TASKS.patience:
                 post(looks % TASKS.total, x, norm, found, SIZES, TASKS)
-            bits, looks = tl.load(cells, live, 0, volatile=True), looks + 1
+            bits, looks = tl.load(slot_mapping, live, 0, volatile=True), looks + 1
         total += _fold(bits.to(tl.float32, bitcast=True) * b.to(tl.float32), lanes)
         if SIZES.max_rank > BLOCK and rank > block + BLOCK:
             b = load_b(found, outputs, block + BLOCK, SIZES)

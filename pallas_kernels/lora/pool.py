@@ -17,7 +17,7 @@ class Sizes(NamedTuple):
 
     max_rank: int
     padded_rank: int
-    bank_columns: int
+    lora_pool_columns: int
     inputs: int
     parts: int
     first: int  # outputs of the first part
@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 
 
 def sizes(adapters: Adapters, splits: int) -> Sizes:
-    _, max_rank, columns = adapters.bank.shape
+    _, max_rank, columns = adapters.lora_pool.shape
     outputs = adapters.outputs
     return Sizes(
         *(max_rank, adapters.padded_rank, columns),
@@ -39,7 +39,7 @@ def sizes(adapters: Adapters, splits: int) -> Sizes:
 
 
 def operands(adapters: Adapters) -> tuple[jax.Array, ...]:
-    return adapters.bank, adapters.segments.slots, adapters.segments.ranks, adapters.place
+    return adapters.lora_pool, adapters.segments.slots, adapters.segments.ranks, adapters.place
 
 
 @triton.jit
@@ -51,11 +51,11 @@ def look_up(pointer):
 @triton.jit
 def locate(adapters, segment, segments, SIZES: tl.constexpr):
     """Where a segment's first A starts, and its rank."""
-    bank, slots, ranks, place = adapters
+    lora_pool, slots, ranks, place = adapters
     slot = look_up(slots + segment)
     if SIZES.experts > 1:
-        bank += slot % SIZES.experts * SIZES.expert_columns
+        lora_pool += slot % SIZES.experts * SIZES.expert_columns
         slot //= SIZES.experts
     first_row = slot.to(tl.int64) * SIZES.max_rank
-    matrices = bank + first_row * SIZES.bank_columns + look_up(place) * _ALIGNMENT
+    matrices = lora_pool + first_row * SIZES.lora_pool_columns + look_up(place) * _ALIGNMENT
     return matrices, look_up(ranks + look_up(place + 1) * segments + segment)

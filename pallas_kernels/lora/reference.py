@@ -20,7 +20,7 @@ def _by_segment(
     shape: tuple[int, ...],
 ) -> jax.Array:
     """Each token's row of `product(inputs [tile, ...], matrices [max rank, width])`, or zeros."""
-    bank, segments = adapters.bank, adapters.segments
+    lora_pool, segments = adapters.lora_pool, adapters.segments
     ranks = segments.ranks[adapters.place[1]]
     (adapted,) = jnp.nonzero(ranks, size=len(ranks))
 
@@ -32,7 +32,7 @@ def _by_segment(
         )
         column = adapters.place[0] * ALIGNMENT + expert * adapters.expert_columns + skip
         (matrices,) = jax.lax.dynamic_slice(
-            bank, (slot, 0 * slot, column), (1, bank.shape[1], width)
+            lora_pool, (slot, 0 * slot, column), (1, lora_pool.shape[1], width)
         )
         matrices = jnp.where(jnp.arange(len(matrices))[:, None] < ranks[segment], matrices, 0)
         rows = inputs[tokens // (len(out) // len(inputs))]
@@ -40,7 +40,7 @@ def _by_segment(
         return out.at[tokens].set(rows, mode="drop", wrap_negative_indices=False)
 
     # Made like the bank, so that it varies over the mesh as the products do.
-    zeros = jnp.zeros_like(bank, jnp.float32, shape)
+    zeros = jnp.zeros_like(lora_pool, jnp.float32, shape)
     return jax.lax.fori_loop(0, jnp.count_nonzero(ranks), add_segment, zeros)
 
 
@@ -52,7 +52,7 @@ def shrink(x: jax.Array, adapters: Adapters, rows: int) -> jax.Array:
     def product(tile: jax.Array, a: jax.Array) -> jax.Array:
         return jnp.einsum("ti,rpi->tpr", tile, a.reshape(-1, parts, width), precision="highest")
 
-    shape = (rows, parts, adapters.bank.shape[1])
+    shape = (rows, parts, adapters.lora_pool.shape[1])
     return _by_segment(x, adapters, 0, parts * width, product, shape)[:, :, None]
 
 

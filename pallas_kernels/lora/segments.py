@@ -63,5 +63,5 @@ def segment(slots: jax.Array, ranks: jax.Array, max_rank: int) -> Segments:
 
 def _mailbox(ranks: jax.Array, max_rank: int) -> jax.Array:
     """For ranks [layers, 1]. As it depends on them, XLA makes it anew in every step."""
-    cells = jnp.where(jnp.arange(padded(max_rank)) < ranks, jnp.int32(PENDING), 0)
-    return jnp.tile(cells[:, None, None], (1, PARTS, SPLITS, 1))
+    slot_mapping = jnp.where(jnp.arange(padded(max_rank)) < ranks, jnp.int32(PENDING), 0)
+    return jnp.tile(slot_mapping[:, None, None], (1, PARTS, SPLITS, 1))

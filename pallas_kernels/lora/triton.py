@@ -65,7 +65,7 @@ def lora_shrink(
     low += _in_low(tokens, parts[None, :], split, SIZES)
     for block in range(0, rank, BLOCK):
         rows = block + tl.arange(0, LANES) % BLOCK
-        pointers = a + (rows.to(tl.int64) * SIZES.bank_columns + parts * SIZES.inputs)[:, None]
+        pointers = a + (rows.to(tl.int64) * SIZES.lora_pool_columns + parts * SIZES.inputs)[:, None]
         live = ((rows < rank) & (parts < SIZES.parts))[:, None]
         total = tl.zeros((TILE, LANES), tl.float32)
         for start in tl.range(0, SHARE, COLUMNS, num_stages=STAGES):
@@ -79,7 +79,7 @@ def lora_shrink(
 @triton.jit
 def _block_product(total, low, b, block, rank, live, inside, SIZES: tl.constexpr):
     rows = block + tl.arange(0, BLOCK)
-    pointers = b + rows.to(tl.int64)[:, None] * SIZES.bank_columns
+    pointers = b + rows.to(tl.int64)[:, None] * SIZES.lora_pool_columns
     weights = tl.load(pointers, (rows < rank)[:, None] & inside, 0.0)
     # One load for all splits: each separate one would take its own trip through shared memory.
     splits = tl.arange(0, SIZES.padded_splits)[None, :, None]

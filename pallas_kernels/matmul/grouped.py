@@ -67,7 +67,7 @@ def grouped_matmul(
     weight,
     scales,
     grouping,
-    gains,
+    routing_weights,
     bias,
     residual,
     num_pairs,
@@ -133,8 +133,8 @@ def grouped_matmul(
         y *= tl.load(scales_of(scales, expert, rows, SHAPE))[None, :]
         if x_scales is not None:
             y *= tl.load(x_scales + tokens)[:, None]
-    if gains is not None:
-        y *= tl.load(gains + pairs, live)[:, None]
+    if routing_weights is not None:
+        y *= tl.load(routing_weights + pairs, live)[:, None]
     y = activate(y, bias, rows, SHAPE)
 
     outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -184,7 +184,7 @@ def multiply_for(
     results = triton_launch.launch(
         grouped_matmul,
         *(inputs, x_scales, values, scales, grouping and tuple(grouping)),
-        *(fused.gains, fused.bias, fused.residual, None if grouping else pairs),
+        *(fused.routing_weights, fused.bias, fused.residual, None if grouping else pairs),
         outputs=outputs,
         grid=(groups * splits * triton.cdiv(shape.parts * shape.outputs, tiles.rows),),
         gpu=gpu,

@@ -16,7 +16,7 @@ class Fused(NamedTuple):
 
     norm: jax.Array | None = None  # [in]
     eps: float = 0.0
-    gains: jax.Array | None = None  # float32, one for each pair
+    routing_weights: jax.Array | None = None  # float32, one for each pair
     bias: jax.Array | None = None
     gate: Activation | None = None
     residual: jax.Array | None = None

@@ -53,7 +53,7 @@ def matrix_vector(
     scales,
     experts,
     norm,
-    gains,
+    routing_weights,
     bias,
     residual,
     out,
@@ -103,8 +103,8 @@ def matrix_vector(
 
     if scales is not None and SHAPE.group is None:
         total *= _run_scales(scales, run_owners, block, tl.zeros_like(runs), SHAPE, ROWS)
-    if gains is not None:
-        total *= _per_term(gains + pair, runs // STEP, TERMS, 0.0)[None, :]
+    if routing_weights is not None:
+        total *= _per_term(routing_weights + pair, runs // STEP, TERMS, 0.0)[None, :]
     y = tl.sum(total, axis=1)[None, :]
     if norm is not None:  # its factor is one number, so it can wait until after the product
         y *= tl.rsqrt(tl.sum(squares) / SHAPE.inputs + EPS)
@@ -149,7 +149,16 @@ def multiply(
     step, warps = 32 * tiles.warps * run, min(32, tiles.warps * triton.next_power_of_2(terms))
     (y,) = triton_launch.launch(
         matrix_vector,
-        *(x, values, scales, experts, fused.norm, fused.gains, fused.bias, fused.residual),
+        *(
+            x,
+            values,
+            scales,
+            experts,
+            fused.norm,
+            fused.routing_weights,
+            fused.bias,
+            fused.residual,
+        ),
         outputs=[jax.ShapeDtypeStruct((pairs // terms, shape.outputs), dtype)],
         grid=(triton.cdiv(shape.parts * shape.outputs, tiles.rows), pairs // terms),
         gpu=gpu,

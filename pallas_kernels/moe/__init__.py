@@ -41,7 +41,7 @@ def expert_linear(
     gpu: Gpu | None,
     norm: jax.Array | None = None,
     eps: float = 0.0,
-    gains: jax.Array | None = None,
+    routing_weights: jax.Array | None = None,
     gated: bool = False,
 ) -> jax.Array:
     """`linear` of each pair by its own expert: [pairs, out], undefined where it has none here.
@@ -52,10 +52,10 @@ def expert_linear(
         gains: float32 [tokens, choices], on each pair's input after the norm.
     """
     if gpu is None:
-        return reference.expert_linear(x, weight, routes, norm, eps, gains, gated)
+        return reference.expert_linear(x, weight, routes, norm, eps, routing_weights, gated)
     from pallas_kernels.moe import triton
 
-    return triton.expert_linear(x, weight, routes, norm, eps, gains, gated, gpu)
+    return triton.expert_linear(x, weight, routes, norm, eps, routing_weights, gated, gpu)
 
 
 def run_experts(
@@ -71,7 +71,7 @@ def run_experts(
 ) -> jax.Array:
     """Both products and `combine`, for x [tokens, hidden]."""
     if gpu is None:
-        inner = reference.expert_linear(x, gate_up, routes, norm, eps, routes.input_gains, True)
+        inner = reference.expert_linear(x, gate_up, routes, norm, eps, routes.input_weights, True)
         return combine(expert_linear(inner, down, routes, gpu=None), routes, residual)
     from pallas_kernels.moe import triton
 

@@ -13,20 +13,20 @@ def pair_inputs(
     pairs: int,
     norm: jax.Array | None,
     eps: float,
-    gains: jax.Array | None,
+    routing_weights: jax.Array | None,
     gpu: Gpu | None,
 ) -> jax.Array:
     """What each pair's expert is given: [pairs, in]."""
     x = x if norm is None else rms_norm(x, norm, eps, gpu=gpu)
     x = jnp.repeat(x, pairs // len(x), axis=0)
-    return x if gains is None else (x * gains.reshape(-1, 1)).astype(x.dtype)
+    return x if routing_weights is None else (x * routing_weights.reshape(-1, 1)).astype(x.dtype)
 
 
 def combine(y: jax.Array, routes: Routes, residual: jax.Array | None) -> jax.Array:
     """Sums each token's rows of y [pairs, hidden]. On a GPU too: XLA makes it one fused pass."""
     parts = y.reshape(*routes.experts.shape, -1).astype(jnp.float32)
-    if (gains := routes.output_gains) is not None:
-        parts *= gains[..., None]
+    if (routing_weights := routes.output_weights) is not None:
+        parts *= routing_weights[..., None]
     parts = jnp.where(routes.experts[..., None] < 0, 0, parts)
     # Written out, the sum is an elementwise loop, which is faster than a reduction across rows.
     start = 0 if residual is None else residual.astype(jnp.float32)

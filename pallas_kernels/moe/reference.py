@@ -27,11 +27,11 @@ def route(
             "sigmoid": jax.nn.sigmoid(best),
         }[routing.gate]
 
-    gains = in_blocks(weigh, best, logits)
+    routing_weights = in_blocks(weigh, best, logits)
     if first is not None:
         experts -= first
     mine = (positions[:, None] >= 0) & (experts >= 0) & (experts < routing.held)
-    return Routes(jnp.where(mine, experts, -1), gains, None, routing.gates_input)
+    return Routes(jnp.where(mine, experts, -1), routing_weights, None, routing.gates_input)
 
 
 def _one_of(weight: Matrix, expert: jax.Array) -> Matrix:
@@ -46,12 +46,12 @@ def expert_linear(
     routes: Routes,
     norm: jax.Array | None,
     eps: float,
-    gains: jax.Array | None,
+    routing_weights: jax.Array | None,
     gated: bool,
 ) -> jax.Array:
     experts = routes.experts.ravel()
     count, order = len(experts), jnp.argsort(experts)
-    x = pair_inputs(x, count, norm, eps, gains, None)
+    x = pair_inputs(x, count, norm, eps, routing_weights, None)
     gate: Activation | None = "silu" if gated else None
 
     def add_run(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -25,14 +25,14 @@ class Groups(NamedTuple):
 @dataclass(frozen=True)
 class Routes:
     experts: jax.Array  # int32 [tokens, choices]: among those held, or -1 for any other
-    gains: jax.Array  # float32 [tokens, choices]
+    routing_weights: jax.Array  # float32 [tokens, choices]
     groups: Groups | None  # only the kernels for several tokens need them
     gates_input: bool = field(metadata={"static": True})
 
     @property
-    def input_gains(self) -> jax.Array | None:
-        return self.gains if self.gates_input else None
+    def input_weights(self) -> jax.Array | None:
+        return self.routing_weights if self.gates_input else None
 
     @property
-    def output_gains(self) -> jax.Array | None:
-        return None if self.gates_input else self.gains
+    def output_weights(self) -> jax.Array | None:
+        return None if self.gates_input else self.routing_weights

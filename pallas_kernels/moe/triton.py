@@ -21,7 +21,7 @@ def choose_experts(
     positions,
     first,
     experts,
-    gains,
+    routing_weights,
     ROUTING: tl.constexpr,
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
@@ -55,7 +55,7 @@ def choose_experts(
         chosen -= tl.load(first)
     mine = live & (chosen >= 0) & (chosen < ROUTING.held)
     tl.store(experts + token * ROUTING.choices + choices, tl.where(mine, chosen, -1), wanted)
-    tl.store(gains + token * ROUTING.choices + choices, gain, wanted)
+    tl.store(routing_weights + token * ROUTING.choices + choices, gain, wanted)
 
 
 @triton.jit
@@ -126,7 +126,7 @@ def route(
 ) -> Routes:
     tokens, count = logits.shape
     shape = (tokens, routing.choices)
-    experts, gains = triton_launch.launch(
+    experts, routing_weights = triton_launch.launch(
         choose_experts,
         *(logits, positions, first),
         outputs=[jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32)],
@@ -140,14 +140,16 @@ def route(
     )
     tile = tile_for(experts.size, count)
     groups = group(experts, routing.held, tile, gpu) if tokens > 1 else None
-    return Routes(experts, gains, groups, routing.gates_input)
+    return Routes(experts, routing_weights, groups, routing.gates_input)
 
 
 def _gained(x: jax.Array, weight: Matrix, fused: Fused, gpu: Gpu) -> tuple[jax.Array, Fused]:
     """Gains can follow the product, unless a fixed input scale was chosen with them applied."""
-    if fused.gains is None or not isinstance(weight, Fp8) or weight.input_scale is None:
+    if fused.routing_weights is None or not isinstance(weight, Fp8) or weight.input_scale is None:
         return x, fused
-    x = pair_inputs(x, fused.gains.size, fused.norm, fused.eps, fused.gains, gpu)
+    x = pair_inputs(
+        x, fused.routing_weights.size, fused.norm, fused.eps, fused.routing_weights, gpu
+    )
     return x, Fused(gate=fused.gate)
 
 
@@ -157,11 +159,13 @@ def expert_linear(
     routes: Routes,
     norm: jax.Array | None,
     eps: float,
-    gains: jax.Array | None,
+    routing_weights: jax.Array | None,
     gated: bool,
     gpu: Gpu,
 ) -> jax.Array:
-    fused = Fused(norm=norm, eps=eps, gains=gains, gate="silu" if gated else None)
+    fused = Fused(
+        norm=norm, eps=eps, routing_weights=routing_weights, gate="silu" if gated else None
+    )
     if routes.groups is None:
         return vector.multiply(x, weight, fused, x.dtype, gpu, routes.experts)
     x, fused = _gained(x, weight, fused, gpu)
@@ -178,10 +182,10 @@ def run_experts(
     residual: jax.Array | None,
     gpu: Gpu,
 ) -> jax.Array:
-    before = Fused(norm=norm, eps=eps, gains=routes.input_gains, gate="silu")
+    before = Fused(norm=norm, eps=eps, routing_weights=routes.input_weights, gate="silu")
     if routes.groups is None:
         inner = vector.multiply(x, gate_up, before, x.dtype, gpu, routes.experts)
-        after = Fused(gains=routes.output_gains, residual=residual)
+        after = Fused(routing_weights=routes.output_weights, residual=residual)
         return vector.multiply(inner, down, after, x.dtype, gpu, routes.experts, summed=True)
     x, before = _gained(x, gate_up, before, gpu)
     grouping = (routes.groups, routes.experts.size)

@@ -14,10 +14,10 @@ def normalize(
 ):
     row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, COLUMNS)
     y = tl.load(x + row + columns, columns < WIDTH, 0.0).to(tl.float32)
-    gains = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    scales = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
     if residual is not None:  # before the sum, which no load can pass
         stream = tl.load(residual + row + columns, columns < WIDTH, 0.0)
-    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + EPS) * gains
+    y = y * tl.rsqrt(tl.sum(y * y) / WIDTH + EPS) * scales
     if residual is not None:
         y += stream.to(tl.float32)
     tl.store(out + row + columns, y, columns < WIDTH)

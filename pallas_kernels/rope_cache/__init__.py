@@ -8,9 +8,9 @@ from pallas_kernels.target import Gpu
 
 def rotate_and_cache(
     qkv: jax.Array,
-    rotation: jax.Array | None,
+    cos_sin: jax.Array | None,
     cache: jax.Array,
-    cells: jax.Array,
+    slot_mapping: jax.Array,
     *,
     gpu: Gpu | None,
     interleaved: bool = False,
@@ -46,7 +46,7 @@ def rotate_and_cache(
         temperature: (gain, period). Queries grow by 1 + gain * ln(1 + (p + 1) // period).
         cache_scales: float32 [2], if the cache holds FP8 bytes: they divide keys, and values.
     """
-    arrays = (qkv, rotation, cache, cells, query_norm, key_norm, positions, cache_scales)
+    arrays = (qkv, cos_sin, cache, slot_mapping, query_norm, key_norm, positions, cache_scales)
     if gpu is None:
         return reference.rotate_and_cache(*arrays, interleaved, unit_norm, eps, temperature)
     from pallas_kernels.rope_cache import triton

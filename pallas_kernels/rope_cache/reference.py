@@ -9,9 +9,9 @@ from pallas_kernels.norm import rms_norm
 
 def rotate_and_cache(
     qkv: jax.Array,
-    rotation: jax.Array | None,
+    cos_sin: jax.Array | None,
     cache: jax.Array,
-    cells: jax.Array,
+    slot_mapping: jax.Array,
     query_norm: jax.Array | None,
     key_norm: jax.Array | None,
     positions: jax.Array | None,
@@ -29,8 +29,8 @@ def rotate_and_cache(
             heads = rms_norm(heads, norm, eps, gpu=None)
         if interleaved:
             heads = jnp.concatenate([heads[..., ::2], heads[..., 1::2]], axis=-1)
-        if rotation is not None:
-            (a, b), (cos, sin) = jnp.split(heads, 2, -1), jnp.split(rotation[:, None], 2, -1)
+        if cos_sin is not None:
+            (a, b), (cos, sin) = jnp.split(heads, 2, -1), jnp.split(cos_sin[:, None], 2, -1)
             heads = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
         return rms_norm(heads, jnp.ones(()), eps, gpu=None) if unit_norm else heads
 
@@ -49,7 +49,7 @@ def rotate_and_cache(
         entries = fp8.narrow(entries / cache_scales[:, None])
 
     # An index for every leading axis, or XLA would copy the cache to suit the scatter.
-    cell = cells[:, None, None]
+    cell = slot_mapping[:, None, None]
     page = jnp.where(cell < 0, pages, cell // page_size)
     where = (page, jnp.arange(kv_heads)[:, None], jnp.arange(2), cell % page_size)
     return queries.astype(qkv.dtype), cache.at[where].set(entries.astype(cache.dtype), mode="drop")

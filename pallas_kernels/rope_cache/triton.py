@@ -33,7 +33,7 @@ def _inverse_rms(a, b, HALF: tl.constexpr, EPS: tl.constexpr):
 @triton.jit
 def _rotate(
     head,
-    rotation,
+    cos_sin,
     norm,
     tokens,
     live,
@@ -44,13 +44,13 @@ def _rotate(
     EPS: tl.constexpr,
 ):
     a, b = _load_pairs(head, live, pairs, HALF, INTERLEAVED)
-    if rotation is not None:
-        cos, sin = _load_pairs(rotation + tokens * 2 * HALF, live, pairs, HALF, False)
+    if cos_sin is not None:
+        cos, sin = _load_pairs(cos_sin + tokens * 2 * HALF, live, pairs, HALF, False)
     if norm is not None:
         scale = _inverse_rms(a, b, HALF, EPS)
         a_weight, b_weight = _load_pairs(norm, True, pairs, HALF, INTERLEAVED)
         a, b = a * (scale * a_weight), b * (scale * b_weight)
-    if rotation is not None:
+    if cos_sin is not None:
         a, b = a * cos - b * sin, b * cos + a * sin
     if UNIT_NORM:
         scale = _inverse_rms(a, b, HALF, EPS)
@@ -61,8 +61,8 @@ def _rotate(
 @triton.jit
 def rope_cache(
     qkv,
-    rotation,
-    cells,
+    cos_sin,
+    slot_mapping,
     query_norm,
     key_norm,
     positions,
@@ -96,7 +96,7 @@ def rope_cache(
         if GAIN is not None:
             periods = (tl.load(positions + tokens, live, 0) + 1) // PERIOD
         a, b = _rotate(
-            source, rotation, query_norm, tokens, live, pairs, HALF, INTERLEAVED, UNIT_NORM, EPS
+            source, cos_sin, query_norm, tokens, live, pairs, HALF, INTERLEAVED, UNIT_NORM, EPS
         )
         if GAIN is not None:
             temperature = 1.0 + GAIN * tl.log(1.0 + periods)
@@ -108,12 +108,12 @@ def rope_cache(
         tl.store(query, a, mask)
         tl.store(query + HALF, b, mask)
     else:
-        cell = tl.load(cells + tokens, live, -1)
+        cell = tl.load(slot_mapping + tokens, live, -1)
         v1, v2 = _load_pairs(source + KV_HEADS * DIM, live, pairs, HALF, False)
         if cache_scales is not None:
             key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
         k1, k2 = _rotate(
-            source, rotation, key_norm, tokens, live, pairs, HALF, INTERLEAVED, UNIT_NORM, EPS
+            source, cos_sin, key_norm, tokens, live, pairs, HALF, INTERLEAVED, UNIT_NORM, EPS
         )
         if cache_scales is None:
             poison = tl.sum(v1 * 0.0 + v2 * 0.0, axis=1, keep_dims=True)  # zero, or NaN
@@ -134,9 +134,9 @@ def rope_cache(
 
 def rotate_and_cache(
     qkv: jax.Array,
-    rotation: jax.Array | None,
+    cos_sin: jax.Array | None,
     cache: jax.Array,
-    cells: jax.Array,
+    slot_mapping: jax.Array,
     query_norm: jax.Array | None,
     key_norm: jax.Array | None,
     positions: jax.Array | None,
@@ -155,7 +155,7 @@ def rotate_and_cache(
     meets_fp8 = cache_scales is not None and gpu.has_fp8 and qkv.dtype == jnp.bfloat16
     queries, cache = triton_launch.launch(
         rope_cache,
-        *(qkv, rotation, cells, query_norm, key_norm, positions, cache_scales, tokens),
+        *(qkv, cos_sin, slot_mapping, query_norm, key_norm, positions, cache_scales, tokens),
         updates=[cache],
         outputs=[
             jax.ShapeDtypeStruct((tokens, heads, dim), jnp.float16 if meets_fp8 else qkv.dtype)

@@ -83,17 +83,19 @@ def summarize_chunks(
     tokens = chunks[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     x = tl.load(logits + row.to(tl.int64) * VOCAB + tokens, tokens < VOCAB, -INF)
     temperature, _, _, top_k, key = _load_settings(settings, row)
-    cells, live = row * CHUNKS + chunks, chunks < CHUNKS
+    slot_mapping, live = row * CHUNKS + chunks, chunks < CHUNKS
     peak = tl.max(tl.where(x == x, x, INF), axis=1)
-    tl.store(peaks + cells, peak, live)
+    tl.store(peaks + slot_mapping, peak, live)
     if (temperature > 0) & (top_k <= 0):  # top_k leaves so few chunks that peaks are enough
         weights = tl.exp((x - tl.where(peak == -INF, 0.0, peak)[:, None]) * (1.0 / temperature))
         # A ceiling takes one logarithm for the chunk. Exact scores take two for each token.
         odds = weights / _uniform(tokens, key)
         best = tl.max(odds, axis=1)
-        tl.store(masses + cells, tl.sum(weights, axis=1), live)
-        tl.store(ceilings + cells, tl.log(best) + SLACK, live)
-        tl.store(leaders + cells, tl.min(tl.where(odds == best[:, None], tokens, VOCAB), 1), live)
+        tl.store(masses + slot_mapping, tl.sum(weights, axis=1), live)
+        tl.store(ceilings + slot_mapping, tl.log(best) + SLACK, live)
+        tl.store(
+            leaders + slot_mapping, tl.min(tl.where(odds == best[:, None], tokens, VOCAB), 1), live
+        )
 
 
 @triton.jit
@@ -208,8 +210,8 @@ def sample_rows(
     shortlist += tl.program_id(0) * SIZES.chunks
     temperature, min_p, top_p, top_k, key = _load_settings(settings, tl.program_id(0))
     chunks = tl.arange(0, CHUNK_BLOCK)
-    cells, live = tl.program_id(0) * SIZES.chunks + chunks, chunks < SIZES.chunks
-    peaks = tl.load(summaries[0] + cells, live, -INF)
+    slot_mapping, live = tl.program_id(0) * SIZES.chunks + chunks, chunks < SIZES.chunks
+    peaks = tl.load(summaries[0] + slot_mapping, live, -INF)
     peak, chunk = _first_best(peaks, chunks, SIZES.chunks)
     if tl.abs(peak) == INF:
         token = tl.full((), NON_FINITE, tl.int32)
@@ -217,9 +219,9 @@ def sample_rows(
         coldness = 1.0 / temperature
         draw, offsets = (peak, coldness, key), (peaks - peak) * coldness
         known = live & (top_k <= 0)
-        masses = tl.load(summaries[1] + cells, known, 0.0) * tl.exp(offsets)
-        ceilings = tl.load(summaries[2] + cells, known, INF) + offsets
-        leaders = tl.load(summaries[3] + cells, known, SIZES.vocabulary)
+        masses = tl.load(summaries[1] + slot_mapping, known, 0.0) * tl.exp(offsets)
+        ceilings = tl.load(summaries[2] + slot_mapping, known, INF) + offsets
+        leaders = tl.load(summaries[3] + slot_mapping, known, SIZES.vocabulary)
         leader_logits = tl.load(row + leaders, leaders < SIZES.vocabulary, -INF)
         leader_scores = (leader_logits - peak) * coldness + _gumbel(leaders, key)
         summary = (peaks, ceilings, leader_logits, leader_scores)

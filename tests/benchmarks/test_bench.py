@@ -19,7 +19,7 @@ from benchmarks.real_work import REAL_WORK, Client
 from benchmarks.rows import ROWS, TARGETS
 from benchmarks.table import read, tables
 from benchmarks.workloads import Workload
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from tests.layouts import layout_of
 from tests.server.harness import ROOT
 from tests.tiny_models import reference_model
@@ -41,14 +41,14 @@ def test_the_floor_of_a_decode_step_is_the_time_to_read_weights_and_cache(
     shared, name, weights, cache
 ):
     layout = layout_of(shared / "configs" / name, dtype="bfloat16")
-    seconds = partial(least_seconds, Llama(layout), layout, Ceilings(3.19e12, 800e12))
+    seconds = partial(least_seconds, Model(layout), layout, Ceilings(3.19e12, 800e12))
     read = weights + 256 * cache
     assert figures("latency", seconds)["ms_per_token"] == pytest.approx(read / 3.19e9, rel=1e-3)
 
 
 def ideal_figures(shared, case):
     layout = layout_of(shared / "configs/llama-3.1-8b", dtype="bfloat16")
-    engine = IdealEngine(partial(least_seconds, Llama(layout), layout, Ceilings(3.19e12, 800e12)))
+    engine = IdealEngine(partial(least_seconds, Model(layout), layout, Ceilings(3.19e12, 800e12)))
     return dict(REAL_WORK[case](Client(engine, case, 128256, shrink=1)))
 
 
@@ -67,7 +67,7 @@ def test_the_floor_of_rollouts_computes_and_reads_a_prompt_once_for_its_samples(
     assert calls[-1].shared.tolist() == [0, *[1000] * 7] * 32
 
     layout = layout_of(shared / "configs/llama-3.1-8b", dtype="bfloat16")
-    seconds = partial(least_seconds, Llama(layout), layout, Ceilings(1, math.inf), reuse=calls[-1])
+    seconds = partial(least_seconds, Model(layout), layout, Ceilings(1, math.inf), reuse=calls[-1])
     work = Workload([1000] * 256, [2] * 256)
     read = seconds(work) - seconds(work.answering(1))
     assert read == pytest.approx(LLAMA_WEIGHTS + (32 * 1000 + 256) * 131072, rel=1e-3)

@@ -26,7 +26,7 @@ from jaxllm.checkpoints.orbax.read import converted_tensors
 from jaxllm.config.options import EngineOptions
 from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
 from jaxllm.hub.manifest import FORMAT_VERSION
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from tests.checkpoints.test_fp8_load import assert_same, fuse, in_fp8, loaded
 from tests.config.fake_hub import REPO
@@ -165,7 +165,7 @@ def test_a_stage_and_a_device_read_only_their_own_chunks(tiny, converted, monkey
 
     monkeypatch.setattr(orbax_read, "_checked", spy)
     layout = replace(layout_of(out), stage=range(1, 2))
-    list(load_weights(ModelCheckpoint(out, layout.model), Llama(layout), layout))
+    list(load_weights(ModelCheckpoint(out, layout.model), Model(layout), layout))
     assert not [name for name, _ in read if "layers.0" in name or "embed" in name]
     head = converted_tensors(out)["lm_head.weight"]
     for index in [(slice(20, 40),), (slice(None), slice(24, 48))]:

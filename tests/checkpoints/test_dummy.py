@@ -5,7 +5,7 @@ import pytest
 
 from jaxllm.checkpoints.dummy import DummyCheckpoint, dummy_weights
 from jaxllm.checkpoints.load import load_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from tests.layouts import layout_of
 
 
@@ -23,7 +23,7 @@ from tests.layouts import layout_of
 )
 def test_devices_draw_what_the_loader_would_give_them(tiny, family, options):
     layout = layout_of(tiny(family), dtype="float32", **options)
-    model = Llama(layout)
+    model = Model(layout)
     loaded = load_weights(DummyCheckpoint(layout.model, 3), model, layout)
     for drawn, expected in zip(dummy_weights(model, layout, 3), loaded, strict=True):
         assert drawn.sharding == expected.sharding

@@ -16,8 +16,8 @@ from jaxllm.checkpoints import load
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.check import check_tensors
 from jaxllm.checkpoints.dummy import dummy_weights
-from jaxllm.layers.weight import named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
+from jaxllm.parallel.weight import named_weights
 from jaxllm.progress import log
 from pallas_kernels.fp8 import Fp8
 from tests.layouts import layout_of
@@ -72,7 +72,7 @@ def loaded(folder, size=1, **options):
     """Each weight by the name of its first part."""
     layout = layout_of(folder, dtype="float32", tensor_parallel_size=size, **options)
     checkpoint = ModelCheckpoint(folder, layout.model)
-    model = Llama(layout := replace(layout, model=checkpoint.model))
+    model = Model(layout := replace(layout, model=checkpoint.model))
     check_tensors(checkpoint, model, layout)
     return by_name(model, load.load_weights(checkpoint, model, layout))
 
@@ -124,7 +124,7 @@ def test_q2_q3_every_value_meets_its_own_scale(fp8, weights, size, expert_parall
 def test_q2_scales_cover_as_much_as_the_shares_allow(tiny, width, size, rows, group):
     native = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     overrides = {"intermediate_size": width, "quantization_config": native}
-    model = Llama(layout_of(tiny("mixtral"), tensor_parallel_size=size, hf_overrides=overrides))
+    model = Model(layout_of(tiny("mixtral"), tensor_parallel_size=size, hf_overrides=overrides))
     first, second = model.model.layers
     assert jax.tree.structure(first) == jax.tree.structure(second)  # so they are traced once
     gate_up, down = (
@@ -245,7 +245,7 @@ def test_q7_exempt_layers_keep_their_stored_type(fp8, exempt):
 
 
 def planned_in_fp8(folder):
-    planned = named_weights(Llama(layout_of(folder)))
+    planned = named_weights(Model(layout_of(folder)))
     return in_fp8({names[0]: one.get_value() for one, names in planned})
 
 
@@ -371,7 +371,7 @@ def test_dummy_fp8_weights_are_like_real_ones(written):
     folder = written("mixtral", "tensor", "static").folder
     unpadded = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     layout = layout_of(folder, kv_cache_dtype="fp8", **unpadded)
-    model = Llama(layout)
+    model = Model(layout)
     weights = by_name(model, dummy_weights(model, layout, 0))
     assert weights[f"{ATTENTION}.cache_scales"].tolist() == [1, 1]
     experts = weights[f"{EXPERTS}.gate_proj.weight"]

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, ConfigError
 from jaxllm.checkpoints.dummy import dummy_weights
-from jaxllm.layers.weight import named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
+from jaxllm.parallel.weight import named_weights
 from tests.layouts import layout_of
 from tests.matching import assert_matches, random_prompt, scored
 from tests.tiny_models import reference_model
@@ -61,7 +61,7 @@ def test_harmless_extras_and_wider_types_load(tiny, tmp_path, keep_embedding):
 
 def test_dummy_weights_have_the_benchmarks_distribution(tiny):
     layout = layout_of(tiny(), dtype="bfloat16")
-    model = Llama(layout)
+    model = Model(layout)
     arrays = dummy_weights(model, layout, 0)
     for (_, names), array in zip(named_weights(model), arrays, strict=True):
         values = np.asarray(array, np.float64)

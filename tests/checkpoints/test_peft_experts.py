@@ -7,7 +7,7 @@ from peft.tuners.lora import LoraLayer
 from jaxllm.checkpoints.lora.peft import read_adapter
 from jaxllm.checkpoints.lora.rows import AdapterReader
 from jaxllm.checkpoints.safetensors import Checkpoint
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.types.errors import RequestError
 from tests.checkpoints.test_peft import configure, edit_tensors, reference_to
 from tests.layouts import layout_of
@@ -21,7 +21,7 @@ BLOCK = "model.layers.1.mlp.experts"
 
 def read(base, folder, **options):
     layout = layout_of(base, enable_lora=True, **options)
-    model = AdapterReader(Llama(layout), layout, None).adaptable
+    model = AdapterReader(Model(layout), layout, None).adaptable
     updates = read_adapter(reference_to(folder), model, 16, Checkpoint(base))
     return {name: scale * b @ a for name, (a, b, scale) in updates.items()}
 

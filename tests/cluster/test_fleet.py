@@ -40,7 +40,7 @@ def fleet_of(monkeypatch):
 
     def make(*actors):
         members = [worker_group.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
-        fleets.append(worker_group.Fleet(members, timeout_seconds=0.1))
+        fleets.append(worker_group.WorkerGroup(members, timeout_seconds=0.1))
         fleets[-1].flush_logs()
         return fleets[-1], killed
 
@@ -114,7 +114,7 @@ def test_a_worker_makes_calls_in_their_order_and_keeps_its_nodes_settings(monkey
     ],
 )
 def test_gpus_are_taken_from_the_fewest_hosts(free, size, stages, taken):
-    from jaxllm.cluster.placement import share_out
+    from jaxllm.cluster.placement import plan_memory
 
     options = EngineOptions(tensor_parallel_size=size, pipeline_parallel_size=stages)
-    assert share_out(free, options) == taken
+    assert plan_memory(free, options) == taken

@@ -120,7 +120,7 @@ def test_a_draft_model_spans_both_hosts_too(two_small_nodes, tiny):
     draft = {"model": str(tiny()), "num_speculative_tokens": 3}
     with LLM(tiny(), tensor_parallel_size=3, speculative_config=draft, **ON_RAY) as llm:
         [output] = llm.generate(random_prompt(9), scored(13))
-        assert llm._client.stats().num_right_guesses == 9
+        assert llm._client.stats().num_accepted_tokens == 9
     assert_matches(output, reference_model(tiny()))
 
 

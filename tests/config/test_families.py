@@ -11,7 +11,7 @@ from jaxllm.config.model import LayerConfig, QueryTemperature
 from jaxllm.config.settings import Settings
 from jaxllm.models.families import parse_model_config
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 
 BASE = {
     "model_type": "llama",
@@ -62,7 +62,7 @@ def assert_matches_transformers(folder):
     assert ours.mlp_bias == (mlp.up_proj.bias is not None)
     assert bool(ours.layers[0].qk_norm) == hasattr(attention, "q_norm")
     everywhere = config.sliding_window if config.model_type == "mistral" else None
-    assert tuple(layer.span and layer.span.size for layer in ours.layers) == tuple(
+    assert tuple(layer.window and layer.window.size for layer in ours.layers) == tuple(
         getattr(layer.self_attn, "sliding_window", everywhere) for layer in layers
     )
     return ours, config
@@ -149,16 +149,16 @@ def expert_layers(folder):
     for index, layer in enumerate(model.layers):
         attention = layer.self_attn
         span = getattr(config, "sliding_window", None)
-        span, rotates = span and Span(span), bool(getattr(attention, "use_rope", True))
+        span, rotates = span and AttentionWindow(span), bool(getattr(attention, "use_rope", True))
         if config.model_type == "llama4_text" and config.layer_types[index] != "full_attention":
-            span = Span(config.attention_chunk_size, chunked=True)
+            span = AttentionWindow(config.attention_chunk_size, chunked=True)
         temperature = None
         if not rotates and attention.attn_temperature_tuning:
             temperature = QueryTemperature(gain=attention.attn_scale, period=attention.floor_scale)
         norms = {"q_norm": "learned", "qk_norm": "unit"}
         layers.append(
             LayerConfig(
-                span=span,
+                window=span,
                 rotates=rotates,
                 qk_norm=next(
                     (kind for key, kind in norms.items() if hasattr(attention, key)), None

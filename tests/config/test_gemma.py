@@ -29,7 +29,7 @@ def test_real_configs_read_as_in_transformers(shared, size):
     assert ours.max_length == config.max_position_embeddings
     for layer, theirs, kind in zip(ours.layers, model.layers, config.layer_types, strict=True):
         attention = theirs.self_attn
-        assert (layer.span and layer.span.size) == attention.sliding_window
+        assert (layer.window and layer.window.size) == attention.sliding_window
         assert (ours.attention_scale, ours.head_dim) == (attention.scaling, attention.head_dim)
         assert ours.num_heads * ours.head_dim == attention.q_proj.out_features
         assert ours.num_kv_heads * ours.head_dim == attention.k_proj.out_features
@@ -44,7 +44,7 @@ def test_a_long_request_holds_under_a_quarter_of_full_attention(shared):
     model = config_of(shared / "configs/gemma-3-27b").model
     groups = group_layers(model, model.max_length)
     limits = {"num_pages": 0, "max_num_seqs": 1, "max_num_batched_tokens": 1}
-    capacity = Capacity(page_size=16, spans=tuple(group.span for group in groups), **limits)
+    capacity = Capacity(page_size=16, windows=tuple(group.window for group in groups), **limits)
     assert capacity.pages_for(32768) * 16 * count_arrays(groups) < 0.25 * 32768 * 62
 
 

@@ -85,7 +85,7 @@ def test_logit_scale_applies_where_vllm_applies_it(values, scale):
 
 def test_a_llama_has_a_window_in_the_layers_that_it_lists(logged):
     layers = parse(sliding_window=8, layer_types=ALTERNATING).layers
-    assert [layer.span and layer.span.size for layer in layers] == [8, None, 8]
+    assert [layer.window and layer.window.size for layer in layers] == [8, None, 8]
     assert not logged.messages
     assert parse(sliding_window=-1) == parse(sliding_window=8) == parse()
     assert logged.text.count("sliding_window has no effect") == 1

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
-from jaxllm.engine.guide import Guide, Workers
+from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef, EngineRequest, TokenLogprobs
@@ -44,18 +44,22 @@ def is_broken(adapter):
     return adapter is not None and adapter.name.startswith("broken")
 
 
-def first_visible(span, position):
-    if span is None:
+def first_visible(window, position):
+    if window is None:
         return 0
-    return position // span.size * span.size if span.chunked else max(0, position + 1 - span.size)
+    return (
+        position // window.size * window.size
+        if window.chunked
+        else max(0, position + 1 - window.size)
+    )
 
 
-def extend(caches, spans, token_id, adapter):
+def extend(caches, windows, token_id, adapter):
     """Add a cell to each group's list, and return the model's output."""
     weights = (*adapter.name.encode(), adapter.serial) if adapter else ()
     position, seen = len(caches[0]), []
-    for cells, span in zip(caches, spans, strict=True):
-        seen += cells[first_visible(span, position) :]
+    for cells, window in zip(caches, windows, strict=True):
+        seen += cells[first_visible(window, position) :]
     output = NAN if token_id == POISON or NAN in seen else hash((*seen, token_id, weights))
     for group, cells in enumerate(caches):
         cells.append(NAN if output is NAN else hash((output, group, position)))
@@ -95,14 +99,14 @@ class Answer:
         )
 
 
-def solo(request, spans=FULL, tile_length=0):
+def solo(request, windows=FULL, tile_length=0):
     """The right answer to a request, with no pages and no scheduler."""
     prompt = request.prompt_token_ids
     inputs = list(prompt)
     for tile in request.tiles:
         inputs[tile.start : tile.start + tile_length] = [(*tile.key, n) for n in range(tile_length)]
-    caches, generated, logprobs = [[] for _ in spans], [], []
-    outputs = [extend(caches, spans, each, request.adapter) for each in inputs]
+    caches, generated, logprobs = [[] for _ in windows], [], []
+    outputs = [extend(caches, windows, each, request.adapter) for each in inputs]
     # A local model forgets a NaN that is far enough back.
     used = outputs if request.sampler.prompt_logprobs is not None else outputs[-1:]
     if NAN in used or is_broken(request.adapter):
@@ -119,7 +123,7 @@ def solo(request, spans=FULL, tile_length=0):
         if token_id in request.stop_token_ids:
             answer.finish_reason = "stop"
             break
-        outputs.append(extend(caches, spans, token_id, request.adapter))
+        outputs.append(extend(caches, windows, token_id, request.adapter))
     return answer
 
 
@@ -142,7 +146,7 @@ class SimulatedExecutor:
         max_num_seqs=8,
         max_num_batched_tokens=32,
         max_loras=0,
-        spans=FULL,
+        windows=FULL,
         tiles=None,
         stages=1,
         speculation=None,
@@ -156,7 +160,7 @@ class SimulatedExecutor:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             max_loras=max_loras,
-            spans=spans,
+            windows=windows,
             tiles=tiles,
             stage_starts=tuple(range(stages)),
             speculation=speculation,
@@ -266,7 +270,7 @@ class SimulatedExecutor:
         self.closed = True
 
     def _by_group(self, pages):
-        width = len(self.capacity.spans)
+        width = len(self.capacity.windows)
         assert len(pages) % width == 0
         return [pages[group::width] for group in range(width)]
 
@@ -279,17 +283,19 @@ class SimulatedExecutor:
 
     def _compute(self, chunk, result):
         """Returns the pages that it reads or writes."""
-        slot, size, spans = self.slots[chunk.slot], self.capacity.page_size, self.capacity.spans
+        slot, size, windows = self.slots[chunk.slot], self.capacity.page_size, self.capacity.windows
         start, end = chunk.start, chunk.start + len(chunk.token_ids)
         assert slot.length == start < end
         adapter = self.installed[slot.adapter_slot]
         assert adapter == slot.request.adapter
-        assert len(chunk.pages) == ((end - 1) // size - start // size + 1) * len(spans)
+        assert len(chunk.pages) == ((end - 1) // size - start // size + 1) * len(windows)
         slot.length = end
         caches, used = [], []
-        for table, pages, span in zip(slot.tables, self._by_group(chunk.pages), spans, strict=True):
+        for table, pages, window in zip(
+            slot.tables, self._by_group(chunk.pages), windows, strict=True
+        ):
             table[start // size :] = pages
-            first = first_visible(span, start)
+            first = first_visible(window, start)
             used += table[first // size :]
             seen = [self.pages[table[at // size]][at % size] for at in range(first, start)]
             caches.append([0] * first + seen)
@@ -298,7 +304,7 @@ class SimulatedExecutor:
             for tile in slot.request.tiles:
                 assert not {start, end} & {*range(tile.start + 1, tile.start + tiles.tokens)}
         token_ids = [self._input(slot, each) for each in chunk.token_ids]
-        outputs = [extend(caches, spans, token_id, adapter) for token_id in token_ids]
+        outputs = [extend(caches, windows, token_id, adapter) for token_id in token_ids]
         for table, cells in zip(slot.tables, caches, strict=True):
             for at in range(start, end):
                 self.pages[table[at // size]][at % size] = cells[at]
@@ -349,7 +355,9 @@ class Rig:
         self.executor = SimulatedExecutor(**capacity)
         self.scheduler = Scheduler(self.executor.capacity, prefix_caching=prefix_caching)
         workers = Workers(self.lane, self.lane, self.lane)
-        self.scheduler.new_guide = partial(Guide, vocabulary=grammars.TOKENS, workers=workers)
+        self.scheduler.new_guide = partial(
+            GrammarMatcher, vocabulary=grammars.TOKENS, workers=workers
+        )
         self.depth = depth
         self.in_flight = deque()
         self.outputs = {}
@@ -372,12 +380,12 @@ class Rig:
         else:
             depth = len(self.in_flight)
         while self.in_flight and len(self.in_flight) >= depth:
-            self._record(self.scheduler.absorb(self.in_flight.popleft()()))
+            self._record(self.scheduler.update_from_output(self.in_flight.popleft()()))
 
     def _guided(self, plan):
         step = self.executor.begin(plan)
         while self.in_flight and self.executor.capacity.feeds_back_on_devices:
-            self._record(self.scheduler.absorb(self.in_flight.popleft()()))
+            self._record(self.scheduler.update_from_output(self.in_flight.popleft()()))
         self.lane.work(self.mask_ends)
         masks, errors = self.scheduler.take_masks(plan, wake=lambda: None)
         self._record(errors)
@@ -436,6 +444,6 @@ class Rig:
             assert all(writers.get(page, run.slot) == run.slot for page in held)
             ahead = capacity.speculation.guesses if capacity.speculation else 0
             spare = (
-                -(-ahead // capacity.page_size) * len(capacity.spans) * bool(run.steps_in_flight)
+                -(-ahead // capacity.page_size) * len(capacity.windows) * bool(run.steps_in_flight)
             )
             assert len(held) <= capacity.pages_for(run.num_scheduled) + spare

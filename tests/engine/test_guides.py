@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxllm.engine import guide
+from jaxllm.engine import grammar_matcher
 from jaxllm.engine.batching_pool import BatchingPool
 from jaxllm.engine.loop import run_engine
 from jaxllm.engine.messages import Stop, Submit, UseVocabulary
@@ -70,14 +70,14 @@ def serve(executor, requests, on_finish=lambda id_: None):
 
 
 def test_only_the_sampler_waits_and_only_while_a_constrained_request_runs(monkeypatch):
-    compute = guide.Guide._request_mask
+    compute = guide.GrammarMatcher._request_mask
 
     def at_once(self, token_id):
         compute(self, token_id)
         self._workers.quick.start()
         self.mask.result()
 
-    monkeypatch.setattr(guide.Guide, "_request_mask", at_once)
+    monkeypatch.setattr(guide.GrammarMatcher, "_request_mask", at_once)
     executor, requests = Tracing(), [guided(0, "[a-f]{9}", max_tokens=3), free(1, 5)]
     assert serve(executor, requests) == list(map(solo, requests))
     assert ", ".join(executor.trace) == (
@@ -110,7 +110,7 @@ def test_others_finish_while_a_grammar_compiles_and_its_mask_wakes_the_loop(monk
 @pytest.mark.timeout(60)
 def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
     requests = [guided(id_, "[a-f]{9}") for id_ in range(4)]
-    compute, may_go_on, finished = guide.Guide._compute, threading.Event(), []
+    compute, may_go_on, finished = guide.GrammarMatcher._compute, threading.Event(), []
 
     def stuck_at_the_fourth(self, token_id):
         if (self._request.id, self._num_generated) == (0, 4):
@@ -122,23 +122,23 @@ def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
         if len(finished) == 3:
             may_go_on.set()
 
-    monkeypatch.setattr(guide, "QUICK_SECONDS", 60)
-    monkeypatch.setattr(guide.Guide, "_compute", stuck_at_the_fourth)
+    monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", 60)
+    monkeypatch.setattr(guide.GrammarMatcher, "_compute", stuck_at_the_fourth)
     assert serve(SimulatedExecutor(), requests, on_finish) == list(map(solo, requests))
     assert finished[-1] == 0
 
 
 @pytest.mark.parametrize("others", [[], [free(1, 6)], [free(1, 30)]])
 def test_the_loop_makes_quick_masks_itself_only_with_nobody_to_hold_up(monkeypatch, others):
-    compute, finished, company = guide.Guide._compute, [], []
+    compute, finished, company = guide.GrammarMatcher._compute, [], []
 
     def noting(self, token_id):
         if threading.current_thread() is threading.main_thread():
             company.append(len(others) - len(finished))
         return compute(self, token_id)
 
-    monkeypatch.setattr(guide, "QUICK_SECONDS", 60)
-    monkeypatch.setattr(guide.Guide, "_compute", noting)
+    monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", 60)
+    monkeypatch.setattr(guide.GrammarMatcher, "_compute", noting)
     requests = [guided(0, "[a-f]{18}"), *others]
     assert serve(SimulatedExecutor(), requests, finished.append) == list(map(solo, requests))
     assert not any(company)
@@ -160,9 +160,11 @@ def test_quick_masks_are_made_by_one_thread_unless_it_is_stuck():
 def test_a_step_waits_for_quick_masks_only_while_the_devices_are_busy():
     late, slow = (SimpleNamespace(is_quick=each, mask=Future()) for each in (True, False))
     pool = BatchingPool(1, "masks")
-    guide.await_quick_masks([slow], pool, devices_are_busy=lambda: pytest.fail("it waited"))
+    grammar_matcher.await_quick_masks(
+        [slow], pool, devices_are_busy=lambda: pytest.fail("it waited")
+    )
     busy = [False, True, True]
-    guide.await_quick_masks([slow, late], pool, devices_are_busy=busy.pop)
+    grammar_matcher.await_quick_masks([slow, late], pool, devices_are_busy=busy.pop)
     assert not busy
 
 
@@ -183,8 +185,8 @@ def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, a
         return mask.done()
 
     pool = SimpleNamespace(num_queued=40, wait=wait, start=int, start_all=int)
-    monkeypatch.setattr(guide, "time", SimpleNamespace(monotonic=lambda: sum(clock)))
-    guide.await_quick_masks(guides, pool, devices_are_busy=lambda: False)
+    monkeypatch.setattr(grammar_matcher, "time", SimpleNamespace(monotonic=lambda: sum(clock)))
+    grammar_matcher.await_quick_masks(guides, pool, devices_are_busy=lambda: False)
     assert (not queue) == waits
 
 
@@ -192,9 +194,11 @@ def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, a
     ("seconds", "first", "lane"), [(-1, "slow", "slow"), (60, "fresh", "quick")]
 )
 def test_no_work_queues_behind_a_slower_kind(monkeypatch, seconds, first, lane):
-    monkeypatch.setattr(guide, "QUICK_SECONDS", seconds)
+    monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", seconds)
     workers = guide.Workers(Lane(), Lane(), Lane())
-    follower = guide.Guide(guided(0, "[ab]c", compiles_slowly=first == "slow"), TOKENS, workers)
+    follower = guide.GrammarMatcher(
+        guided(0, "[ab]c", compiles_slowly=first == "slow"), TOKENS, workers
+    )
     getattr(workers, first).work()
     assert follower.mask.done() and not follower.is_quick
     follower.advance(0)

@@ -44,7 +44,7 @@ def run(scheduler):
     pages = []
     while plan := scheduler.schedule():
         pages.append(sum(len(each.cached_pages) for each in plan.admissions))
-        scheduler.absorb(StepResult({chunk.slot: 9 for chunk in plan.chunks}, {}, {}))
+        scheduler.update_from_output(StepResult({chunk.slot: 9 for chunk in plan.chunks}, {}, {}))
     assert scheduler.idle and scheduler.stats().num_free_pages == CAPACITY.num_pages
     return pages
 
@@ -104,7 +104,7 @@ def test_chunks_shrink_deep_in_a_prompt_only_while_another_sequence_waits(fronte
     scheduler.add(samples(frontend, 1)[0])
     while plan := scheduler.schedule():
         sizes.append(sum(len(chunk.token_ids) for chunk in plan.chunks))
-        scheduler.absorb(StepResult({chunk.slot: 9 for chunk in plan.chunks}, {}, {}))
+        scheduler.update_from_output(StepResult({chunk.slot: 9 for chunk in plan.chunks}, {}, {}))
     assert sizes[:7] == ([8192] * 7 if is_alone else [8192] * 5 + [4096] * 2)
 
 

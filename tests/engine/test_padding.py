@@ -28,7 +28,7 @@ def step_sizes(scheduler, *requests, most=20):
     sizes = []
     while len(sizes) < most and (plan := scheduler.schedule()):
         sizes.append(sum(len(chunk.token_ids) for chunk in plan.chunks))
-        scheduler.absorb(StepResult({chunk.slot: 999 for chunk in plan.chunks}, {}, {}))
+        scheduler.update_from_output(StepResult({chunk.slot: 999 for chunk in plan.chunks}, {}, {}))
     return sizes
 
 

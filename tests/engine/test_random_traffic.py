@@ -11,7 +11,7 @@ from jaxllm.engine import scheduler
 from jaxllm.types.requests import EngineRequest, SamplerSettings, Tile
 from jaxllm.types.step import Speculation, StepCosts, TileCapacity
 from jaxllm.types.token_ids import TokenIds
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 from tests.engine.grammars import EOS, PATTERNS, constraint
 from tests.engine.simulator import FULL, POISON, VOCABULARY, Rig, adapter, is_broken, solo
 
@@ -66,16 +66,19 @@ def constrained(rng, request):
 
 
 def random_spans(rng):
-    local = [Span(rng.choice([1, 2, 4, 7, 8, 16]), chunked=rng.random() < 0.5) for _ in range(2)]
+    local = [
+        AttentionWindow(rng.choice([1, 2, 4, 7, 8, 16]), chunked=rng.random() < 0.5)
+        for _ in range(2)
+    ]
     return (None,) * rng.choice([0, 1, 1, 2]) + (*rng.choices(local, k=rng.randint(1, 3)),)
 
 
 def run_scenario(seed, local, images, grammars, stages, speculation, tail):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
-    spans = random_spans(rng) if local else FULL
+    windows = random_spans(rng) if local else FULL
     num_pages = rng.choice([24, 48, 64, 200]) // page_size
-    num_pages = max(num_pages, 2 * len(spans))
+    num_pages = max(num_pages, 2 * len(windows))
     max_loras = rng.choice([0, 1, 2, 3])
     names = ["a", "b", "c", "d", "broken"][: rng.choice([1, 2, 5, 5])] if max_loras else []
     adapters, unloaded = list(map(adapter, names)), set()
@@ -96,9 +99,9 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
         stages=stages,
         prefix_caching=rng.random() < 0.8,
         num_pages=num_pages,
-        tail_pages=rng.randint(1, num_pages - len(spans)) if tail else 0,
+        tail_pages=rng.randint(1, num_pages - len(windows)) if tail else 0,
         page_size=page_size,
-        spans=spans,
+        windows=windows,
         max_num_seqs=rng.choice([1, 3, 8, 16][local:]),
         max_num_batched_tokens=max(length, rng.choice([1, 5, 16, 64])),
     )
@@ -123,9 +126,9 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
             requests.append(request)
             rig.add(request)
             if speculation:
-                ANSWERS[request.id] = solo(request, spans, length).token_ids
+                ANSWERS[request.id] = solo(request, windows, length).token_ids
             if rng.random() < 0.3:  # a later turn of the same conversation
-                stems.append(request.prompt_token_ids[:] + solo(request, spans, length).token_ids)
+                stems.append(request.prompt_token_ids[:] + solo(request, windows, length).token_ids)
         if requests and rng.random() < 0.1:
             victim = rng.choice(requests).id
             rig.scheduler.abort(victim)
@@ -147,13 +150,13 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
     assert sorted(rig.scheduler.adapters._free) == list(range(max_loras))
 
     seen = Counter(preemptions=rig.scheduler.stats().num_preemptions, cuts=sum(cuts))
-    seen["right guesses"] = rig.scheduler.stats().num_right_guesses
+    seen["right guesses"] = rig.scheduler.stats().num_accepted_tokens
     seen["swaps"] = len(rig.executor.loads) - len(set(rig.executor.loads))
     seen["late masks"] = sum(not c.token_ids for plan in rig.executor.plans for c in plan.chunks)
     changes = Counter(pairwise(plan.copy_is_gone for plan in rig.executor.plans))
     seen["gave way"], seen["returned"] = changes[False, True], changes[True, False]
     for request in requests:
-        expected, outputs = solo(request, spans, length), rig.outputs[request.id]
+        expected, outputs = solo(request, windows, length), rig.outputs[request.id]
         if request.id in num_outputs_at_abort:
             assert len(outputs) == num_outputs_at_abort[request.id]
             tokens = [token_id for output in outputs for token_id in output.token_ids]

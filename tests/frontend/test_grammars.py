@@ -13,7 +13,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.engine.guide import Guide, Workers
+from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers
 from jaxllm.frontend import Prompt
 from jaxllm.sampling_params import StructuredOutputsParams
 from jaxllm.types.structured import MAX_CONSTRAINT_CHARACTERS, MAX_SCHEMA_NESTING
@@ -38,7 +38,7 @@ def request_of(frontend, constraint, **settings):
 def allowed_after(frontend, request, token_ids):
     """As the engine sees it. Nothing, if these tokens were not allowed themselves."""
     lane, vocabulary = Lane(), frontend.constraints.vocabulary
-    guide = Guide(request, vocabulary, Workers(lane, lane, lane))
+    guide = GrammarMatcher(request, vocabulary, Workers(lane, lane, lane))
 
     def allowed():
         lane.work()

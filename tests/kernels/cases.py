@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 from pallas_kernels.attention import RaggedBatch, paged_attention
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.attention.schedule import Schedule, schedule_format
@@ -106,11 +106,11 @@ def adapters_case(tokens, ranks, inputs, outputs, dtype, **windows):
     """The second of two layers, in a bank whose unused rows and columns are not zero."""
     columns = 3 * ALIGNMENT + len(outputs) * inputs + sum(outputs)
     shape = (len(ranks), max(ranks) + 1, columns + -columns % ALIGNMENT)
-    bank = normal(np.random.default_rng(1), shape, dtype, (inputs * max(ranks)) ** -0.25)
+    lora_pool = normal(np.random.default_rng(1), shape, dtype, (inputs * max(ranks)) ** -0.25)
     table = jnp.array([ranks[::-1], ranks], jnp.int32)
     segments = segment(jnp.asarray(token_slots(tokens, ranks)), table, shape[1])
     starts = {name: jnp.array([start], jnp.int32) for name, start in windows.items()}
-    return Adapters(bank, segments, jnp.array([3, 1], jnp.int32), inputs, outputs, **starts)
+    return Adapters(lora_pool, segments, jnp.array([3, 1], jnp.int32), inputs, outputs, **starts)
 
 
 def lora_case(tokens, ranks, width, outputs, dtype, parts):
@@ -137,7 +137,9 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
     shapes = [(covered, (width, width), start, None), (width, (covered,), None, start)]
     sizes = [count_columns(*shape[:2]) * held // ALIGNMENT for shape in shapes]
     columns = (3 + sum(sizes)) * ALIGNMENT
-    bank = normal(rng, (len(ranks), max(ranks) + 1, columns), dtype, (hidden * max(ranks)) ** -0.25)
+    lora_pool = normal(
+        rng, (len(ranks), max(ranks) + 1, columns), dtype, (hidden * max(ranks)) ** -0.25
+    )
     places = jnp.array([[3, 2], [3 + sizes[0], 0]], jnp.int32)
     table = jnp.array([np.roll(ranks, 1) // 2, ranks[::-1], ranks], jnp.int32)
     logits = rng.standard_normal((tokens, held + 1), np.float32)
@@ -150,7 +152,7 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
             normal(rng, (held, hidden, width), dtype, width**-0.5),
         ),
         "adapters": tuple(
-            Adapters(bank, None, place, *shape, held)
+            Adapters(lora_pool, None, place, *shape, held)
             for place, shape in zip(places, shapes, strict=True)
         ),
         "owners": Owners(jnp.asarray(token_slots(tokens, ranks)), table),
@@ -197,20 +199,20 @@ def rope_case(tokens, heads, kv_heads, dim, dtype, parts, page_size=16):
     rng = np.random.default_rng(0)
     pages = tokens // page_size + 3
     angles = rng.uniform(0, 7, (tokens, dim // 2)).astype(np.float32)
-    rotation = 1.1 * jnp.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-    cells = rng.permutation(pages * page_size)[:tokens].astype(np.int32)
-    cells[1::5] = -1
+    cos_sin = 1.1 * jnp.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    slot_mapping = rng.permutation(pages * page_size)[:tokens].astype(np.int32)
+    slot_mapping[1::5] = -1
     arrays = {
         "qkv": inputs(rng, (tokens, heads + 2 * kv_heads, dim), dtype, parts, 1.0),
-        "rotation": None if "nope" in parts else rotation,
+        "cos_sin": None if "nope" in parts else cos_sin,
         "cache": normal(rng, (pages, kv_heads, 2, page_size, dim), dtype),
-        "cells": jnp.asarray(cells),
+        "slot_mapping": jnp.asarray(slot_mapping),
         "query_norm": norm_weight(rng, dim, dtype, parts),
         "key_norm": norm_weight(rng, dim, dtype, parts),
     }
     options = {"eps": 0.5, "interleaved": "interleaved" in parts, "unit_norm": "unit" in parts}
     if "temperature" in parts:
-        arrays["positions"] = jnp.asarray(np.where(cells < 0, -1, cells + 2))
+        arrays["positions"] = jnp.asarray(np.where(slot_mapping < 0, -1, slot_mapping + 2))
         options["temperature"] = (0.3, 3)
     return in_fp8(arrays) if "fp8" in parts else arrays, options
 
@@ -250,7 +252,9 @@ def attention_case(runs, tokens, heads, kv_heads, dim, dtype, parts="", window=N
         at += new
     # Nor must what its next owner writes on a page that the span has left.
     for slot, (cached, _) in zip(owners, runs, strict=True) if window else ():
-        table[slot, : Span(window, "chunked" in parts).first_visible(cached) // page_size] = spare
+        table[
+            slot, : AttentionWindow(window, "chunked" in parts).first_visible(cached) // page_size
+        ] = spare
     arrays = {
         "queries": normal(rng, (tokens, heads, dim), dtype, 2.0),
         "cache": jnp.asarray(cache.astype(jnp.dtype(dtype))),
@@ -293,17 +297,21 @@ def check_non_finite_tokens(dtype, parts, run, gpu):
     runs = [(20, 1), (20, 1), (3, 1), (70, 20), (0, 20)]
     arrays, options = attention_case(runs, 48, 4, 2, 32, dtype, parts)
     batch, scales = arrays["batch"], arrays.get("cache_scales")
-    cells = batch.page_table[batch.slots, batch.positions // 16] * 16 + batch.positions % 16
+    slot_mapping = batch.page_table[batch.slots, batch.positions // 16] * 16 + batch.positions % 16
     qkv = np.array(normal(np.random.default_rng(1), (48, 8, 32), dtype))
     qkv[0, 5, 7], qkv[1, 7, 30], qkv[10, 7, 0] = np.nan, -np.inf, np.nan  # a key, then two values
 
     options |= {"cache_scales": scales, "dtype": dtype}
 
-    def attend(qkv, cache, cells):
-        queries, cache = rotate_and_cache(qkv, None, cache, cells, gpu=gpu, cache_scales=scales)
+    def attend(qkv, cache, slot_mapping):
+        queries, cache = rotate_and_cache(
+            qkv, None, cache, slot_mapping, gpu=gpu, cache_scales=scales
+        )
         return planned_attention(queries, cache, batch, gpu=gpu, **options)
 
-    out = run(attend)(jnp.asarray(qkv), arrays["cache"], jnp.where(batch.slots < 0, -1, cells))
+    out = run(attend)(
+        jnp.asarray(qkv), arrays["cache"], jnp.where(batch.slots < 0, -1, slot_mapping)
+    )
     expected = np.zeros(out.shape, bool)
     expected[[0, 1, *range(10, 23)], 2:] = True
     np.testing.assert_array_equal(~np.isfinite(np.asarray(out, np.float32)), expected)

@@ -148,7 +148,9 @@ class Sparse(NamedTuple):
         options = {"gpu": gpu, "norm": norm, "eps": EPS}
         if self.products == 2:
             return run_experts(x, gate_up, down, routes, residual=residual, **options)
-        y = expert_linear(x, gate_up, routes, gains=routes.input_gains, gated=True, **options)
+        y = expert_linear(
+            x, gate_up, routes, routing_weights=routes.input_weights, gated=True, **options
+        )
         return jnp.where(routes.experts.reshape(-1, 1) < 0, 0, y)
 
     def expected(self, rounds, x, logits, positions, first, gate_up, down, norm, residual):
@@ -157,13 +159,15 @@ class Sparse(NamedTuple):
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : self.choices]
         best = np.exp(np.take_along_axis(logits, chosen, axis=1))
         rivals = np.exp(logits) if routing.gate == "softmax" else best
-        gains = best / (1 + best if routing.gate == "sigmoid" else rivals.sum(1, keepdims=True))
+        routing_weights = best / (
+            1 + best if routing.gate == "sigmoid" else rivals.sum(1, keepdims=True)
+        )
         chosen = np.where(np.asarray(positions)[:, None] < 0, -1, chosen - (first is not None) * 2)
         inner = np.zeros((*chosen.shape, self.width))
         y = np.zeros_like(x) if residual is None else wide(residual)
         for expert in range(routing.held):
             if (pairs := np.nonzero(chosen == expert))[0].size:
-                gain = gains[pairs][:, None]
+                gain = routing_weights[pairs][:, None]
                 before, after = (gain, 1) if routing.gates_input else (1, gain)
                 inner[pairs] = swiglu(product(before * x[pairs[0]], gate_up, rounds, expert))
                 y[pairs[0]] += after * product(inner[pairs], down, rounds, expert)

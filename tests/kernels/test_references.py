@@ -74,17 +74,19 @@ def test_q4_an_fp8_cache_holds_the_nearest_scaled_values_and_saturates():
     arrays, options = rope_case(21, 4, 2, 24, "float32", "nope fp8")
     arrays["qkv"] = arrays["qkv"].at[0, :, :2].set([3e38, -3e38])
     _, cache = jax.jit(partial(rotate_and_cache, gpu=None, **options))(**arrays)
-    qkv, cells, scales = (np.array(arrays[name]) for name in ("qkv", "cells", "cache_scales"))
-    entries = torch.tensor(qkv[cells >= 0, 4:]).reshape(-1, 2, 2, 24).transpose(1, 2)
+    qkv, slot_mapping, scales = (
+        np.array(arrays[name]) for name in ("qkv", "slot_mapping", "cache_scales")
+    )
+    entries = torch.tensor(qkv[slot_mapping >= 0, 4:]).reshape(-1, 2, 2, 24).transpose(1, 2)
     entries = (entries / torch.tensor(scales)[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
-    pages, offsets = np.divmod(cells[cells >= 0], 16)
+    pages, offsets = np.divmod(slot_mapping[slot_mapping >= 0], 16)
     np.testing.assert_array_equal(cache[pages, :, :, offsets], entries.view(torch.uint8))
 
 
 def test_interleaved_pairs_turn_like_complex_numbers_before_the_unit_norm():
     arrays, options = rope_case(5, 4, 2, 24, "float32", "interleaved unit temperature")
     queries, _ = jax.jit(partial(rotate_and_cache, gpu=None, **options))(**arrays)
-    cos, sin = np.split(np.asarray(arrays["rotation"])[:, None], 2, axis=-1)
+    cos, sin = np.split(np.asarray(arrays["cos_sin"])[:, None], 2, axis=-1)
     turned = np.array(arrays["qkv"][:, :4]).view(np.complex64) * (cos + 1j * sin)
     turned /= np.sqrt(np.mean(abs(turned) ** 2, axis=-1, keepdims=True) / 2 + 0.5)
     turned *= 1 + 0.3 * np.log(1 + (np.asarray(arrays["positions"]) + 1) // 3)[:, None, None]
@@ -101,9 +103,9 @@ def test_each_token_gets_the_product_with_its_own_merged_weight(tokens):
     ranks, outputs = [3, 0, 20], (40, 12, 12)
     arrays, _ = lora_case(tokens, ranks, 72, outputs, "float32", "")
     y = adapted_linear(**arrays, gpu=None)
-    bank = np.asarray(arrays["adapters"].bank, np.float64)[:, :, 3 * ALIGNMENT :]
+    lora_pool = np.asarray(arrays["adapters"].lora_pool, np.float64)[:, :, 3 * ALIGNMENT :]
     for token, slot in enumerate(token_slots(tokens, ranks)):
-        rows = bank[slot, : 0 if slot < 0 else ranks[slot]]
+        rows = lora_pool[slot, : 0 if slot < 0 else ranks[slot]]
         *matrices, _ = np.split(rows, np.cumsum([72, 72, 72, *outputs]), axis=1)
         delta = np.vstack([b.T @ a for a, b in zip(matrices[:3], matrices[3:], strict=True)])
         merged = np.asarray(arrays["weight"]) + delta

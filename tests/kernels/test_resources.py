@@ -74,8 +74,8 @@ def test_heads_of_256_fit(capability, fp8):
     norm = array("float32", 256)
     arrays = {
         "qkv": array("bfloat16", 512, 16, 256),
-        "rotation": array("float32", 512, 256),
-        "cells": array("int32", 512),
+        "cos_sin": array("float32", 512, 256),
+        "slot_mapping": array("int32", 512),
         "query_norm": norm,
         "key_norm": norm,
     }

@@ -317,7 +317,7 @@ def test_one_token_never_reads_an_earlier_steps_mailbox(gpu, patience, monkeypat
 
     @partial(jax.jit, static_argnums=0)
     def step(gpu, x, slot, weight, adapters):
-        fresh = replace(adapters, segments=segment(slot, ranks, adapters.bank.shape[1]))
+        fresh = replace(adapters, segments=segment(slot, ranks, adapters.lora_pool.shape[1]))
         return adapted_linear(x, weight, fresh, gpu=gpu)
 
     rng = np.random.default_rng(0)
@@ -334,7 +334,7 @@ def test_e7_kernel_stores_a_non_finite_value_as_a_nan_key(bad, gpu):
     arrays, options = rope_case(1, 4, 2, 64, "bfloat16", "")
     arrays["qkv"] = arrays["qkv"].at[0, -1, 7].set(bad)
     _, cache = jax.jit(partial(rotate_and_cache, gpu=gpu, **options))(**arrays)
-    page, offset = divmod(int(arrays["cells"][0]), 16)
+    page, offset = divmod(int(arrays["slot_mapping"][0]), 16)
     assert jnp.isnan(cache[page, 1, 0, offset]).all()
     assert jnp.isnan(cache).sum() == 64
     assert jnp.isfinite(cache[:, :, 1]).all()

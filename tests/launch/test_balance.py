@@ -32,7 +32,7 @@ def place(balancer, request, until=None):
     [replica] = balancer.place([request])
     if until:
         reason = "length" if until == "end" else None
-        balancer.loads[replica].absorb([EngineOutput(request.id, [1], reason)])
+        balancer.loads[replica].update_from_output([EngineOutput(request.id, [1], reason)])
     return replica
 
 
@@ -60,7 +60,7 @@ def test_requests_keep_clear_of_a_long_prefill_until_it_ends():
     balancer, long = Balancer([ROOMY] * 2), request(text(50_000))
     busy = place(balancer, long)
     assert busy not in [place(balancer, request(text(50, seed)), "first") for seed in range(1, 20)]
-    balancer.loads[busy].absorb([EngineOutput(long.id, [1])])
+    balancer.loads[busy].update_from_output([EngineOutput(long.id, [1])])
     assert place(balancer, request(text(50, 20))) == busy
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from jaxllm import LLM, ConfigError, GenerationError, LoRARequest, RequestError
 from jaxllm.config.gpus import GPUS
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.runtime.devices.absent import abstract_layout, target_of
 from jaxllm.runtime.devices.allocator import Memory, measure
-from jaxllm.runtime.planning.fitting import DoesNotFitError, share_out
+from jaxllm.runtime.planning.fitting import DoesNotFitError, plan_memory
 from pallas_kernels.packed import MAX_TOKENS
 from tests.conftest import ON_GPU, gpu_or_slow
 from tests.layouts import config_of, layout_of
@@ -84,7 +84,7 @@ def test_the_copy_is_counted_follows_updates_and_is_given_back_in_sleep(tiny, up
     arrays, expected = update
     options, folder, before = OPTIONS | {"packed_weights": "on"}, tiny(), held_bytes()
     layout = layout_of(folder, **options)
-    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), measure(layout))
+    _, [shares] = plan_memory(config_of(folder, **options), layout, Model(layout), measure(layout))
     with LLM(folder, **options) as llm:
         held = shares.weights + shares.packed_weights + shares.kv_cache + shares.state
         assert shares.packed_weights
@@ -151,7 +151,7 @@ def test_dropping_the_copy_is_advised_where_that_is_enough(tmp_path, gpu, length
     config = config_of(tmp_path, packed_weights="on", max_model_len=length)
     layout, total = abstract_layout(config, target_of(GPUS[gpu])), GPUS[gpu].memory_bytes
     with pytest.raises(DoesNotFitError) as caught:
-        share_out(config, layout, Llama(layout), Memory(total, total))
+        plan_memory(config, layout, Model(layout), Memory(total, total))
     assert ("--packed-weights off" in caught.value.suggestions) == helps
 
 
@@ -169,7 +169,7 @@ def test_auto_packs_where_that_takes_under_a_quarter_of_the_cache(tmp_path, gpu,
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 32}))
     config = config_of(tmp_path, **{"packed_weights": "auto"} | options)
     layout, total = abstract_layout(config, target_of(GPUS[gpu])), GPUS[gpu].memory_bytes
-    capacity, [shares] = share_out(config, layout, Llama(layout), Memory(total, total))
+    capacity, [shares] = plan_memory(config, layout, Model(layout), Memory(total, total))
     assert capacity.packed_weights == packs
     multiplied = shares.weights - 2 * 128256 * 4096
     in_cache = shares.kv_cache * capacity.tail_pages / capacity.num_pages
@@ -191,7 +191,7 @@ def test_only_the_heads_copy_costs_tokens_if_the_layers_can_give_way(
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | shape))
     config = config_of(tmp_path, packed_weights="on", max_model_len=65536, **options)
     layout, total = abstract_layout(config, target_of(GPUS["h100"])), GPUS["h100"].memory_bytes
-    capacity, [shares] = share_out(config, layout, Llama(layout), Memory(total, total - 2**29))
+    capacity, [shares] = plan_memory(config, layout, Model(layout), Memory(total, total - 2**29))
     assert bool(capacity.tail_pages) == lies_in_cache
     if lies_in_cache:
         assert shares.packed_weights == pytest.approx(1.5 * 128256 * 4096, rel=1e-3)

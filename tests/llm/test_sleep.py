@@ -47,7 +47,7 @@ def started(request, tiny, tmp_path_factory):
 
 def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
     """Though it has room for each stage's weights alone."""
-    monkeypatch.setattr(device_memory.Residence, "bytes_to_park", 600)
+    monkeypatch.setattr(device_memory.DeviceMemory, "bytes_to_park", 600)
     with LLM(tiny(), pipeline_parallel_size=2, max_model_len=64) as llm:
         monkeypatch.setattr(allocator, "measure_host", lambda: allocator.Memory(2**30, 1000))
         with pytest.raises(RequestError, match=r"host memory.*level=2"):
@@ -56,13 +56,13 @@ def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "parked"), [(Gpu(90, 132), False), (Gpu(90, 132), True), (None, False)]
+    ("gpu", "is_offloaded"), [(Gpu(90, 132), False), (Gpu(90, 132), True), (None, False)]
 )
-def test_only_weights_on_a_gpu_need_more_host_memory(tiny, gpu, parked):
+def test_only_weights_on_a_gpu_need_more_host_memory(tiny, gpu, is_offloaded):
     layout, weights = replace(layout_of(tiny()), gpu=gpu), [np.zeros(10, np.float32)]
     programs = Mock(layout=layout, weights=weights)
-    held = device_memory.Residence(programs, SimpleNamespace(parked=parked))
-    assert held.bytes_to_park == (40 if gpu and not parked else 0)
+    held = device_memory.DeviceMemory(programs, SimpleNamespace(is_offloaded=is_offloaded))
+    assert held.bytes_to_offload == (40 if gpu and not is_offloaded else 0)
 
 
 def test_level_1_frees_the_devices_and_wakes_as_it_was(started):

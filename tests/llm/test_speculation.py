@@ -5,10 +5,10 @@ import pytest
 
 from jaxllm import LLM, ConfigError, SamplingParams
 from jaxllm.lora.request import LoRARequest
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.runtime.planning.budget import GIB
-from jaxllm.runtime.planning.fitting import share_out
+from jaxllm.runtime.planning.fitting import plan_memory
 from tests.layouts import config_of, layout_of
 from tests.llm.training import compiling_nothing
 from tests.matching import assert_matches, log_softmax, random_prompt, reference_logits, scored
@@ -42,7 +42,7 @@ def few_tokens(model):
 
 def acceptance(llm):
     stats = llm._client.stats()
-    return stats.num_right_guesses / stats.num_guesses
+    return stats.num_accepted_tokens / stats.num_draft_tokens
 
 
 @pytest.mark.parametrize("stages", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -136,7 +136,7 @@ def test_the_memory_check_counts_the_draft_model(tiny):
     with LLM(folder, **options):
         held = held_bytes() - before
     layout = layout_of(folder, **options)
-    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), Memory(GIB, GIB))
+    _, [shares] = plan_memory(config_of(folder, **options), layout, Model(layout), Memory(GIB, GIB))
     assert held == {0: shares.weights + shares.kv_cache + shares.state}
 
 

@@ -8,7 +8,7 @@ import regex
 
 from jaxllm import LLM, LoRARequest, SamplingParams
 from jaxllm.config.options import EngineOptions
-from jaxllm.engine.guide import Guide
+from jaxllm.engine.grammar_matcher import GrammarMatcher
 from jaxllm.launch import Client
 from jaxllm.runtime.stage import Stage
 from jaxllm.sampling_params import StructuredOutputsParams
@@ -75,7 +75,7 @@ def test_masks_on_time_or_late_give_the_references_tokens(
         SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=0),
     ]
     prompts = [random_prompt(6, seed % 3) for seed in range(len(params))]
-    compute = Guide._compute
+    compute = GrammarMatcher._compute
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 12}
     with LLM(
         folder,
@@ -91,7 +91,7 @@ def test_masks_on_time_or_late_give_the_references_tokens(
             samples = []
             for delay in (0, 0.02):
                 monkeypatch.setattr(
-                    Guide,
+                    GrammarMatcher,
                     "_compute",
                     lambda *args, delay=delay: time.sleep(delay) or compute(*args),
                 )
@@ -108,7 +108,7 @@ def test_masks_on_time_or_late_give_the_references_tokens(
 def test_a_mask_is_sent_only_if_the_devices_lack_it(tiny, monkeypatch):
     run, names = Stage.run, []
     monkeypatch.setattr(Stage, "run", lambda *given: names.append(given[1]) or run(*given))
-    monkeypatch.setattr("jaxllm.engine.guide.GRACE_SECONDS", 30)
+    monkeypatch.setattr("jaxllm.engine.grammar_matcher.GRACE_SECONDS", 30)
     form = StructuredOutputsParams(regex="[a-m]{40}")
     params = SamplingParams(max_tokens=30, structured_outputs=form)
     with LLM(tiny(), max_num_seqs=1) as llm:

@@ -157,16 +157,16 @@ def test_q1_narrow_and_unaligned_arrays(tiny, tmp_path, monkeypatch, family):
     ("family", "width", "size"), [("llama", 384, 2), ("llama", 384, 8), ("mixtral", 320, 1)]
 )
 def test_q2_blocks_that_do_not_divide_a_share(tiny, tmp_path, run, family, width, size):
-    gains = torch.tensor([0.4, 1.6, 0.8]).repeat_interleave(128)[:width]
+    factors = torch.tensor([0.4, 1.6, 0.8]).repeat_interleave(128)[:width]
 
     def unlike_blocks(model):
         for name, weight in model.named_parameters():
             if name.endswith(("up_proj.weight", "down_proj.weight")):
-                weight *= gains[:, None] if "up_proj" in name else gains.flip(0)
+                weight *= factors[:, None] if "up_proj" in name else factors.flip(0)
 
     def counts_blocks_from_its_share(name, module):
         if name.endswith("up_proj"):
-            module.weight *= (gains.roll(64) / gains)[:, None]
+            module.weight *= (factors.roll(64) / factors)[:, None]
 
     source = tiny(family, edit=calm, intermediate_size=width)
     folder, dequantized, _ = write_fp8(source, tmp_path / "fp8", (128, 128), edit=unlike_blocks)

@@ -156,7 +156,7 @@ def test_a_draft_model_that_sees_no_image_changes_no_answer(tiny, files, family)
     with scene.engine(speculative_config=draft, batch_invariant=True) as llm:
         scene.check(llm, ("Is @ like @?", "AB"), (LONG, ""))
         stats = llm._client.stats()
-    assert 0 < stats.num_right_guesses < stats.num_guesses
+    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
 
 
 def test_a_tile_is_encoded_once(scene, llm, monkeypatch):

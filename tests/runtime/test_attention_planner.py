@@ -11,17 +11,17 @@ from jaxllm.runtime.step.attention import AttentionPlanner
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.requests import EngineRequest
 from jaxllm.types.token_ids import TokenIds
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 from pallas_kernels.attention.planner import Sight
 from pallas_kernels.target import Gpu
 from tests.engine.simulator import VOCABULARY, Rig
 from tests.kernels.test_attention_planner import check_schedule
 
-PAGE, BUCKET, WINDOW = 16, 256, Span(300)
+PAGE, BUCKET, WINDOW = 16, 256, AttentionWindow(300)
 
 
 def planner_for(capacity):
-    layers = [SimpleNamespace(span=span) for span in capacity.spans]
+    layers = [SimpleNamespace(window=span) for span in capacity.windows]
     model = SimpleNamespace(layers=layers, vision=None, head_dim=128, fp8_cache=False)
     layout = SimpleNamespace(
         model=model,
@@ -44,7 +44,7 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
     """Slots are reused, sequences are preempted, and windows move past the shared pages."""
     rng, spans = random.Random(seed), (None, WINDOW)
     limits = {"max_num_seqs": 6, "max_num_batched_tokens": BUCKET}
-    rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, spans=spans, depth=1, **limits)
+    rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, windows=spans, depth=1, **limits)
     executor, stage, borrowed = rig.executor, Stage(), set()
     (planner, form), dispatch = planner_for(executor.capacity), executor.dispatch
 

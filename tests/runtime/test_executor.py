@@ -133,4 +133,6 @@ def test_a_step_never_copies_the_cache(tiny, kv_heads, cache):
     options = EngineOptions(model=str(tiny(num_key_value_heads=kv_heads)), **limits)
     with closing(create_executor(resolve(options))) as executor:
         used = executor.stages[0].compiler["forward_1"].memory_analysis()
-        assert used.temp_size_in_bytes < executor.stages[0].residence().state.caches[0].nbytes / 2
+        assert (
+            used.temp_size_in_bytes < executor.stages[0].device_memory().state.caches[0].nbytes / 2
+        )

@@ -8,7 +8,7 @@ from jaxllm.config.gpus import GPUS
 from jaxllm.parallel.sharding import bytes_per_device
 from jaxllm.runtime.compile.inspection import CUBLAS, inspect
 from jaxllm.runtime.compile.xla import xla_options
-from jaxllm.runtime.planning.activations import working_bytes
+from jaxllm.runtime.planning.activations import activation_bytes
 from tests.gpu_targets import TARGETS, programs_for
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
@@ -58,7 +58,7 @@ def compile_all(expected, folder, capability, **options):
         assert names >= kernels, name
         assert "lora" in name or not names & SEGMENTED
         assert max(kernel.shared_bytes for kernel in found.kernels) <= TARGETS[capability][1], name
-        assert found.temporary_bytes <= working_bytes(programs.layout, programs.capacity), name
+        assert found.temporary_bytes <= activation_bytes(programs.layout, programs.capacity), name
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_batch_invariance_compiles_with_no_kernel_that_splits_a_sum(llama_8b, ca
         assert names >= {"normalize", "grouped_matmul"}
         assert not names & {CUBLAS, "fused_linear"}
         assert max(kernel.shared_bytes for kernel in found.kernels) <= TARGETS[capability][1], name
-        assert found.temporary_bytes <= working_bytes(programs.layout, programs.capacity), name
+        assert found.temporary_bytes <= activation_bytes(programs.layout, programs.capacity), name
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import pytest
 from jaxllm import LLM, ConfigError
 from jaxllm.config.model import LayerConfig
 from jaxllm.layers.groups import group_layers
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.runtime.devices.layouts import choose_layout
 from jaxllm.runtime.planning.budget import GIB
 from jaxllm.runtime.planning.fitting import fit
 from jaxllm.runtime.planning.limits import batch_limits
-from jaxllm.types.window import Span
+from jaxllm.types.window import AttentionWindow
 from pallas_kernels.target import Gpu
 from tests.layouts import config_of
 
@@ -26,7 +26,7 @@ def capacity(shared):
     def capacity(total, free=None, **options):
         config = config_of(shared / "configs/llama-3.1-8b", dtype="bfloat16", **options)
         layout = replace(choose_layout(config), gpu=Gpu(90, 132))
-        return fit(config, layout, Llama(layout), Memory(total * GIB, (free or total) * GIB))
+        return fit(config, layout, Model(layout), Memory(total * GIB, (free or total) * GIB))
 
     return capacity
 
@@ -75,7 +75,7 @@ def test_more_pages_than_fit_are_refused(capacity):
     ],
 )
 def test_layers_form_groups_that_waste_little(tiny, pattern, length, expected):
-    kinds = {"F": LayerConfig(), "L": LayerConfig(span=Span(8192))}
+    kinds = {"F": LayerConfig(), "L": LayerConfig(window=AttentionWindow(8192))}
     model = replace(config_of(tiny()).model, layers=tuple(map(kinds.get, pattern)))
     groups = group_layers(model, length)
     assert [("L" if span else "F") * len(layers) for span, layers in groups] == expected
@@ -105,7 +105,7 @@ def test_steps_are_quick_only_for_a_small_model_on_a_fast_gpu(shared, capability
     overrides = {"num_hidden_layers": layers}
     config = config_of(shared / "configs/llama-3.1-8b", dtype="bfloat16", hf_overrides=overrides)
     layout = replace(choose_layout(config), gpu=Gpu(capability, 132))
-    capacity = fit(config, layout, Llama(layout), Memory(80 * GIB, 80 * GIB))
+    capacity = fit(config, layout, Model(layout), Memory(80 * GIB, 80 * GIB))
     assert bool(capacity.quick_tokens) == quick
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from jaxllm.config.gpus import GPUS
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.runtime.compile.inspection import inspect
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.compile.xla import compile_program, xla_options
@@ -25,11 +25,11 @@ H100 = GPUS["h100"]
 XLAS_ALL_REDUCE = "__triton_collective"  # which keeps scratch for each call site
 
 
-def share_out(folder, **options):
+def plan_memory(folder, **options):
     config = config_of(folder, **options)
     layout = abstract_layout(config, target_of(H100))
     room = Memory(H100.memory_bytes, H100.memory_bytes - CONTEXT_BYTES)
-    return config, layout, *fitting.share_out(config, layout, Llama(layout), room)
+    return config, layout, *fitting.plan_memory(config, layout, Model(layout), room)
 
 
 def compile_with_thunks(programs, name, folder):
@@ -75,7 +75,7 @@ def test_an_absent_h100_has_the_links_for_which_xla_would_choose_its_own_kernels
     ],
 )
 def test_the_collectives_scratch_grows_with_a_gpus_peers(two_layers, options, gibibytes):
-    *_, stages = share_out(two_layers, hf_overrides={"num_hidden_layers": 3}, **options)
+    *_, stages = plan_memory(two_layers, hf_overrides={"num_hidden_layers": 3}, **options)
     assert [shares.nccl / GIB for shares in stages] == gibibytes
 
 
@@ -90,9 +90,9 @@ def test_the_collectives_scratch_grows_with_a_gpus_peers(two_layers, options, gi
     ],
 )
 def test_every_program_of_a_large_model_fits(shared, tmp_path, model, options):
-    config, layout, capacity, [shares] = share_out(shared / "configs" / model, **options)
+    config, layout, capacity, [shares] = plan_memory(shared / "configs" / model, **options)
     layout = replace(layout, mesh=compile_only_mesh(H100, layout.mesh.size))
-    programs = Programs(Llama(layout), layout, capacity, config.max_model_len)
+    programs = Programs(Model(layout), layout, capacity, config.max_model_len)
     assert shares.nccl and sum(shares) <= config.options.gpu_memory_utilization * H100.memory_bytes
     held, largest = sum(shares) - shares.working - shares.driver - shares.nccl, 0
     for name in programs.names:

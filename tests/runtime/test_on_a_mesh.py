@@ -9,13 +9,13 @@ import jax
 import pytest
 
 from jaxllm import LLM
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.runtime.compile.inspection import inspect
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.compile.xla import xla_options
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.runtime.planning.budget import GIB
-from jaxllm.runtime.planning.fitting import share_out
+from jaxllm.runtime.planning.fitting import plan_memory
 from jaxllm.types.step import Capacity
 from tests.gpu_targets import programs_for
 from tests.layouts import config_of, layout_of
@@ -58,7 +58,7 @@ def collectives(request, folder):
             layout = layout_of(folder, tensor_parallel_size=devices, **LIMITS, **options)
             limits = {"max_num_seqs": ROWS, "max_num_batched_tokens": TOKENS}
             capacity = Capacity(num_pages=8, page_size=16, **limits)
-            programs = Programs(Llama(layout), layout, capacity, 64)
+            programs = Programs(Model(layout), layout, capacity, 64)
         compiled = programs.trace(name).lower().compile(xla_options(on_gpu))
         return Counter((kind, prod(shape)) for kind, shape in inspect(compiled).collectives)
 
@@ -123,7 +123,7 @@ def test_each_device_holds_its_share_and_no_more(folder, devices, fully_sharded)
     alignment = 64 * (4 * LAYERS + 2)
 
     layout = layout_of(folder, **options)
-    _, [shares] = share_out(config_of(folder, **options), layout, Llama(layout), Memory(GIB, GIB))
+    _, [shares] = plan_memory(config_of(folder, **options), layout, Model(layout), Memory(GIB, GIB))
     assert (shares.weights, shares.kv_cache) == (weights, cache)
     assert columns <= shares.adapters / (4 * 2 * RANK) < columns + alignment
     assert held == dict.fromkeys(range(devices), weights + cache + shares.adapters + shares.state)

@@ -15,12 +15,12 @@ from jaxllm import LLM, ConfigError, RequestError, SamplingParams
 from jaxllm.checkpoints.safetensors import StoredTensor
 from jaxllm.layers.groups import count_arrays, group_layers, stage_layers, within
 from jaxllm.lora.request import LoRARequest
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import bytes_per_device
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.runtime.planning.balance import balance, split_evenly
 from jaxllm.runtime.planning.budget import GIB
-from jaxllm.runtime.planning.fitting import share_out
+from jaxllm.runtime.planning.fitting import plan_memory
 from tests.layouts import config_of, layout_of
 from tests.llm.training import answer, compiling_nothing, tensors_of, trained
 from tests.matching import assert_matches, random_prompt, scored
@@ -143,19 +143,19 @@ def test_a_stage_holds_only_its_own_layers_and_their_pages(tiny):
     with LLM(folder, **options):
         held = held_bytes() - before
     layout = layout_of(folder, **options)
-    capacity, shares = share_out(
-        config_of(folder, **options), layout, Llama(layout), Memory(GIB, GIB)
+    capacity, shares = plan_memory(
+        config_of(folder, **options), layout, Model(layout), Memory(GIB, GIB)
     )
     layers = list(map(len, stage_layers(capacity.stage_starts, 5)))
     assert sorted(layers) == [2, 3]
-    assert sum(each.weights for each in shares) == bytes_per_device(Llama(layout))
+    assert sum(each.weights for each in shares) == bytes_per_device(Model(layout))
     assert [each.kv_cache for each in shares] == [n * 40 * 4 * 2 * 24 * 4 for n in layers]
     totals = [each.weights + each.kv_cache + each.state for each in shares]
     assert held == {device: totals[device // 2] for device in range(4)}
 
 
 def test_the_stages_with_the_tables_get_fewer_layers(shared):
-    model = Llama(layout_of(shared / "configs/llama-3.1-8b"))  # a table weighs 2.4 layers
+    model = Model(layout_of(shared / "configs/llama-3.1-8b"))  # a table weighs 2.4 layers
     assert list(map(len, stage_layers(balance(model, 4), 32))) == [7, 9, 9, 7]
 
 
@@ -177,6 +177,6 @@ def test_local_layers_still_free_their_pages_in_every_stage(shared, starts):
     model = config_of(shared / "configs/gemma-3-27b").model
     groups = group_layers(model, 32768, starts)
     assert sorted(layer for group in groups for layer in group.layers) == list(range(62))
-    assert all(model.layers[n].span == group.span for group in groups for n in group.layers)
+    assert all(model.layers[n].window == group.window for group in groups for n in group.layers)
     for stage in stage_layers(starts, 62):
         assert count_arrays(within(groups, stage)) * len(groups) <= 1.3 * len(stage)

@@ -57,7 +57,7 @@ def test_work_per_token_is_constant(reciter_model, part, length):
     unread = []
 
     def step():
-        (output,) = scheduler.absorb(reciter.dispatch(scheduler.schedule())())
+        (output,) = scheduler.update_from_output(reciter.dispatch(scheduler.schedule())())
         delta = started.generation.update(output)
         chunk = pb.GenerateChunk.FromString(b"".join(chunks.of(delta)))
         unread[0].add(delta) if unread else unread.append(_Merged(delta))

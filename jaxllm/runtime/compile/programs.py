@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxllm.layers.adapters import abstract_bank, abstract_upload
+from jaxllm.layers.adapters import abstract_lora_pool, abstract_upload
 from jaxllm.layers.groups import group_layers, one_group, within
-from jaxllm.layers.packed import abstract_packed
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
+from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.compile import buckets
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.step import metadata, penalties
@@ -51,7 +51,7 @@ class Programs:
 
     def __init__(
         self,
-        model: Llama,
+        model: Model,
         layout: Layout,
         capacity: Capacity,
         max_model_len: int,
@@ -73,12 +73,12 @@ class Programs:
         self.packed = abstract_packed(model, layout) if capacity.packed_weights else {}
         self.packed_in_tail = layer_copies(model, self.packed) if capacity.tail_pages else {}
         self._paths = paths
-        bank = abstract_bank(model, layout)
+        lora_pool = abstract_lora_pool(model, layout)
         groups = group_layers(layout.model, max_model_len, capacity.stage_starts)
         self.groups = groups = (
             one_group(layout.model) if is_draft else within(groups, layout.layers)
         )
-        self.state = step.abstract_state(layout, capacity, groups, max_model_len, bank)
+        self.state = step.abstract_state(layout, capacity, groups, max_model_len, lora_pool)
         on_gpu, least = layout.gpu is not None, MIN_TOKENS if layout.batch_invariant else 1
         tokens, rows = capacity.max_num_batched_tokens, capacity.max_num_seqs
         self.token_buckets = buckets.at_least(least, buckets.token_buckets(tokens, on_gpu))
@@ -101,9 +101,9 @@ class Programs:
             side = vision.tile_size if vision else 0
             idle = (np.zeros(tiles, np.int32), np.zeros((tiles, side, side, 3), np.uint8))
             self._all[f"encode_{tiles}"] = Program(step.encode, idle, "tower")
-        if bank is not None:
-            where, ranks = np.zeros(2, np.int32), np.zeros(bank.ranks.shape[0], np.int32)
-            inputs = (abstract_upload(bank, layout), where, ranks)
+        if lora_pool is not None:
+            where, ranks = np.zeros(2, np.int32), np.zeros(lora_pool.ranks.shape[0], np.int32)
+            inputs = (abstract_upload(lora_pool, layout), where, ranks)
             self._all["set_adapter"] = Program(step.set_adapter, inputs)
 
     def __getitem__(self, name: str) -> Program:

@@ -11,7 +11,7 @@ from pallas_kernels.target import MOSAIC_TOKENS
 _GPU_SLACK_BYTES = 1 << 27
 
 
-def working_bytes(layout: Layout, capacity: Capacity) -> int:
+def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     """An upper bound on a program's temporaries. They cannot be measured first, because the size
     of the cache is compiled into the programs."""
     model, size = layout.model, layout.local_size

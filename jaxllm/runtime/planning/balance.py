@@ -6,11 +6,11 @@ from functools import cache
 from itertools import accumulate
 
 from jaxllm.layers.groups import stage_layers
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout, bytes_per_device
 
 
-def balance(model: Llama, stages: int) -> tuple[int, ...]:
+def balance(model: Model, stages: int) -> tuple[int, ...]:
     """The first layer of each stage, such that they hold about as many bytes of weights."""
     if stages == 1:
         return (0,)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from jaxllm.config.engine import EngineConfig
-from jaxllm.layers.adapters import abstract_bank, staging_bytes
+from jaxllm.layers.adapters import abstract_lora_pool, staging_bytes
 from jaxllm.layers.groups import Group, count_arrays, group_layers, one_group, within
 from jaxllm.layers.kv_cache import abstract_cache
-from jaxllm.layers.packed import abstract_packed
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout, bytes_per_device
+from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.devices import nccl
 from jaxllm.runtime.devices.allocator import SPACER_BYTES, Memory
-from jaxllm.runtime.planning.activations import working_bytes
+from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.step.drafter import draft_capacity
@@ -35,7 +35,7 @@ MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
 PACKING_ROOM = 1.5  # a copy on its way into the cache's tail, with its temporaries
 
 
-class Shares(NamedTuple):
+class MemoryBudget(NamedTuple):
     """The bytes on each device."""
 
     weights: int
@@ -50,7 +50,7 @@ class Shares(NamedTuple):
 
 class Fit(NamedTuple):
     capacity: Capacity
-    shares: list[Shares]  # for each stage
+    shares: list[MemoryBudget]  # for each stage
 
 
 class StageBytes(NamedTuple):
@@ -65,12 +65,12 @@ class StageBytes(NamedTuple):
     draft: "StageBytes | None" = None  # a draft model on the same devices
 
 
-def measure_stage(model: Llama, layout: Layout) -> StageBytes:
-    bank = bytes_per_device(abstract_bank(model, layout))
+def measure_stage(model: Model, layout: Layout) -> StageBytes:
+    lora_pool = bytes_per_device(abstract_lora_pool(model, layout))
     copies = abstract_packed(model, layout)
     weights, packed = map(bytes_per_device, (model, copies))
     in_layers = tuple(map(bytes_per_device, layer_copies(model, copies).values()))
-    return StageBytes(layout, weights, packed, in_layers, bank, staging_bytes(model, layout))
+    return StageBytes(layout, weights, packed, in_layers, lora_pool, staging_bytes(model, layout))
 
 
 def allowed_bytes(config: EngineConfig, layout: Layout, memory: Memory) -> int:
@@ -124,13 +124,13 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
         tail_pages = max(tail_pages, pages_to_hold(in_tail, count_arrays(own), page_bytes))
         packing = int(PACKING_ROOM * max(in_tail, default=0))
         shares.append(
-            Shares(
+            MemoryBudget(
                 weights=weights,
                 packed_weights=packed - sum(in_tail),
                 adapters=adapters,
                 kv_cache=0,
                 state=_state_bytes(part, capacity, own, length),
-                working=max(working_bytes(part, capacity), packing) + staging,
+                working=max(activation_bytes(part, capacity), packing) + staging,
                 driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
                 nccl=nccl.scratch_bytes(part),
             )
@@ -190,15 +190,15 @@ def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], le
 
 
 def _with_draft(
-    shares: Shares, draft: StageBytes, main: Capacity, length: int
-) -> tuple[Shares, int]:
+    shares: MemoryBudget, draft: StageBytes, main: Capacity, length: int
+) -> tuple[MemoryBudget, int]:
     """Also returns the bytes of one page of its cache."""
     layout, capacity = draft.layout, draft_capacity(main)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, main.page_size))
     return shares._replace(
         weights=shares.weights + draft.weights,
         state=shares.state + _state_bytes(layout, capacity, one_group(layout.model), length),
-        working=max(shares.working, working_bytes(layout, capacity)),
+        working=max(shares.working, activation_bytes(layout, capacity)),
     ), page_bytes * layout.model.num_layers
 
 
@@ -219,7 +219,7 @@ def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memo
     return attempt(lengths[fitting - 1]) if fitting else whole
 
 
-def _explain_no_room(layout: Layout, shares: Shares, budget: int, cure: str) -> str:
+def _explain_no_room(layout: Layout, shares: MemoryBudget, budget: int, cure: str) -> str:
     room = max(0, budget - shares.driver - shares.nccl)
     adapters = f", {shares.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
     kind = "FP8" if layout.model.quantization else layout.dtype

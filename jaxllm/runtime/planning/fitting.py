@@ -6,7 +6,7 @@ from functools import cache
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.options import FIT_MEMORY
 from jaxllm.layers.groups import stage_layers
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log
 from jaxllm.quantization.precision import with_precision
@@ -23,7 +23,7 @@ from jaxllm.runtime.planning.budget import (
     measure_stage,
 )
 from jaxllm.runtime.planning.limits import batch_limits
-from jaxllm.runtime.planning.suggestions import Changes, nearest_flags
+from jaxllm.runtime.planning.suggestions import Changes, suggest_flags
 from jaxllm.runtime.step.drafter import draft_layout
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
@@ -40,14 +40,14 @@ class DoesNotFitError(ConfigError):
         )
 
 
-def fit(config: EngineConfig, layout: Layout, model: Llama, memory: Memory) -> Capacity:
+def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> Capacity:
     """As `share_out`, and tell the log."""
     if layout.gpu and memory.free < (allowed := allowed_bytes(config, layout, memory)):
         log.warning(
             "--gpu-memory-utilization allows %.1f GiB, but only %.1f GiB are free to use.",
             *(allowed / GIB, memory.free / GIB),
         )
-    capacity, stages = share_out(config, layout, model, memory)
+    capacity, stages = plan_memory(config, layout, model, memory)
     if (tiles := capacity.tiles) and tiles.whole:
         ample = capacity.max_num_seqs - 1 + tiles.tokens
         if capacity.max_num_batched_tokens < ample:
@@ -86,14 +86,14 @@ def fit(config: EngineConfig, layout: Layout, model: Llama, memory: Memory) -> C
     return capacity
 
 
-def share_out(config: EngineConfig, layout: Layout, model: Llama, memory: Memory) -> Fit:
+def plan_memory(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> Fit:
     """What this deployment holds, or a DoesNotFitError with the nearest flags that do fit."""
     attempt = attempt_longest if config.options.max_model_len == FIT_MEMORY else attempt_fit
-    build, mine = cache(Llama), abstract_layout(config, layout.gpu)
+    build, mine = cache(Model), abstract_layout(config, layout.gpu)
 
     @cache
     def stages_of(other: Layout, count: int) -> list[StageBytes]:
-        def built(part: Layout) -> Llama:
+        def built(part: Layout) -> Model:
             part = replace(part, lora=None)  # which is no part of a model
             return model if part == replace(mine, lora=None) else build(part)
 
@@ -121,4 +121,4 @@ def share_out(config: EngineConfig, layout: Layout, model: Llama, memory: Memory
             return False
 
     limits = batch_limits(config, [stage.layout for stage in stages], memory)
-    raise DoesNotFitError(outcome, nearest_flags(config, layout, limits, fits))
+    raise DoesNotFitError(outcome, suggest_flags(config, layout, limits, fits))

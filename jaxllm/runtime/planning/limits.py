@@ -52,7 +52,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         max_loras=layout.lora.slots if layout.lora else 0,
-        spans=tuple(group.span for group in groups),
+        windows=tuple(group.window for group in groups),
         stage_starts=starts,
         speculation=options.speculative.speculation if options.speculative else None,
         tiles=_tile_capacity(vision, tokens) if vision else None,

@@ -14,10 +14,10 @@ import jax
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.gpus import GpuModel
 from jaxllm.config.names import TOWER
-from jaxllm.layers.weight import named_weights
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.mesh import stage_meshes
 from jaxllm.parallel.sharding import Axis, Layout, bytes_per_device
+from jaxllm.parallel.weight import named_weights
 from jaxllm.progress import phase
 from jaxllm.runtime.compile import inspection
 from jaxllm.runtime.compile.compiler import Traceable
@@ -28,9 +28,9 @@ from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices,
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.runtime.planning import describe, fitting
 from jaxllm.runtime.planning.balance import stage_layouts
-from jaxllm.runtime.planning.budget import GIB, Shares
+from jaxllm.runtime.planning.budget import GIB, MemoryBudget
 from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
-from jaxllm.runtime.transfer import HandoverPrograms
+from jaxllm.runtime.transfer import TransferPrograms
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
 
@@ -58,7 +58,7 @@ class Plan:
     types: str  # the same in words, with what is in FP8
     back_ends: str
     capacity: Capacity
-    shares: list[Shares]  # for each stage
+    shares: list[MemoryBudget]  # for each stage
     floor: Floor
     programs: dict[str, Summary]  # those that were looked at
     program_count: int
@@ -68,7 +68,7 @@ class Plan:
 class _Job(NamedTuple):
     programs: Traceable
     name: str
-    shares: Shares  # of its devices
+    shares: MemoryBudget  # of its devices
 
     def trace(self) -> jax.stages.Traced:
         return self.programs.trace(self.name)
@@ -78,8 +78,8 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
     """Raises ConfigError if the deployment cannot run."""
     layout, why_not_compiled = abstract_layout(config, target_of(gpu)), None
     room = Memory(gpu.memory_bytes, gpu.memory_bytes - CONTEXT_BYTES)
-    model = Llama(layout)
-    capacity, shares = fitting.share_out(config, layout, model, room)
+    model = Model(layout)
+    capacity, shares = fitting.plan_memory(config, layout, model, room)
     try:
         devices = compile_only_devices(gpu, config.options.devices_per_replica)
         layouts = [replace(layout, mesh=mesh) for mesh in stage_meshes(devices, layout.mesh.size)]
@@ -88,14 +88,14 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
 
     length = capacity.max_model_len or config.max_model_len
     layouts = stage_layouts(layouts, capacity.stage_starts)
-    stages = [Programs(Llama(each), each, capacity, length) for each in layouts]
+    stages = [Programs(Model(each), each, capacity, length) for each in layouts]
     parts = {
         f"stage_{index}." if len(stages) > 1 else "": (programs, own)
         for index, (programs, own) in enumerate(zip(stages, shares, strict=True))
     }
     if config.draft is not None:
         small = draft_layout(config.draft.model, layouts[0])
-        drafts = Programs(Llama(small), small, draft_capacity(capacity), length, is_draft=True)
+        drafts = Programs(Model(small), small, draft_capacity(capacity), length, is_draft=True)
         parts["draft."] = (drafts, shares[0])
     jobs = {
         prefix + name: _Job(programs, name, own)
@@ -106,7 +106,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
     count += (len(stages) - 1) * len(stages[0].token_buckets)
     if why_not_compiled is None:
         if len(stages) > 1:
-            handover = HandoverPrograms(layouts[0], layouts[1], stages[0])
+            handover = TransferPrograms(layouts[0], layouts[1], stages[0])
             jobs[handover.names[-1]] = _Job(handover, handover.names[-1], shares[0])
         found = _compile(jobs, cuda_graphs=not config.options.enforce_eager)
         for name, contents in found.items():
@@ -174,7 +174,7 @@ def _explain_failure(name: str) -> Iterator[None]:
         ) from error
 
 
-def _check(name: str, contents: Contents, gpu: GpuModel, shares: Shares) -> None:
+def _check(name: str, contents: Contents, gpu: GpuModel, shares: MemoryBudget) -> None:
     """Faults that compile, and show only when the program runs."""
     for kernel in contents.kernels:
         if kernel.shared_bytes > gpu.shared_bytes:
@@ -198,7 +198,7 @@ def _count(collectives: list[Collective]) -> dict[str, int]:
     return dict(Counter(collective.kind for collective in collectives))
 
 
-def _floor(model: Llama, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Floor:
+def _floor(model: Model, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Floor:
     """A token takes neither the embedding nor most experts. A prompt's also skip the head
     and the last MLP."""
     read = layout.local_size(Axis.VOCAB) * layout.model.hidden_size * layout.dtype.itemsize

@@ -17,7 +17,7 @@ type Changes = dict[str, Any]  # to engine options
 type Ladders = Mapping[str, Sequence[Any]]  # for each option, values that help more and more
 
 
-def nearest_flags(
+def suggest_flags(
     config: EngineConfig, layout: Layout, limits: Capacity, fits: Callable[[Changes], bool]
 ) -> list[str]:
     """Alternatives, each of which `fits` has accepted."""

@@ -65,7 +65,7 @@ def token_records(
     placed: Placed, adapters: list[int], capacity: Capacity, bucket: int
 ) -> np.ndarray:
     """`adapters` holds the adapter slot of each sequence slot."""
-    size, groups, count = capacity.page_size, len(capacity.spans), placed.num_decodes
+    size, groups, count = capacity.page_size, len(capacity.windows), placed.num_decodes
     tokens = metadata.padding(metadata.token(groups), bucket)
     decodes, run = placed.chunks[:count], tokens[:count]
     run["token_id"] = [chunk.token_ids[0] for chunk in decodes]
@@ -73,13 +73,13 @@ def token_records(
     run["position"] = [chunk.start for chunk in decodes]
     run["adapter"] = [adapters[chunk.slot] for chunk in decodes]
     pages = np.fromiter(chain.from_iterable([chunk.pages for chunk in decodes]), np.int32)
-    run["cells"] = pages.reshape(count, groups) * size + run["position"][:, None] % size
+    run["slot_mapping"] = pages.reshape(count, groups) * size + run["position"][:, None] % size
     for chunk, end in zip(placed.chunks[count:], placed.ends[count:], strict=True):
         run = tokens[end - len(chunk.token_ids) : end]
         positions = chunk.start + np.arange(len(run))
         rows = np.array(chunk.pages).reshape(-1, groups)[positions // size - chunk.start // size]
         run["token_id"], run["slot"], run["position"] = chunk.token_ids, chunk.slot, positions
-        run["cells"] = rows * size + positions[:, None] % size
+        run["slot_mapping"] = rows * size + positions[:, None] % size
         run["adapter"] = adapters[chunk.slot]
     return tokens
 

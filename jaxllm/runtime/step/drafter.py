@@ -24,7 +24,7 @@ class Drafter:
     def __init__(self, executor: Executor, capacity: Capacity, vocab_size: int) -> None:
         """The capacity and the vocabulary are the main model's."""
         self._executor, self._vocab_size = executor, vocab_size
-        self._groups, self._page_size = len(capacity.spans), capacity.page_size
+        self._groups, self._page_size = len(capacity.windows), capacity.page_size
 
     def fill(self, plan: StepPlan) -> list[Chunk]:
         """The plan's chunks with their guesses, for which it waits."""
@@ -73,7 +73,7 @@ def draft_capacity(main: Capacity) -> Capacity:
     return replace(
         main,
         max_loras=0,
-        spans=(None,),
+        windows=(None,),
         tiles=None,
         speculation=None,
         packed_weights=False,

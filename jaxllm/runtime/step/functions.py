@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.layers.adapters import Bank, bind
+from jaxllm.layers.adapters import LoraPool, bind
 from jaxllm.layers.groups import Group, count_arrays
 from jaxllm.layers.kv_cache import Caches, Paging, abstract_cache
-from jaxllm.models.llama import Llama
+from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.runtime.step import logprobs, metadata, penalties
 from jaxllm.runtime.step.logprobs import Logprobs
@@ -43,7 +43,7 @@ class State(NamedTuple):
     # In a stage that does not sample, these two have one row: XLA crashes on none.
     penalties: Penalties[jax.Array]
     masks: jax.Array  # uint8 [slots, vocabulary / 8]: the tokens that a grammar allows next
-    bank: Bank | None  # of adapters
+    lora_pool: LoraPool | None  # of adapters
     features: jax.Array | None  # [tile slots, tokens, hidden]: of images
 
 
@@ -52,7 +52,7 @@ def abstract_state(
     capacity: Capacity,
     groups: Sequence[Group],
     max_model_len: int,
-    bank: Bank | None = None,
+    lora_pool: LoraPool | None = None,
 ) -> State:
     model, slots = layout.model, capacity.max_num_seqs
     tiles, sampled = capacity.tiles if layout.is_first else None, slots if layout.is_last else 1
@@ -67,7 +67,7 @@ def abstract_state(
             penalties.blank(model.vocab_size),
         ),
         layout.array((sampled, mask_size(model.vocab_size)), jnp.uint8),
-        bank,
+        lora_pool,
         tiles and layout.array((tiles.slots, tiles.tokens, model.hidden_size), layout.dtype),
     ]
     return State._make(fields)
@@ -79,7 +79,7 @@ def _slots_to_write(state: State, slots: jax.Array) -> jax.Array:
 
 
 def forward(
-    model: Llama,
+    model: Model,
     state: State,
     words: jax.Array,
     schedule_words: jax.Array | None = None,
@@ -92,7 +92,9 @@ def forward(
 ) -> tuple[State, list[jax.Array] | None]:
     """If `observed`, the result is the residual stream around each layer."""
     tokens = metadata.unpack(words, metadata.token(len(groups)))
-    ids, slots, positions, cells = (tokens[f] for f in ("token_id", "slot", "position", "cells"))
+    ids, slots, positions, slot_mapping = (
+        tokens[f] for f in ("token_id", "slot", "position", "slot_mapping")
+    )
     # Each token names its own pages, so the host never sends a page table.
     page_size = state.caches[0].shape[3]
     entries = (_slots_to_write(state, slots), positions // page_size)
@@ -108,9 +110,9 @@ def forward(
             horizons = positions + is_feature * (length - 1 - offset)
     tables, pagings = [], []
     for group, table in enumerate(state.page_tables):
-        tables.append(table.at[entries].set(cells[:, group] // page_size, mode="drop"))
+        tables.append(table.at[entries].set(slot_mapping[:, group] // page_size, mode="drop"))
         ragged = RaggedBatch(slots, positions, tables[group], None, horizons)
-        pagings.append(Paging(cells[:, group], ragged))
+        pagings.append(Paging(slot_mapping[:, group], ragged))
     by_layer = None
     if schedules is not None and schedule_words is not None:
         by_layer = schedules.by_layer(len(ids), schedule_words)
@@ -121,7 +123,7 @@ def forward(
     return state, stream if observed else None
 
 
-def finish(model: Llama, state: State, words: jax.Array) -> tuple[State, None]:
+def finish(model: Model, state: State, words: jax.Array) -> tuple[State, None]:
     """Complete some rows of the body's output, each of which must be named only once."""
     rows = metadata.unpack(words, metadata.FINISH)
     x = model.finish(state.hidden[rows["index"]], rows["position"])
@@ -130,7 +132,7 @@ def finish(model: Llama, state: State, words: jax.Array) -> tuple[State, None]:
 
 
 def sample(
-    model: Llama, state: State, words: jax.Array, *, gpu: Gpu | None, full: bool
+    model: Model, state: State, words: jax.Array, *, gpu: Gpu | None, full: bool
 ) -> tuple[State, jax.Array]:
     """A token in each row's first column. Only the `full` program pays for penalties and masks, and
     for the other columns of `Logprobs`."""
@@ -156,7 +158,7 @@ def _masked(logits: jax.Array, state: State, rows: dict[str, jax.Array]) -> jax.
     return logits + jnp.where(allowed, 0, -jnp.inf)  # by adding, so that a NaN is still noticed
 
 
-def score(model: Llama, state: State, words: jax.Array) -> tuple[State, Logprobs]:
+def score(model: Model, state: State, words: jax.Array) -> tuple[State, Logprobs]:
     """The logprobs of given tokens: those of a prompt."""
     rows = metadata.unpack(words, metadata.SCORE)
     return state, logprobs.compute(model.logits(state.hidden[rows["index"]]), rows["token_id"])
@@ -167,15 +169,15 @@ def with_adapters(
 ) -> Callable[..., tuple[State, Any]]:
     """Any of the four above, for a batch in which some records name an adapter."""
 
-    def adapted(model: Llama, state: State, words: jax.Array, *rest: Any) -> tuple[State, Any]:
-        assert state.bank is not None
+    def adapted(model: Model, state: State, words: jax.Array, *rest: Any) -> tuple[State, Any]:
+        assert state.lora_pool is not None
         slots = metadata.unpack(words, record)["adapter"]
-        return function(bind(model, layout, state.bank, slots), state, words, *rest)
+        return function(bind(model, layout, state.lora_pool, slots), state, words, *rest)
 
     return adapted
 
 
-def encode(model: Llama, state: State, slots: jax.Array, pixels: jax.Array) -> tuple[State, None]:
+def encode(model: Model, state: State, slots: jax.Array, pixels: jax.Array) -> tuple[State, None]:
     """Put the features of tiles, uint8 [tiles, size, size, 3], in their slots [tiles]."""
     assert model.vision is not None
     assert state.features is not None
@@ -183,27 +185,31 @@ def encode(model: Llama, state: State, slots: jax.Array, pixels: jax.Array) -> t
 
 
 def set_adapter(
-    _: Llama, state: State, rows: jax.Array, where: jax.Array, ranks: jax.Array
+    _: Model, state: State, rows: jax.Array, where: jax.Array, ranks: jax.Array
 ) -> tuple[State, jax.Array]:
     """Write rows of an adapter at `where`: a slot and a row. The result only marks the end."""
-    assert state.bank is not None
+    assert state.lora_pool is not None
     slot, row = where
-    matrices = jax.lax.dynamic_update_slice(state.bank.matrices, rows[None], (slot, row, 0 * row))
-    return state._replace(bank=Bank(matrices, state.bank.ranks.at[:, slot].set(ranks))), slot
+    matrices = jax.lax.dynamic_update_slice(
+        state.lora_pool.matrices, rows[None], (slot, row, 0 * row)
+    )
+    return state._replace(
+        lora_pool=LoraPool(matrices, state.lora_pool.ranks.at[:, slot].set(ranks))
+    ), slot
 
 
-def mark(_: Llama, state: State) -> tuple[State, jax.Array]:
+def mark(_: Model, state: State) -> tuple[State, jax.Array]:
     """Its result is ready when all before it has run, and fails if any of that did."""
     return state, state.hidden[0, 0]
 
 
-def set_pages(_: Llama, state: State, slot: jax.Array, pages: jax.Array) -> tuple[State, None]:
+def set_pages(_: Model, state: State, slot: jax.Array, pages: jax.Array) -> tuple[State, None]:
     """pages [groups, pages per sequence]."""
     tables = [table.at[slot].set(pages[group]) for group, table in enumerate(state.page_tables)]
     return state._replace(page_tables=tables), None
 
 
-def set_masks(_: Llama, state: State, words: jax.Array, masks: jax.Array) -> tuple[State, None]:
+def set_masks(_: Model, state: State, words: jax.Array, masks: jax.Array) -> tuple[State, None]:
     """Give slots their masks. Each keeps its row of the body's output, in case its mask is late."""
     rows = metadata.unpack(words, metadata.GUIDE)
     slots = _slots_to_write(state, rows["slot"])
@@ -215,7 +221,7 @@ def set_masks(_: Llama, state: State, words: jax.Array, masks: jax.Array) -> tup
 
 
 def set_penalties(
-    _: Llama, state: State, slot: jax.Array, entry: Penalties[jax.Array]
+    _: Model, state: State, slot: jax.Array, entry: Penalties[jax.Array]
 ) -> tuple[State, None]:
     table = jax.tree.map(lambda array, row: array.at[slot].set(row), state.penalties, entry)
     return state._replace(penalties=table), None

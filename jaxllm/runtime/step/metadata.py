@@ -15,7 +15,11 @@ def token(groups: int) -> np.dtype:
             ("token_id", np.int32),  # or LAST_SAMPLED, or a feature
             ("slot", np.int32),
             ("position", np.int32),
-            ("cells", np.int32, (groups,)),  # page * page_size + offset, in each group of layers
+            (
+                "slot_mapping",
+                np.int32,
+                (groups,),
+            ),  # page * page_size + offset, in each group of layers
             ("adapter", np.int32),  # its slot, or NO_ADAPTER
         ]
     )
@@ -44,7 +48,13 @@ GUIDE = np.dtype([("index", np.int32), ("slot", np.int32)])
 FINISH = np.dtype([("index", np.int32), ("position", np.int32), ("adapter", np.int32)])
 SCORE = np.dtype([("index", np.int32), ("token_id", np.int32), ("adapter", np.int32)])
 
-_PADDING = {"slot": -1, "position": -1, "cells": -1, "adapter": NO_ADAPTER, "repetition_penalty": 1}
+_PADDING = {
+    "slot": -1,
+    "position": -1,
+    "slot_mapping": -1,
+    "adapter": NO_ADAPTER,
+    "repetition_penalty": 1,
+}
 
 
 def padding(record: np.dtype, count: int) -> np.ndarray:

@@ -20,8 +20,8 @@ class Schedules:
         model, vision = layout.model, layout.model.vision
         lookahead = vision.tokens_per_tile - 1 if vision and vision.bidirectional else 0
         sights = [
-            Sight(*layer.span, lookahead)
-            if layer.span and layer.span.size < max_model_len
+            Sight(*layer.window, lookahead)
+            if layer.window and layer.window.size < max_model_len
             else Sight(lookahead=lookahead)
             for layer in model.layers
         ]

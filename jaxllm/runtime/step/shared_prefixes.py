@@ -16,8 +16,8 @@ class SharedPrefixes:
     """
 
     def __init__(self, capacity: Capacity) -> None:
-        self._page_size, self._groups = capacity.page_size, len(capacity.spans)
-        self._is_possible = capacity.spans[0] is None
+        self._page_size, self._groups = capacity.page_size, len(capacity.windows)
+        self._is_possible = capacity.windows[0] is None
         self._pages = [b""] * capacity.max_num_seqs
         self._prompt_rows = [0] * capacity.max_num_seqs
         self._with_hits: set[int] = set()

@@ -103,7 +103,7 @@ class Decoder:
             for tile in text.tiles:
                 own = slice(tile.start, tile.start + vision.tokens_per_tile)
                 visible[own, own] = True
-        if span := layer.span:
+        if span := layer.window:
             size = span.size
             visible &= key // size == query // size if span.chunked else key > query - size
         return visible
@@ -141,8 +141,8 @@ class Decoder:
             tokens = np.flatnonzero(may[:, :, expert].any(axis=0))
             inputs = x[:, tokens]
             if moe.gates_input:
-                gains = experts.gains(logits[:, tokens], np.array(True), moe)
-                inputs = alone.round(inputs * gains[:, :, expert, None])
+                routing_weights = experts.routing_weights(logits[:, tokens], np.array(True), moe)
+                inputs = alone.round(inputs * routing_weights[:, :, expert, None])
             return (
                 expert,
                 tokens,

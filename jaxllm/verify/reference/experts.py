@@ -20,7 +20,7 @@ def candidates(logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return logits >= last_in - margin, logits > first_out + margin
 
 
-def gains(logits: np.ndarray, taken: np.ndarray, moe: MoeConfig) -> np.ndarray:
+def routing_weights(logits: np.ndarray, taken: np.ndarray, moe: MoeConfig) -> np.ndarray:
     """Of each expert, given which are taken. Both are [..., experts]."""
     if moe.gate == "chosen_softmax":
         return softmax(np.where(taken, logits, -np.inf))
@@ -45,7 +45,7 @@ def mix(
         choices = np.tile(taken, (1 + len(exchanges), 1))
         for choice, (dropped, added) in zip(choices[1:], exchanges, strict=True):
             choice[dropped], choice[added] = False, True
-        shares = choices if moe.gates_input else gains(logits, choices, moe)
+        shares = choices if moe.gates_input else routing_weights(logits, choices, moe)
         sums = shares[:, experts].astype(np.float32) @ rows
         best = np.linalg.norm(sums - hint, axis=1).argmin()
         if best == 0:

@@ -46,7 +46,7 @@ class Workers(NamedTuple):
             lane.shutdown(wait=False, cancel_futures=True)
 
 
-class Guide:
+class GrammarMatcher:
     """It outlives preemptions: it only ever sees the tokens that the client is sent."""
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary, workers: Workers) -> None:
@@ -147,7 +147,7 @@ class Guide:
 
 
 def await_quick_masks(
-    guides: Iterable[Guide], pool: BatchingPool, devices_are_busy: Callable[[], bool]
+    guides: Iterable[GrammarMatcher], pool: BatchingPool, devices_are_busy: Callable[[], bool]
 ) -> None:
     """Wait while that costs other requests little."""
     masks = [guide.mask for guide in guides if guide.is_quick]

@@ -5,12 +5,12 @@ from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.types.step import NO_PAGE, Capacity
 
 
-class Pager:
+class KVCacheManager:
     """One pool serves every group. Lists of pages are in rows, as `Capacity` describes."""
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.num_pages)
-        self._capacity, self._size, self._spans = capacity, capacity.page_size, capacity.spans
+        self._capacity, self._size, self._spans = capacity, capacity.page_size, capacity.windows
         self._width = len(self._spans)
         self._local = [group for group, span in enumerate(self._spans) if span]
         self._tags = [b"+" * group for group in range(self._width)]  # to tell their keys apart

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxllm.config.names import TOWER
 from jaxllm.config.quantization import Fp8Scheme
-from jaxllm.layers.weight import Weight, named_weights
 from jaxllm.parallel.sharding import PADDING, Axis, Layout
+from jaxllm.parallel.weight import Weight, named_weights
 from pallas_kernels.fp8 import Fp8
 
 # Rounding the embedding, the head, a router or a tower costs much accuracy and saves little.

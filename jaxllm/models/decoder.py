@@ -13,10 +13,10 @@ from jaxllm.layers.kv_cache import Caches, Paging
 from jaxllm.layers.mlp import GatedMLP
 from jaxllm.layers.moe import MixtureOfExperts
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.quantized import quantize
 from jaxllm.layers.vocabulary import Embedding, Head
 from jaxllm.models.vision import Tower
 from jaxllm.parallel.sharding import Layout
+from jaxllm.quantization.fp8 import quantize
 
 
 class Block(nnx.Module):
@@ -31,11 +31,11 @@ class Block(nnx.Module):
 
     @jax.jit  # so that each kind of block is traced once, however many there are
     def attend(
-        self, x: jax.Array, cache: jax.Array, batch: Paging, rotation: jax.Array
+        self, x: jax.Array, cache: jax.Array, batch: Paging, cos_sin: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         # With two more norms, this one ends attention. Without them, it starts the MLP.
         after = self.post_attention_layernorm if self.pre_feedforward_layernorm else None
-        return self.self_attn(x, self.input_layernorm, cache, batch, rotation, after)
+        return self.self_attn(x, self.input_layernorm, cache, batch, cos_sin, after)
 
     @jax.jit
     def feed_forward(self, x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(layout) if layout.is_last else None
 
 
-class Llama(nnx.Module):
+class Model(nnx.Module):
     """In a stage of a pipeline, what the other stages hold is None."""
 
     def __init__(self, layout: Layout) -> None:
@@ -79,11 +79,11 @@ class Llama(nnx.Module):
 
         Unless `finished`, the model's last MLP is left to `finish`.
         """
-        rotations = {kind: rope.rotation(positions, kind) for kind in dict.fromkeys(self.ropes)}
+        cos_sins = {kind: rope.cos_sin(positions, kind) for kind in dict.fromkeys(self.ropes)}
         stream = [x]
         for index, block in enumerate(self.model.layers):
             if block is not None:
-                x, cache = block.attend(x, *caches.take(index), rotations[self.ropes[index]])
+                x, cache = block.attend(x, *caches.take(index), cos_sins[self.ropes[index]])
                 caches.put(index, cache)
                 if finished or block is not self.model.layers[-1]:
                     x = block.feed_forward(x, positions)

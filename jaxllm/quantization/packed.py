@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jaxllm.config.names import TOWER
-from jaxllm.layers.weight import named_weights
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import named_weights
 from pallas_kernels.packed import Packed, pack, words_for
 
 

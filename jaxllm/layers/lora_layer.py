@@ -18,7 +18,7 @@ from pallas_kernels.target import Gpu
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Site:
+class LoraLayer:
     """A product that adapters can alter. Until `bind` gives it some, it is the plain product."""
 
     inputs: Axis = field(metadata={"static": True})
@@ -39,7 +39,7 @@ class Site:
         self,
         x: jax.Array,
         weights: tuple[Matrix, Matrix],
-        after: "Site",
+        after: "LoraLayer",
         routes: Routes,
         **options: Any,
     ) -> jax.Array:
