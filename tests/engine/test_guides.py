@@ -70,14 +70,14 @@ def serve(executor, requests, on_finish=lambda id_: None):
 
 
 def test_only_the_sampler_waits_and_only_while_a_constrained_request_runs(monkeypatch):
-    compute = guide.GrammarMatcher._request_mask
+    compute = grammar_matcher.GrammarMatcher._request_mask
 
     def at_once(self, token_id):
         compute(self, token_id)
         self._workers.quick.start()
         self.mask.result()
 
-    monkeypatch.setattr(guide.GrammarMatcher, "_request_mask", at_once)
+    monkeypatch.setattr(grammar_matcher.GrammarMatcher, "_request_mask", at_once)
     executor, requests = Tracing(), [guided(0, "[a-f]{9}", max_tokens=3), free(1, 5)]
     assert serve(executor, requests) == list(map(solo, requests))
     assert ", ".join(executor.trace) == (
@@ -110,7 +110,7 @@ def test_others_finish_while_a_grammar_compiles_and_its_mask_wakes_the_loop(monk
 @pytest.mark.timeout(60)
 def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
     requests = [guided(id_, "[a-f]{9}") for id_ in range(4)]
-    compute, may_go_on, finished = guide.GrammarMatcher._compute, threading.Event(), []
+    compute, may_go_on, finished = grammar_matcher.GrammarMatcher._compute, threading.Event(), []
 
     def stuck_at_the_fourth(self, token_id):
         if (self._request.id, self._num_generated) == (0, 4):
@@ -123,14 +123,14 @@ def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
             may_go_on.set()
 
     monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", 60)
-    monkeypatch.setattr(guide.GrammarMatcher, "_compute", stuck_at_the_fourth)
+    monkeypatch.setattr(grammar_matcher.GrammarMatcher, "_compute", stuck_at_the_fourth)
     assert serve(SimulatedExecutor(), requests, on_finish) == list(map(solo, requests))
     assert finished[-1] == 0
 
 
 @pytest.mark.parametrize("others", [[], [free(1, 6)], [free(1, 30)]])
 def test_the_loop_makes_quick_masks_itself_only_with_nobody_to_hold_up(monkeypatch, others):
-    compute, finished, company = guide.GrammarMatcher._compute, [], []
+    compute, finished, company = grammar_matcher.GrammarMatcher._compute, [], []
 
     def noting(self, token_id):
         if threading.current_thread() is threading.main_thread():
@@ -138,7 +138,7 @@ def test_the_loop_makes_quick_masks_itself_only_with_nobody_to_hold_up(monkeypat
         return compute(self, token_id)
 
     monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", 60)
-    monkeypatch.setattr(guide.GrammarMatcher, "_compute", noting)
+    monkeypatch.setattr(grammar_matcher.GrammarMatcher, "_compute", noting)
     requests = [guided(0, "[a-f]{18}"), *others]
     assert serve(SimulatedExecutor(), requests, finished.append) == list(map(solo, requests))
     assert not any(company)
@@ -195,8 +195,8 @@ def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, a
 )
 def test_no_work_queues_behind_a_slower_kind(monkeypatch, seconds, first, lane):
     monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", seconds)
-    workers = guide.Workers(Lane(), Lane(), Lane())
-    follower = guide.GrammarMatcher(
+    workers = grammar_matcher.Workers(Lane(), Lane(), Lane())
+    follower = grammar_matcher.GrammarMatcher(
         guided(0, "[ab]c", compiles_slowly=first == "slow"), TOKENS, workers
     )
     getattr(workers, first).work()
