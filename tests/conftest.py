@@ -119,13 +119,11 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def shared():
-    """Reference files that are kept beside the checkout, or linked into it."""
-    root = Path(__file__).parents[1]
-    for folder in (root.parent / "shared", root / "shared"):
-        if (folder / "configs").is_dir():
-            return folder
-    pytest.skip("../shared, with real models' configs, is not beside this checkout")
+def configs(tmp_path_factory):
+    """`configs / name` is a folder with the config.json of a real model in tests/configs."""
+    from tests.configs.models import write_all
+
+    return write_all(tmp_path_factory.mktemp("configs"))
 
 
 @pytest.fixture(scope="session")

@@ -38,27 +38,27 @@ QWEN_LAYER = (
     ],
 )
 def test_the_floor_of_a_decode_step_is_the_time_to_read_weights_and_cache(
-    shared, name, weights, cache
+    configs, name, weights, cache
 ):
-    layout = layout_of(shared / "configs" / name, dtype="bfloat16")
+    layout = layout_of(configs / name, dtype="bfloat16")
     seconds = partial(least_seconds, Model(layout), layout, Ceilings(3.19e12, 800e12))
     read = weights + 256 * cache
     assert figures("latency", seconds)["ms_per_token"] == pytest.approx(read / 3.19e9, rel=1e-3)
 
 
-def ideal_figures(shared, case):
-    layout = layout_of(shared / "configs/llama-3.1-8b", dtype="bfloat16")
+def ideal_figures(configs, case):
+    layout = layout_of(configs / "llama-3.1-8b", dtype="bfloat16")
     engine = IdealEngine(partial(least_seconds, Model(layout), layout, Ceilings(3.19e12, 800e12)))
     return dict(REAL_WORK[case](Client(engine, case, 128256, shrink=1)))
 
 
-def test_the_floor_beside_a_long_request_reads_each_context_at_its_own_length(shared):
+def test_the_floor_beside_a_long_request_reads_each_context_at_its_own_length(configs):
     read = LLAMA_WEIGHTS + (64_000 + 31 * 1000 + 32 * 40) * 131072  # 40 steps in, on average
-    found = ideal_figures(shared, "long")["beside_31_ms"]
+    found = ideal_figures(configs, "long")["beside_31_ms"]
     assert found == pytest.approx(read / 3.19e9, rel=1e-3)
 
 
-def test_the_floor_of_rollouts_computes_and_reads_a_prompt_once_for_its_samples(shared):
+def test_the_floor_of_rollouts_computes_and_reads_a_prompt_once_for_its_samples(configs):
     calls = []
     engine = IdealEngine(lambda work, reuse, scores: calls.append(reuse) or 1.0)
     figures = dict(REAL_WORK["rollouts"](Client(engine, "rollouts", 128256, shrink=1)))
@@ -66,7 +66,7 @@ def test_the_floor_of_rollouts_computes_and_reads_a_prompt_once_for_its_samples(
     assert calls[-1].cached.tolist() == [0, *[999] * 7] * 32
     assert calls[-1].shared.tolist() == [0, *[1000] * 7] * 32
 
-    layout = layout_of(shared / "configs/llama-3.1-8b", dtype="bfloat16")
+    layout = layout_of(configs / "llama-3.1-8b", dtype="bfloat16")
     seconds = partial(least_seconds, Model(layout), layout, Ceilings(1, math.inf), reuse=calls[-1])
     work = Workload([1000] * 256, [2] * 256)
     read = seconds(work) - seconds(work.answering(1))

@@ -7,9 +7,9 @@ from benchmarks.workloads import WORKLOADS, Workload
 from tests.layouts import layout_of
 
 
-def test_a_rank_of_llama_70b_reads_an_eighth(shared):
+def test_a_rank_of_llama_70b_reads_an_eighth(configs):
     with as_first_of(8):
-        layout = layout_of(shared / "configs/llama-3.1-70b", dtype="bfloat16")
+        layout = layout_of(configs / "llama-3.1-70b", dtype="bfloat16")
     weights = 2 * (70_553_706_496 - 128256 * 8192)  # all but the embedding
     cache = 32 * 1153 * 80 * 2 * 8 * 128 * 2
     expected = (weights + cache) / 8

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,10 +15,10 @@ from jaxllm.checkpoints.safetensors import Checkpoint
 from jaxllm.hub.adapter_files import stamp
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef
+from tests.configs.adapters import ADAPTERS
 from tests.tiny_adapters import LINEARS, reference_with_adapter, write_adapter
 from tests.tiny_models import reference_model, write_checkpoint
 
-REAL_CONFIGS = Path(__file__).parents[3] / "shared/configs/adapters"
 TABLES = ["embed_tokens", "lm_head"]
 V_PROJ = "base_model.model.model.layers.0.self_attn.v_proj"
 HEAD_TABLE = "base_model.model.lm_head.base_layer.weight"
@@ -170,14 +169,10 @@ def test_the_stored_float_type_is_kept(model, adapter, dtype):
     assert {update.a.dtype.name for update in updates.values()} == {dtype}
 
 
-@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="needs ../shared/configs/adapters")
 def test_configs_from_real_tools_are_read(model, tmp_path):
-    files = sorted(REAL_CONFIGS.glob("*.json"))
-    assert files
-    for file in files:
-        real = json.loads(file.read_text())
+    for real in ADAPTERS.values():
         write_adapter(tmp_path, model.folder, r=real["r"], target_modules=real["target_modules"])
-        shutil.copyfile(file, tmp_path / "adapter_config.json")
+        (tmp_path / "adapter_config.json").write_text(json.dumps(real))
         model.assert_reads_like_peft(tmp_path)
 
 

@@ -111,8 +111,8 @@ def test_a_window_counts_only_for_what_it_can_see(plan, llama_8b):
 
 
 @pytest.mark.slow
-def test_scouts_default_length_is_refused_with_one_that_fits(jaxllm, plan, shared):
-    command = ("plan", shared / "configs/llama-4-scout", "--gpu", "h100", "-tp", "8", "--json")
+def test_scouts_default_length_is_refused_with_one_that_fits(jaxllm, plan, configs):
+    command = ("plan", configs / "llama-4-scout", "--gpu", "h100", "-tp", "8", "--json")
     report = json.loads(jaxllm(*command).out)
     assert not report["runs"] and "one request of 10485760" in report["reason"]
     flag, length = report["suggestions"][0].split()
@@ -139,10 +139,10 @@ def test_an_unknown_gpu_lists_the_known_ones(plan):
     ],
 )
 @pytest.mark.slow
-def test_vllms_commands_compile_at_full_size(shared, command, config, gpu, sums):
+def test_vllms_commands_compile_at_full_size(configs, command, config, gpu, sums):
     pytest.importorskip("triton", reason="Triton is for Linux only")
     flags = [*shlex.split(command)[3:], "--gpu", gpu, "--json"]
-    with running("plan", shared / "configs" / config, *flags, stdout=PIPE) as process:
+    with running("plan", configs / config, *flags, stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
     largest, rest = (report["programs"][name] for name in ("forward_lora_2048", "finish_lora_256"))
@@ -175,9 +175,9 @@ def test_both_mosaic_kernels_join_every_layer_of_a_large_step(llama_8b):
         ("llama-4-maverick-fp8", "-tp 8 --max-model-len 131072", "encode_16"),
     ],
 )
-def test_models_with_their_towers_compile_at_full_size(shared, config, flags, encoder):
+def test_models_with_their_towers_compile_at_full_size(configs, config, flags, encoder):
     pytest.importorskip("triton", reason="Triton is for Linux only")
-    arguments = (shared / "configs" / config, *flags.split(), "--gpu", "h100", "--json")
+    arguments = (configs / config, *flags.split(), "--gpu", "h100", "--json")
     with running("plan", *arguments, stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
@@ -187,14 +187,14 @@ def test_models_with_their_towers_compile_at_full_size(shared, config, flags, en
 
 
 @pytest.mark.slow
-def test_q1_maverick_in_fp8_compiles_at_full_size(shared):
+def test_q1_maverick_in_fp8_compiles_at_full_size(configs):
     pytest.importorskip("triton", reason="Triton is for Linux only")
     flags = (
         "--max_model_len 8192 --kv_cache_dtype fp8 --enable-expert-parallel "
         "--tensor-parallel-size 8 --trust-remote-code --gpu-memory-utilization 0.8 "
         "--disable-log-requests --gpu h100 --json"
     )
-    folder = shared / "configs/llama-4-maverick-fp8"
+    folder = configs / "llama-4-maverick-fp8"
     with running("plan", folder, *flags.split(), stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
@@ -237,10 +237,10 @@ def test_each_stage_holds_its_own_layers_and_as_many_tokens_as_the_fullest(plan)
 
 
 @pytest.mark.slow
-def test_maverick_on_two_hosts_of_a100s_compiles_at_full_size(shared):
+def test_maverick_on_two_hosts_of_a100s_compiles_at_full_size(configs):
     pytest.importorskip("triton", reason="Triton is for Linux only")
     flags = shlex.split(TWO_HOSTS.partition("api_server")[2])
-    flags[1] = shared / "configs/llama-4-maverick-fp8"
+    flags[1] = configs / "llama-4-maverick-fp8"
     with running("plan", *flags, "--gpu", "a100-40gb", "--json", stdout=PIPE) as process:
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]

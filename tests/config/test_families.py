@@ -123,8 +123,8 @@ def test_file_and_its_resaved_form_match_transformers(tmp_path, values):
         "qwen3-8b",
     ],
 )
-def test_real_configs_match_transformers(shared, name):
-    ours, config = assert_matches_transformers(shared / "configs" / name)
+def test_real_configs_match_transformers(configs, name):
+    ours, config = assert_matches_transformers(configs / name)
     assert ours.max_length == config.max_position_embeddings
     assert f"torch.{ours.stored_dtype}" == str(config.dtype)
 
@@ -223,8 +223,8 @@ def test_experts_and_their_resaved_form_match_transformers(tmp_path, values):
 @pytest.mark.parametrize(
     "name", ["llama-4-scout", "llama-4-maverick-fp8", "qwen3-30b-a3b", "mixtral-8x7b"]
 )
-def test_real_configs_with_experts_match_transformers(shared, name):
-    assert_experts_match_transformers(shared / "configs" / name)
+def test_real_configs_with_experts_match_transformers(configs, name):
+    assert_experts_match_transformers(configs / name)
 
 
 def test_scaling_added_to_a_newer_file_keeps_its_base():

@@ -145,8 +145,8 @@ def test_a_checkpoint_may_quantize_only_its_cache():
         ("llama-4-maverick-fp8", 48 * 7 + 24 * 3, None),
     ],
 )
-def test_real_configs(shared, name, count, block):
-    model = parse_model_config(Settings.read(shared / "configs" / name / "config.json"))
+def test_real_configs(configs, name, count, block):
+    model = parse_model_config(Settings.read(configs / name / "config.json"))
     schemes = [model.quantization.scheme(module) for module in model.quantization.modules]
     assert schemes == [Fp8Scheme(block=block)] * count
 

@@ -15,11 +15,11 @@ from tests.layouts import config_of, layout_of
 
 
 @pytest.mark.parametrize("size", ["1b", "4b", "27b"])
-def test_real_configs_read_as_in_transformers(shared, size):
+def test_real_configs_read_as_in_transformers(configs, size):
     import torch
     from transformers import AutoConfig, AutoModel
 
-    folder = shared / f"configs/gemma-3-{size}"
+    folder = configs / f"gemma-3-{size}"
     ours, whole = config_of(folder).model, AutoConfig.from_pretrained(folder)
     config = whole.get_text_config()
     with torch.device("meta"):
@@ -40,8 +40,8 @@ def test_real_configs_read_as_in_transformers(shared, size):
         assert ours.vision.token_id == whole.image_token_id
 
 
-def test_a_long_request_holds_under_a_quarter_of_full_attention(shared):
-    model = config_of(shared / "configs/gemma-3-27b").model
+def test_a_long_request_holds_under_a_quarter_of_full_attention(configs):
+    model = config_of(configs / "gemma-3-27b").model
     groups = group_layers(model, model.max_length)
     limits = {"num_pages": 0, "max_num_seqs": 1, "max_num_batched_tokens": 1}
     capacity = Capacity(page_size=16, windows=tuple(group.window for group in groups), **limits)

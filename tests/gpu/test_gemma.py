@@ -18,8 +18,8 @@ SETTINGS = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs":
 
 
 @pytest.fixture(scope="module")
-def folder(shared):
-    return shared / "configs" / "gemma-3-27b"
+def folder(configs):
+    return configs / "gemma-3-27b"
 
 
 @pytest.fixture(scope="module")

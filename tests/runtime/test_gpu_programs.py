@@ -129,8 +129,8 @@ def test_a_full_gpu_does_not_make_xla_repeat_kernels(llama_8b):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama-3.2-1b", "mistral-7b-v0.3", "qwen2.5-7b", "qwen3-0.6b"])
-def test_real_configs_compile(shared, model):
-    compile_all(ON_HOPPER, shared / "configs" / model, 90)
+def test_real_configs_compile(configs, model):
+    compile_all(ON_HOPPER, configs / model, 90)
 
 
 @pytest.mark.slow
@@ -143,12 +143,12 @@ def test_real_configs_compile(shared, model):
         ("llama-4-scout", 80, {"max_model_len": 32768, "num_gpu_blocks_override": 65536}),
     ],
 )
-def test_experts_fit_their_working_memory(shared, model, capability, options):
+def test_experts_fit_their_working_memory(configs, model, capability, options):
     layers = {"num_hidden_layers": 4}
     overrides = {"text_config": layers} if "llama" in model else layers
     name = "forward_lora_8192" if "enable_lora" in options else "forward_8192"
     options = options | {"hf_overrides": overrides, "max_num_seqs": 16}  # or the head needs more
-    compile_all({name: {"choose_experts"}}, shared / "configs" / model, capability, **options)
+    compile_all({name: {"choose_experts"}}, configs / model, capability, **options)
 
 
 def test_kernels_compile_when_triton_has_a_newer_assembler_than_xla(tmp_path, monkeypatch):

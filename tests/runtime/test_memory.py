@@ -22,9 +22,9 @@ WEIGHT_BYTES, PAGE_BYTES = 2 * 8_030_261_248, 16 * 131072
 
 
 @pytest.fixture
-def capacity(shared):
+def capacity(configs):
     def capacity(total, free=None, **options):
-        config = config_of(shared / "configs/llama-3.1-8b", dtype="bfloat16", **options)
+        config = config_of(configs / "llama-3.1-8b", dtype="bfloat16", **options)
         layout = replace(choose_layout(config), gpu=Gpu(90, 132))
         return fit(config, layout, Model(layout), Memory(total * GIB, (free or total) * GIB))
 
@@ -101,9 +101,9 @@ def test_the_automatic_length_is_the_longest_that_fits(capacity):
 @pytest.mark.parametrize(
     ("capability", "layers", "quick"), [(90, 8, True), (90, 32, False), (89, 8, False)]
 )
-def test_steps_are_quick_only_for_a_small_model_on_a_fast_gpu(shared, capability, layers, quick):
+def test_steps_are_quick_only_for_a_small_model_on_a_fast_gpu(configs, capability, layers, quick):
     overrides = {"num_hidden_layers": layers}
-    config = config_of(shared / "configs/llama-3.1-8b", dtype="bfloat16", hf_overrides=overrides)
+    config = config_of(configs / "llama-3.1-8b", dtype="bfloat16", hf_overrides=overrides)
     layout = replace(choose_layout(config), gpu=Gpu(capability, 132))
     capacity = fit(config, layout, Model(layout), Memory(80 * GIB, 80 * GIB))
     assert bool(capacity.quick_tokens) == quick
@@ -113,8 +113,8 @@ def test_steps_are_quick_only_for_a_small_model_on_a_fast_gpu(shared, capability
     ("name", "low", "high"),
     [("llama-3.1-8b", 200, 230), ("llama-3.2-1b", 280, 330), ("qwen3-30b-a3b-fp8", 2000, 2500)],
 )
-def test_a_steps_least_cost_follows_the_weights_that_it_reads(shared, name, low, high):
-    config = config_of(shared / "configs" / name, dtype="bfloat16")
+def test_a_steps_least_cost_follows_the_weights_that_it_reads(configs, name, low, high):
+    config = config_of(configs / name, dtype="bfloat16")
     layout, memory = choose_layout(config), Memory(80 * GIB, 80 * GIB)
     assert batch_limits(config, [layout], memory).step_costs is None
     costs = batch_limits(config, [replace(layout, gpu=Gpu(90, 132))], memory).step_costs

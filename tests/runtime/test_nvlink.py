@@ -89,8 +89,8 @@ def test_the_collectives_scratch_grows_with_a_gpus_peers(two_layers, options, gi
         ("llama-4-maverick-fp8", {"tensor_parallel_size": 8, "max_model_len": 131072}),
     ],
 )
-def test_every_program_of_a_large_model_fits(shared, tmp_path, model, options):
-    config, layout, capacity, [shares] = plan_memory(shared / "configs" / model, **options)
+def test_every_program_of_a_large_model_fits(configs, tmp_path, model, options):
+    config, layout, capacity, [shares] = plan_memory(configs / model, **options)
     layout = replace(layout, mesh=compile_only_mesh(H100, layout.mesh.size))
     programs = Programs(Model(layout), layout, capacity, config.max_model_len)
     assert shares.nccl and sum(shares) <= config.options.gpu_memory_utilization * H100.memory_bytes

@@ -154,8 +154,8 @@ def test_a_stage_holds_only_its_own_layers_and_their_pages(tiny):
     assert held == {device: totals[device // 2] for device in range(4)}
 
 
-def test_the_stages_with_the_tables_get_fewer_layers(shared):
-    model = Model(layout_of(shared / "configs/llama-3.1-8b"))  # a table weighs 2.4 layers
+def test_the_stages_with_the_tables_get_fewer_layers(configs):
+    model = Model(layout_of(configs / "llama-3.1-8b"))  # a table weighs 2.4 layers
     assert list(map(len, stage_layers(balance(model, 4), 32))) == [7, 9, 9, 7]
 
 
@@ -173,8 +173,8 @@ def test_no_other_split_has_a_lighter_heaviest_stage():
 
 
 @pytest.mark.parametrize("starts", [(0, 31), (0, 14, 30, 46)])
-def test_local_layers_still_free_their_pages_in_every_stage(shared, starts):
-    model = config_of(shared / "configs/gemma-3-27b").model
+def test_local_layers_still_free_their_pages_in_every_stage(configs, starts):
+    model = config_of(configs / "gemma-3-27b").model
     groups = group_layers(model, 32768, starts)
     assert sorted(layer for group in groups for layer in group.layers) == list(range(62))
     assert all(model.layers[n].window == group.window for group in groups for n in group.layers)

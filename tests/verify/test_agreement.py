@@ -120,6 +120,6 @@ def test_real_smol_on_the_kernels(check, smol, flags):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-30b-a3b-fp8"])
-def test_dummy_weights_at_full_size_on_the_kernels(check, shared, name):
+def test_dummy_weights_at_full_size_on_the_kernels(check, configs, name):
     flags = [DUMMY, "--skip-tokenizer-init", "--max-model-len=4096"]
-    assert_agrees(check(shared / "configs" / name, *flags, limits=[]), margin=1)
+    assert_agrees(check(configs / name, *flags, limits=[]), margin=1)

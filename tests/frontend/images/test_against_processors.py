@@ -144,13 +144,11 @@ def test_token_ids_give_what_their_text_gives(tiny, tmp_path, family, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "side"), [("gemma-3-4b", 896), ("llama-4-scout", 336)])
-def test_photographs_at_the_real_sizes(shared, name, side):
+def test_photographs_at_the_real_sizes(configs, name, side):
     from transformers import Gemma3ImageProcessorPil, Llama4ImageProcessor
 
     settings = {"do_pan_and_scan": True} if side == 896 else {}
-    frontend = frontend_of(
-        shared / "configs" / name, skip_tokenizer_init=True, mm_processor_kwargs=settings
-    )
+    frontend = frontend_of(configs / name, skip_tokenizer_init=True, mm_processor_kwargs=settings)
     vision = frontend.config.model.vision
     processor = Llama4ImageProcessor()
     if side == 896:

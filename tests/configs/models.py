@@ -1,0 +1,228 @@
+"""The values in public models' config.json, without the keys that only training reads.
+
+They describe checkpoints by Meta (Llama), Google (Gemma), Alibaba (Qwen), Mistral AI, Microsoft
+(Phi) and Z.ai (GLM). They were read from copies in public repositories, not from the hub. A key
+that a published file leaves to its default is left out here too, since tests compare the defaults.
+"""
+
+import json
+
+
+def _sizes(layers, hidden, mlp, heads, kv_heads, vocabulary, length):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": length,
+    }
+
+
+def _family(model_type, architecture, **values):
+    common = {"model_type": model_type, "architectures": [architecture], "torch_dtype": "bfloat16"}
+    return common | values
+
+
+def _decoder(model_type, architecture, *, eps, theta, **values):
+    common = {"hidden_act": "silu", "rms_norm_eps": eps, "rope_theta": theta}
+    return _family(model_type, architecture, **common, tie_word_embeddings=False, **values)
+
+
+def _llama3_rope(factor):
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+
+
+def _fp8(**values):
+    unset = dict.fromkeys(("actorder", "block_structure", "group_size"))
+    return {"type": "float", "num_bits": 8, "symmetric": True} | unset | values
+
+
+_FP8_DYNAMIC = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "kv_cache_scheme": None,
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": _fp8(strategy="channel", dynamic=False, observer="minmax"),
+            "input_activations": _fp8(strategy="token", dynamic=True, observer=None),
+            "output_activations": None,
+        }
+    },
+}
+_FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": ["lm_head"]
+    + [
+        f"model.layers.{layer}.{module}"
+        for layer in range(48)
+        for module in ("input_layernorm", "mlp.gate", "post_attention_layernorm")
+    ],
+}
+
+_LLAMA = _decoder("llama", "LlamaForCausalLM", eps=1e-5, theta=5e5) | {
+    "rope_scaling": _llama3_rope(8.0),
+    "attention_bias": False,
+    "mlp_bias": False,
+    "pretraining_tp": 1,
+    "bos_token_id": 128000,
+    "eos_token_id": [128001, 128008, 128009],
+}
+_LLAMA_8B = _LLAMA | _sizes(32, 4096, 14336, 32, 8, 128256, 131072) | {"eos_token_id": 128001}
+
+_MISTRAL = {"eps": 1e-5, "theta": 1e6, "sliding_window": None, "bos_token_id": 1, "eos_token_id": 2}
+
+_QWEN = {"eps": 1e-6, "use_sliding_window": False, "bos_token_id": 151643, "eos_token_id": 151645}
+_QWEN3 = _decoder("qwen3", "Qwen3ForCausalLM", theta=1000000, **_QWEN) | {
+    "head_dim": 128,
+    "attention_bias": False,
+    "rope_scaling": None,
+    "sliding_window": None,
+}
+_QWEN3_30B = (
+    _QWEN3
+    | _family("qwen3_moe", "Qwen3MoeForCausalLM", max_window_layers=48)
+    | _sizes(48, 2048, 6144, 32, 4, 151936, 40960)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+)
+
+
+def _gemma3_with_tower(**text):
+    rope = {"rope_type": "linear", "factor": 8.0}
+    return _family("gemma3", "Gemma3ForConditionalGeneration") | {
+        "eos_token_id": [1, 106],
+        "boi_token_index": 255999,
+        "eoi_token_index": 256000,
+        "image_token_index": 262144,
+        "mm_tokens_per_image": 256,
+        "text_config": {"model_type": "gemma3_text", "sliding_window": 1024, "rope_scaling": rope}
+        | text,
+        "vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}
+        | {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304}
+        | {"num_attention_heads": 16, "image_size": 896, "patch_size": 14},
+    }
+
+
+def _llama4(length, **text):
+    return _family("llama4", "Llama4ForConditionalGeneration") | {
+        "boi_token_index": 200080,
+        "eoi_token_index": 200081,
+        "image_token_index": 200092,
+        "text_config": {"model_type": "llama4_text", "torch_dtype": "bfloat16"}
+        | _sizes(48, 5120, 8192, 40, 8, 202048, length)
+        | {"head_dim": 128, "intermediate_size_mlp": 16384, "num_experts_per_tok": 1}
+        | {"hidden_act": "silu", "rms_norm_eps": 1e-5, "rope_theta": 5e5}
+        | {"attention_bias": False, "attention_chunk_size": 8192}
+        | {"bos_token_id": 200000, "eos_token_id": [200001, 200007, 200008], "pad_token_id": 200018}
+        | text,
+        "vision_config": {"model_type": "llama4_vision_model", "hidden_act": "gelu"}
+        | {"num_hidden_layers": 34, "hidden_size": 1408, "intermediate_size": 5632}
+        | {"num_attention_heads": 16, "norm_eps": 1e-5, "rope_theta": 10000}
+        | {"image_size": 336, "patch_size": 14, "num_channels": 3, "pixel_shuffle_ratio": 0.5}
+        | {"projector_input_dim": 4096, "projector_output_dim": 4096, "vision_output_dim": 4096}
+        | {"multi_modal_projector_bias": False}
+        | {"vision_feature_layer": -1, "vision_feature_select_strategy": "default"},
+    }
+
+
+MODELS = {
+    "llama-3.1-8b": _LLAMA_8B,
+    "llama-3.1-70b": _LLAMA | _sizes(80, 8192, 28672, 64, 8, 128256, 131072),
+    "llama-3.2-1b": _LLAMA
+    | _sizes(16, 2048, 8192, 32, 8, 128256, 131072)
+    | {"head_dim": 64, "rope_scaling": _llama3_rope(32.0), "tie_word_embeddings": True},
+    # Not a published file: the 8B with the scheme of llm-compressor's FP8-dynamic checkpoints.
+    "llama-3.1-8b-fp8-dynamic": _LLAMA_8B
+    | {"quantization_config": _FP8_DYNAMIC | {"ignore": ["lm_head"]}},
+    "llama-4-scout": _llama4(
+        10485760,
+        num_local_experts=16,
+        interleave_moe_layer_step=1,
+        no_rope_layers=[],
+        rope_scaling=_llama3_rope(8.0),
+        use_qk_norm=True,
+        for_llm_compressor=False,
+    ),
+    # The copy that was read has no `ignore` list, so every linear layer counts as FP8.
+    "llama-4-maverick-fp8": _llama4(
+        1048576,
+        num_local_experts=128,
+        interleave_moe_layer_step=2,
+        nope_layer_interval=4,
+        rope_scaling=None,
+        use_qk_norm=False,
+        for_llm_compressor=True,
+    )
+    | {"quantization_config": _FP8_DYNAMIC},
+    "gemma-3-1b": _family("gemma3_text", "Gemma3ForCausalLM", hidden_activation="gelu_pytorch_tanh")
+    | _sizes(26, 1152, 6912, 4, 1, 262144, 32768)
+    | {"head_dim": 256, "query_pre_attn_scalar": 256, "attention_bias": False}
+    | {"sliding_window": 512, "sliding_window_pattern": 6, "cache_implementation": "hybrid"}
+    | {"rope_theta": 1000000, "rope_local_base_freq": 10000, "rope_scaling": None}
+    | {"rms_norm_eps": 1e-6, "attn_logit_softcapping": None, "final_logit_softcapping": None}
+    | {"bos_token_id": 2, "eos_token_id": [1, 106], "pad_token_id": 0},
+    "gemma-3-4b": _gemma3_with_tower(
+        num_hidden_layers=34, hidden_size=2560, intermediate_size=10240
+    ),
+    "gemma-3-27b": _gemma3_with_tower(
+        num_hidden_layers=62,
+        hidden_size=5376,
+        intermediate_size=21504,
+        num_attention_heads=32,
+        num_key_value_heads=16,
+        head_dim=128,
+        query_pre_attn_scalar=168,
+    ),
+    "mistral-7b-v0.3": _decoder("mistral", "MistralForCausalLM", **_MISTRAL)
+    | _sizes(32, 4096, 14336, 32, 8, 32768, 32768)
+    # transformers 4.38 wrote out its own defaults, which are not the model's.
+    | {"max_length": 20, "top_k": 50, "is_decoder": False, "pad_token_id": None},
+    "mixtral-8x7b": _decoder("mixtral", "MixtralForCausalLM", **_MISTRAL)
+    | _sizes(32, 4096, 14336, 32, 8, 32000, 32768)
+    | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen2.5-7b": _decoder("qwen2", "Qwen2ForCausalLM", theta=1e6, **_QWEN)
+    | _sizes(28, 3584, 18944, 28, 4, 152064, 32768)
+    | {"sliding_window": 131072, "max_window_layers": 28},
+    "qwen3-0.6b": _QWEN3
+    | _sizes(28, 1024, 3072, 16, 8, 151936, 40960)
+    | {"max_window_layers": 28, "tie_word_embeddings": True},
+    "qwen3-8b": _QWEN3 | _sizes(36, 4096, 12288, 32, 8, 151936, 40960) | {"max_window_layers": 36},
+    "qwen3-30b-a3b": _QWEN3_30B,
+    "qwen3-30b-a3b-fp8": _QWEN3_30B | {"quantization_config": _FP8_BLOCKS},
+    "phi-4": _decoder("phi3", "Phi3ForCausalLM", eps=1e-5, theta=250000.0, rope_scaling=None)
+    | _sizes(40, 5120, 17920, 40, 10, 100352, 16384)
+    | {"original_max_position_embeddings": 16384, "sliding_window": None, "attention_bias": False}
+    | {"bos_token_id": 100257, "eos_token_id": 100265, "pad_token_id": 100349},
+    "glm-4.5-air": _decoder("glm4_moe", "Glm4MoeForCausalLM", eps=1e-5, theta=1000000)
+    | _sizes(46, 4096, 10944, 96, 8, 151552, 131072)
+    | {"head_dim": 128, "attention_bias": True, "use_qk_norm": False}
+    | {"partial_rotary_factor": 0.5, "rope_scaling": None, "num_nextn_predict_layers": 1}
+    | {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+    | {"norm_topk_prob": True, "routed_scaling_factor": 1.0}
+    | {"eos_token_id": [151329, 151336, 151338], "pad_token_id": 151329},
+}
+
+# Every published file has keys like these. They change no result, and must not be refused.
+_TRAINING = {"initializer_range": 0.02, "attention_dropout": 0.0, "use_cache": True}
+
+
+def write_all(root):
+    """Write `root/NAME/config.json` for every model, and return `root`."""
+    for name, values in MODELS.items():
+        (root / name).mkdir()
+        (root / name / "config.json").write_text(json.dumps(values | _TRAINING))
+    return root
