@@ -126,7 +126,8 @@ def choose_tiles(tokens: int, rows: int, quarter: int, gpu: Gpu) -> Tiles:
     if tokens > 32 and is_tall and gpu.compute_capability == 90:  # or x outweighs the weights
         return Tiles(64, 128, min(64, widest), 8, 3)
     if tokens > 1:
-        stages = (3 if is_tall else 4) if gpu.roomy else 2
+        is_deep = not is_tall and (tokens <= 32 or gpu.compute_capability >= 90)  # or it cannot fit
+        stages = (4 if is_deep else 3) if gpu.roomy else 2
         return Tiles(max(16, triton.next_power_of_2(tokens)), 64, min(64, widest), 4, stages)
     if 256 < quarter <= 320:  # nearly half of a wide tile's lanes would be masked
         return Tiles(1, 4 if is_tall and rows <= 65536 else 2, 64, 1, 1, unroll=5)

@@ -81,10 +81,10 @@ def test_every_kernel_compiles(llama_8b, capability, devices, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "devices"), [(80, 8), (89, 3), (90, 1), (100, 1)])
 def test_packed_weights_compile(llama_8b, capability, devices):
-    names = {f"{kind}_{n}": {"packed_linear"} for kind in ("forward", "sample") for n in (1, 32)}
+    names = {f"{kind}_{n}": {"packed_linear"} for kind in ("forward", "sample") for n in (1, 64)}
     names |= {f"forward_lora_{n}": {"packed_linear", *SEGMENTED} for n in (1, 32)}
     options = {"packed_weights": "on", "enable_lora": True, "devices": devices}
-    compile_all(names | {"forward_64": {CUBLAS}}, llama_8b, capability, **options)
+    compile_all(names | {"forward_96": {CUBLAS}}, llama_8b, capability, **options)
 
 
 @pytest.mark.slow
