@@ -24,6 +24,9 @@ def rotate_and_cache(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the queries [tokens, heads, head_dim] and the cache, updated in place.
 
+    Queries and keys come out with the first element of every pair before all the second ones. That
+    changes no score. Elements that do not turn count as pairs too.
+
     Cached values are always finite. Attention multiplies those that it masks by zero, and zero
     times NaN would spread to earlier tokens and to a page's next owner. So a value that is not
     finite is stored as zero and makes its key NaN, which reaches only the queries that see it.
@@ -34,12 +37,11 @@ def rotate_and_cache(
 
     Args:
         qkv: [tokens, heads + 2 * kv_heads, head_dim]: queries, then keys, then values.
-        rotation: float32 [tokens, head_dim]: cosines, then sines. Element i turns with
-            element i + head_dim / 2. With None, nothing turns.
+        cos_sin: float32 [tokens, rotary_dim]: cosines, then sines. Element i turns with element
+            i + rotary_dim / 2, and those from rotary_dim on do not turn. With None, none does.
         cache: [pages, kv_heads, 2, page_size, head_dim], keys before values.
-        cells: int32 [tokens], page * page_size + offset. Negative for padding.
-        interleaved: element 2i turns with element 2i + 1. Queries and keys both come out with
-            their even elements first, which changes no score.
+        slot_mapping: int32 [tokens], page * page_size + offset. Negative for padding.
+        interleaved: element 2i turns with element 2i + 1.
         query_norm, key_norm: [head_dim], the weights of an RMSNorm on each head before it turns.
         unit_norm: an RMSNorm without weights on each query and key head, after it turns.
         positions: int32 [tokens], each token's p for the temperature.

@@ -21,7 +21,8 @@ def rotate_and_cache(
     eps: float,
     temperature: tuple[float, int] | None,
 ) -> tuple[jax.Array, jax.Array]:
-    pages, kv_heads, _, page_size, _ = cache.shape
+    pages, kv_heads, _, page_size, dim = cache.shape
+    rotary_dim = dim if cos_sin is None else cos_sin.shape[1]
     wide = qkv.astype(jnp.float32)
 
     def rotate(heads: jax.Array, norm: jax.Array | None) -> jax.Array:
@@ -29,8 +30,14 @@ def rotate_and_cache(
             heads = rms_norm(heads, norm, eps, gpu=None)
         if interleaved:
             heads = jnp.concatenate([heads[..., ::2], heads[..., 1::2]], axis=-1)
+        elif rotary_dim < dim:
+            parts = jnp.split(heads, [rotary_dim // 2, rotary_dim, (rotary_dim + dim) // 2], -1)
+            heads = jnp.concatenate([*parts[::2], *parts[1::2]], axis=-1)
         if cos_sin is not None:
             (a, b), (cos, sin) = jnp.split(heads, 2, -1), jnp.split(cos_sin[:, None], 2, -1)
+            if rotary_dim < dim:
+                rest = ((0, 0), (0, 0), (0, (dim - rotary_dim) // 2))
+                cos, sin = jnp.pad(cos, rest, constant_values=1), jnp.pad(sin, rest)
             heads = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
         return rms_norm(heads, jnp.ones(()), eps, gpu=None) if unit_norm else heads
 

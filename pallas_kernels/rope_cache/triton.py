@@ -14,15 +14,25 @@ FP8_NAN, FLOAT16_MAX = tl.constexpr(0x7F), tl.constexpr(65504.0)
 
 
 @triton.jit
-def _load_pairs(head, live, pairs, HALF: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """The first and the second element of each pair, where `head` points to each row's start."""
+def _load_pairs(
+    head, live, pairs, HALF: tl.constexpr, TURNING: tl.constexpr, INTERLEAVED: tl.constexpr
+):
+    """Returns the first and the second element of each pair. `head` points to each row's start.
+
+    Of a head's HALF pairs, the first TURNING turn.
+    """
     if INTERLEAVED:
         dims = tl.arange(0, 2 * pairs.shape[1])[None, :]
         both = tl.load(head + dims, live & (dims < 2 * HALF), 0.0).to(tl.float32)
         return tl.split(both.reshape(both.shape[0], pairs.shape[1], 2))
     else:
-        a = tl.load(head + pairs, live & (pairs < HALF), 0.0).to(tl.float32)
-        return a, tl.load(head + pairs + HALF, live & (pairs < HALF), 0.0).to(tl.float32)
+        a = tl.load(head + pairs, live & (pairs < TURNING), 0.0)
+        b = tl.load(head + pairs + TURNING, live & (pairs < TURNING), 0.0)
+        if TURNING < HALF:
+            still = live & (pairs >= TURNING) & (pairs < HALF)
+            a = tl.load(head + pairs + TURNING, still, a)
+            b = tl.load(head + pairs + HALF, still, b)
+        return a.to(tl.float32), b.to(tl.float32)
 
 
 @triton.jit
@@ -39,16 +49,19 @@ def _rotate(
     live,
     pairs,
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     UNIT_NORM: tl.constexpr,
     EPS: tl.constexpr,
 ):
-    a, b = _load_pairs(head, live, pairs, HALF, INTERLEAVED)
+    a, b = _load_pairs(head, live, pairs, HALF, TURNING, INTERLEAVED)
     if cos_sin is not None:
-        cos, sin = _load_pairs(cos_sin + tokens * 2 * HALF, live, pairs, HALF, False)
+        cos, sin = _load_pairs(cos_sin + tokens * 2 * TURNING, live, pairs, TURNING, TURNING, False)
+        if TURNING < HALF:
+            cos = tl.where(pairs < TURNING, cos, 1.0)
     if norm is not None:
         scale = _inverse_rms(a, b, HALF, EPS)
-        a_weight, b_weight = _load_pairs(norm, True, pairs, HALF, INTERLEAVED)
+        a_weight, b_weight = _load_pairs(norm, True, pairs, HALF, TURNING, INTERLEAVED)
         a, b = a * (scale * a_weight), b * (scale * b_weight)
     if cos_sin is not None:
         a, b = a * cos - b * sin, b * cos + a * sin
@@ -73,6 +86,7 @@ def rope_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    TURNING: tl.constexpr,
     PAGE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     UNIT_NORM: tl.constexpr,
@@ -96,7 +110,17 @@ def rope_cache(
         if GAIN is not None:
             periods = (tl.load(positions + tokens, live, 0) + 1) // PERIOD
         a, b = _rotate(
-            source, cos_sin, query_norm, tokens, live, pairs, HALF, INTERLEAVED, UNIT_NORM, EPS
+            source,
+            cos_sin,
+            query_norm,
+            tokens,
+            live,
+            pairs,
+            HALF,
+            TURNING,
+            INTERLEAVED,
+            UNIT_NORM,
+            EPS,
         )
         if GAIN is not None:
             temperature = 1.0 + GAIN * tl.log(1.0 + periods)
@@ -109,11 +133,21 @@ def rope_cache(
         tl.store(query + HALF, b, mask)
     else:
         cell = tl.load(slot_mapping + tokens, live, -1)
-        v1, v2 = _load_pairs(source + KV_HEADS * DIM, live, pairs, HALF, False)
+        v1, v2 = _load_pairs(source + KV_HEADS * DIM, live, pairs, HALF, HALF, False)
         if cache_scales is not None:
             key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
         k1, k2 = _rotate(
-            source, cos_sin, key_norm, tokens, live, pairs, HALF, INTERLEAVED, UNIT_NORM, EPS
+            source,
+            cos_sin,
+            key_norm,
+            tokens,
+            live,
+            pairs,
+            HALF,
+            TURNING,
+            INTERLEAVED,
+            UNIT_NORM,
+            EPS,
         )
         if cache_scales is None:
             poison = tl.sum(v1 * 0.0 + v2 * 0.0, axis=1, keep_dims=True)  # zero, or NaN
@@ -166,6 +200,7 @@ def rotate_and_cache(
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
+        TURNING=(dim if cos_sin is None else cos_sin.shape[1]) // 2,
         PAGE=page_size,
         INTERLEAVED=interleaved,
         UNIT_NORM=unit_norm,
