@@ -18,19 +18,22 @@ def route(
     first: jax.Array | None,
     *,
     gpu: Gpu | None,
+    choice_bias: jax.Array | None = None,
 ) -> Routes:
-    """Each token's best experts. Of equal ones, the first wins.
+    """Returns each token's best experts and their weights. Of equal experts, the first wins.
 
     Args:
         logits: float32 [tokens, all experts].
         positions: int32 [tokens], negative for padding.
         first: int32 [1], the first expert that this device holds, unless it holds them all.
+        choice_bias: float32 [all experts]. It is added to a sigmoid's scores for the choice alone.
     """
+    assert routing.gate == "sigmoid" or (choice_bias is None and routing.groups == 1)
     if gpu is None:
-        return reference.route(logits, positions, routing, first)
+        return reference.route(logits, positions, routing, first, choice_bias)
     from pallas_kernels.moe import triton
 
-    return triton.route(logits, positions, routing, first, gpu)
+    return triton.route(logits, positions, routing, first, choice_bias, gpu)
 
 
 def expert_linear(
@@ -49,7 +52,7 @@ def expert_linear(
     Args:
         x: [tokens, in] or [pairs, in].
         weight: [experts, out, in].
-        gains: float32 [tokens, choices], on each pair's input after the norm.
+        routing_weights: float32 [tokens, choices], on each pair's input after the norm.
     """
     if gpu is None:
         return reference.expert_linear(x, weight, routes, norm, eps, routing_weights, gated)

@@ -16,22 +16,45 @@ MAX_RUN = 64
 
 
 def route(
-    logits: jax.Array, positions: jax.Array, routing: Routing, first: jax.Array | None
+    logits: jax.Array,
+    positions: jax.Array,
+    routing: Routing,
+    first: jax.Array | None,
+    choice_bias: jax.Array | None,
 ) -> Routes:
-    best, experts = jax.lax.top_k(logits, routing.choices)
+    if choice_bias is None and routing.groups == 1:
+        best, experts = jax.lax.top_k(logits, routing.choices)
+    else:
+        scores = in_blocks(jax.nn.sigmoid, logits)
+        scores = scores if choice_bias is None else scores + choice_bias
+        _, experts = jax.lax.top_k(_in_best_groups(scores, routing), routing.choices)
+        best = jnp.take_along_axis(logits, experts, axis=1)
 
     def weigh(best: jax.Array, logits: jax.Array) -> jax.Array:
-        return {
+        weights = {
             "softmax": jnp.exp(best - jax.nn.logsumexp(logits, axis=1, keepdims=True)),
             "chosen_softmax": jax.nn.softmax(best),
             "sigmoid": jax.nn.sigmoid(best),
         }[routing.gate]
+        if routing.renormalize:
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+        return weights if routing.scale == 1 else weights * routing.scale
 
     routing_weights = in_blocks(weigh, best, logits)
     if first is not None:
         experts -= first
     mine = (positions[:, None] >= 0) & (experts >= 0) & (experts < routing.held)
     return Routes(jnp.where(mine, experts, -1), routing_weights, None, routing.gates_input)
+
+
+def _in_best_groups(scores: jax.Array, routing: Routing) -> jax.Array:
+    """Returns scores [tokens, experts] with minus infinity outside each token's chosen groups."""
+    if routing.chosen_groups == routing.groups:
+        return scores
+    grouped = scores.reshape(len(scores), routing.groups, -1)
+    _, chosen = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=2), routing.chosen_groups)
+    is_chosen = (chosen[:, :, None] == jnp.arange(routing.groups)).any(axis=1)
+    return jnp.where(is_chosen[:, :, None], grouped, -jnp.inf).reshape(scores.shape)
 
 
 def _one_of(weight: Matrix, expert: jax.Array) -> Matrix:

@@ -9,9 +9,15 @@ import jax
 class Routing(NamedTuple):
     choices: int  # experts for each token
     held: int  # experts on this device
-    # A pair's gain comes from a softmax over all experts or over the chosen ones, or a sigmoid.
+    # A pair's weight comes from a softmax over all experts or over the chosen ones, or a sigmoid.
     gate: Literal["softmax", "chosen_softmax", "sigmoid"]
-    gates_input: bool  # the gain multiplies the expert's input, not its output
+    gates_input: bool  # the weight multiplies the expert's input, not its output
+    # These three are for a sigmoid. Experts are chosen only from the best groups, and a group's
+    # score is the sum of its best two.
+    groups: int = 1
+    chosen_groups: int = 1
+    renormalize: bool = False  # a token's weights are divided by their sum
+    scale: float = 1.0  # multiplies every weight, last
 
 
 class Groups(NamedTuple):

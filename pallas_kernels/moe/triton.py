@@ -16,10 +16,30 @@ from pallas_kernels.target import Gpu
 
 
 @triton.jit
+def _in_best_groups(scores, lanes, ROUTING: tl.constexpr, EXPERTS: tl.constexpr):
+    """Returns the scores with minus infinity outside the chosen groups."""
+    groups, totals = lanes // (EXPERTS // ROUTING.groups), tl.zeros_like(scores) - float("inf")
+    count: tl.constexpr = ROUTING.groups
+    for group in tl.static_range(count):
+        own = tl.where(groups == group, scores, -float("inf"))
+        best, at = tl.max(own, 0, return_indices=True)
+        totals = tl.where(
+            groups == group, best + tl.max(tl.where(lanes == at, -float("inf"), own)), totals
+        )
+    is_chosen = lanes < 0
+    chosen: tl.constexpr = ROUTING.chosen_groups
+    for _ in tl.static_range(chosen):
+        is_chosen |= groups == tl.min(tl.where(totals == tl.max(totals), groups, count - 1))
+        totals = tl.where(is_chosen, -float("inf"), totals)
+    return tl.where(is_chosen, scores, -float("inf"))
+
+
+@triton.jit
 def choose_experts(
     logits,
     positions,
     first,
+    choice_bias,
     experts,
     routing_weights,
     ROUTING: tl.constexpr,
@@ -31,6 +51,14 @@ def choose_experts(
     token, lanes, choices = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, CHOICE_LANES)
     scores = tl.load(logits + token * EXPERTS + lanes, lanes < EXPERTS, -float("inf"))
     live = tl.load(positions + token) >= 0
+    CHOOSES_APART: tl.constexpr = choice_bias is not None or ROUTING.groups > 1
+    if CHOOSES_APART:
+        scores = tl.sigmoid(scores)
+        if choice_bias is not None:
+            scores += tl.load(choice_bias + lanes, lanes < EXPERTS, 0.0)
+        scores = tl.where(lanes < EXPERTS, scores, -float("inf"))
+        if ROUTING.chosen_groups < ROUTING.groups:
+            scores = _in_best_groups(scores, lanes, ROUTING, EXPERTS)
     # As integers in the same order, whose maximum across a warp is one instruction.
     bits = (scores + 0.0).to(tl.int32, bitcast=True)
     keys = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
@@ -45,17 +73,23 @@ def choose_experts(
 
     wanted = choices < ROUTING.choices
     top = tl.where(best < 0, best ^ 0x7FFFFFFF, best).to(tl.float32, bitcast=True)
+    if CHOOSES_APART:
+        top = tl.load(logits + token * EXPERTS + chosen)
     if ROUTING.gate == "sigmoid":
-        gain = tl.sigmoid(top)
+        weights = tl.sigmoid(top)
     else:
         rivals = scores if ROUTING.gate == "softmax" else tl.where(wanted, top, -float("inf"))
         peak = tl.max(rivals)
-        gain = tl.exp(top - peak) / tl.sum(tl.exp(rivals - peak))
+        weights = tl.exp(top - peak) / tl.sum(tl.exp(rivals - peak))
+    if ROUTING.renormalize:
+        weights /= tl.sum(tl.where(wanted, weights, 0.0)) + 1e-20
+    if ROUTING.scale != 1:
+        weights *= ROUTING.scale
     if first is not None:
         chosen -= tl.load(first)
     mine = live & (chosen >= 0) & (chosen < ROUTING.held)
     tl.store(experts + token * ROUTING.choices + choices, tl.where(mine, chosen, -1), wanted)
-    tl.store(routing_weights + token * ROUTING.choices + choices, gain, wanted)
+    tl.store(routing_weights + token * ROUTING.choices + choices, weights, wanted)
 
 
 @triton.jit
@@ -122,13 +156,18 @@ def group(experts: jax.Array, held: int, tile: int, gpu: Gpu) -> Groups:
 
 
 def route(
-    logits: jax.Array, positions: jax.Array, routing: Routing, first: jax.Array | None, gpu: Gpu
+    logits: jax.Array,
+    positions: jax.Array,
+    routing: Routing,
+    first: jax.Array | None,
+    choice_bias: jax.Array | None,
+    gpu: Gpu,
 ) -> Routes:
     tokens, count = logits.shape
     shape = (tokens, routing.choices)
     experts, routing_weights = triton_launch.launch(
         choose_experts,
-        *(logits, positions, first),
+        *(logits, positions, first, choice_bias),
         outputs=[jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32)],
         grid=(tokens,),
         gpu=gpu,

@@ -164,6 +164,21 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
     return arrays, {"routing": Routing(choices, held, "sigmoid", "gates-input" in parts)}
 
 
+def routing_case(tokens, experts, choices, groups, chosen_groups):
+    """The bias is as large as the scores, and often negative."""
+    rng = np.random.default_rng(0)
+    arrays = {"logits": normal(rng, (tokens, experts), "float32", 2.0)}
+    arrays["choice_bias"] = normal(rng, experts, "float32", 0.5) - 1
+    routing = Routing(choices, experts, "sigmoid", False, groups, chosen_groups, True, 2.5)
+    return arrays, {"routing": routing}
+
+
+def biased_routes(logits, routing, gpu, choice_bias):
+    positions = jnp.zeros(len(logits), jnp.int32)
+    routes = route(logits, positions, routing, None, gpu=gpu, choice_bias=choice_bias)
+    return routes.experts, routes.routing_weights
+
+
 def routed_experts(logits, routing, gpu, **arrays):
     first, positions = jnp.ones(1, jnp.int32), jnp.zeros(len(logits), jnp.int32)
     routes = route(logits, positions, routing, first, gpu=gpu)
@@ -198,7 +213,8 @@ def in_fp8(arrays):
 def rope_case(tokens, heads, kv_heads, dim, dtype, parts, page_size=16):
     rng = np.random.default_rng(0)
     pages = tokens // page_size + 3
-    angles = rng.uniform(0, 7, (tokens, dim // 2)).astype(np.float32)
+    angles = rng.uniform(0, 7, (tokens, dim * 3 // 8 if "partial" in parts else dim // 2))
+    angles = angles.astype(np.float32)
     cos_sin = 1.1 * jnp.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     slot_mapping = rng.permutation(pages * page_size)[:tokens].astype(np.int32)
     slot_mapping[1::5] = -1

@@ -23,6 +23,7 @@ from pallas_kernels.target import Gpu
 from tests.kernels.cases import (
     GEMMA_SHAPES,
     attention_case,
+    biased_routes,
     check_non_finite_tokens,
     embedding_case,
     experts_case,
@@ -36,6 +37,7 @@ from tests.kernels.cases import (
     planned_attention,
     rope_case,
     routed_experts,
+    routing_case,
     sampling_case,
     tower_case,
 )
@@ -91,6 +93,10 @@ SMALL = [
 # One run in the interpreter is enough for these.
 SMALL_ONCE = [
     (sample, sampling_case, 96, 259),
+    (biased_routes, routing_case, 5, 12, 3, 4, 2),
+    (biased_routes, routing_case, 3, 40, 8, 1, 1),
+    (rotate_and_cache, rope_case, 5, 3, 1, 24, "float32", "partial norm"),
+    (rotate_and_cache, rope_case, 5, 3, 1, 16, "float32", "partial interleaved"),
     (linear, linear_case, 1, 72, 5, "float32", "gated gelu"),
     (planned_attention, attention_case, [(60, 9)], 10, 2, 1, 24, "float32", "images", 4),
     (planned_attention, attention_case, FORKS, 32, 4, 1, 16, "float32"),
@@ -170,6 +176,8 @@ REAL = [
         for runs, tokens in [(ONE, 1), (FEW, 16), (MANY, 1024), (FORKS, 32), (FORKS, 64)]
     ),
     (planned_attention, attention_case, MANY, 1024, 9, 3, 64, "bfloat16", "", 128),
+    (biased_routes, routing_case, 64, 256, 8, 8, 4),
+    (rotate_and_cache, rope_case, 70, 24, 8, 128, "bfloat16", "partial norm"),
     (planned_attention, attention_case, LONG, 96, 32, 8, 128, "bfloat16", "", 200),
     (planned_attention, attention_case, MIXED, 256, 32, 8, 128, "bfloat16"),
     (packed_linear, linear_case, 64, 4096, 14336, "bfloat16", "norm gated"),
