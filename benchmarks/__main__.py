@@ -70,7 +70,7 @@ def mistakes(args: argparse.Namespace) -> Iterator[str]:
 
 
 def impossible_cases(config: EngineConfig, shrink: int) -> dict[str, str]:
-    """Each with its reason."""
+    """Returns the cases that this model cannot run, each with the reason."""
     reasons = {}
     if config.model.moe:
         reasons["lora"] = "the adapters of the lora case are for a model without experts"
@@ -96,7 +96,7 @@ def sides(args: argparse.Namespace, scratch: Path) -> list[Side]:
 
 
 def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], root: Path) -> Job:
-    """What every side runs for these cases. The files that they need are written under `root`."""
+    """Returns the job that every side runs, and writes its files under `root`."""
     model, adapters = config.model, []
     settings: dict[str, Any] = {"model": str(args.model)} | CONFIG_ONLY | SETTINGS
     if cases[0] in SUITES["real"]:
@@ -115,7 +115,7 @@ def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], 
 def launches(
     args: argparse.Namespace, config: EngineConfig, cases: set[str], scratch: Path
 ) -> Iterator[tuple[Side, Job, Path | None]]:
-    """Each process to run, with its compile cache: None is the user's own, to save time.
+    """Yields each process to run, with its compile cache. None is the user's own.
 
     The sides take turns, so that they meet the same machine and an unfinished run has ratios.
     """

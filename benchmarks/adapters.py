@@ -14,7 +14,7 @@ from jaxllm.config.model import ModelConfig
 
 
 def linear_shapes(model: ModelConfig) -> dict[str, tuple[int, int]]:
-    """The inputs and outputs of each linear layer in a block."""
+    """Returns the inputs and outputs of each linear layer in a block."""
     hidden, mlp = model.hidden_size, model.intermediate_size
     queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
     return {

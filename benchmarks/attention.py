@@ -29,7 +29,7 @@ LIMIT, ALLOWANCE = 1.5, 10e-6  # a layer should take at most LIMIT * its floor +
 
 
 def random_step(rng: np.random.Generator) -> Step:
-    """Decodes, of which some may share a prefix, and in two steps of five a few chunks."""
+    """Draws a step of decodes, which may share a prefix. Two in five also have a few chunks."""
 
     def between(least: float, most: float) -> int:
         return int(np.exp(rng.uniform(np.log(least), np.log(most + 1))))

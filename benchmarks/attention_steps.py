@@ -44,7 +44,7 @@ class Step(NamedTuple):
         return bucket_for(sum(each.new for each in self.requests), BUCKETS)
 
     def floor(self, heads: Heads) -> float:
-        """The seconds to read each distinct key and value once or, if more, to multiply."""
+        """Returns the seconds to read each distinct key and value once or, if more, to multiply."""
         sight, keys, pairs, read_from = Sight(self.window), 0, 0, 0
         for cached, new, common in self.requests:
             positions = cached + np.arange(new)
@@ -67,7 +67,7 @@ class Timer:
         self._programs: dict[tuple[ScheduleFormat, int | None], Any] = {}
 
     def compile(self, steps: Iterable[Step]) -> None:
-        """Side by side, which is much quicker than as each is timed."""
+        """Compiles the steps' programs on several threads."""
         wanted = {(self._format(step), step.window): step for step in steps}
 
         def compiled(step: Step) -> Any:
@@ -82,7 +82,7 @@ class Timer:
             self._programs.update(zip(new, pool.map(compiled, new.values()), strict=True))
 
     def seconds(self, step: Step) -> float:
-        """For one layer: the least of three timings."""
+        """Returns the time of one layer, as the least of three timings."""
         self.compile([step])
         run = partial(self._programs[self._format(step), step.window], *self._inputs(step))
 
@@ -146,7 +146,7 @@ def _attend(
     scales: jax.Array | None,
     caches: list[jax.Array],
 ) -> jax.Array:
-    """Each layer's result is the next one's queries, so that they run in turn as in a model."""
+    """Runs attention once for each cache, with each result as the next queries."""
     # An average of values is small, and this scale brings its scores back to a real size.
     attend = partial(paged_attention, gpu=gpu, scale=0.5, window=window, cache_scales=scales)
     layer = jax.jit(attend)

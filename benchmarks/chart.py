@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 def measured_rows(page: str) -> list[Row]:
-    """Those of the page's first table that have a ratio."""
+    """Returns the rows of the page's first table that have a ratio."""
     lines = dropwhile(lambda line: not line.startswith("|"), page.splitlines())
     header, _, *body = (
         [cell.strip() for cell in line.split("|")[1:-1]] for line in takewhile(bool, lines)
@@ -39,7 +39,7 @@ def measured_rows(page: str) -> list[Row]:
 
 
 def draw(rows: list[Row]) -> str:
-    """The bars start right of the longest label, however far the worst row reaches."""
+    """Returns the chart as SVG, with no bar over a label."""
     offsets = [0, *(_offset(ratio) for row in rows for ratio in (row.ratio, row.target) if ratio)]
     labels_x = 20 + _CHARACTER_WIDTH * max(len(row.model) for row in rows)
     even_x = labels_x + _CHARACTER_WIDTH * max(len(row.label) for row in rows) - min(offsets)
@@ -73,7 +73,7 @@ def _bar(row: Row, even_x: int, top: int) -> list[str]:
 
 
 def _ratio(cell: str) -> str:
-    """Without emphasis or a footnote's mark. It is empty if the cell has none."""
+    """Returns a cell's ratio without its markup, or an empty string."""
     found = re.search(r"[\d.]+x", cell)
     return found[0] if found else ""
 

@@ -26,14 +26,14 @@ class Batch(NamedTuple):
 class Engine(ABC):
     @abstractmethod
     def generate(self, prompts: list[Tokens], lengths: list[int], **sampling: Any) -> Batch:
-        """Greedy and to the full lengths, unless these arguments of SamplingParams say otherwise.
+        """Runs the prompts, greedily and to the full lengths unless `sampling` says otherwise.
 
         There are two more: `schema` is a JSON schema, and `adapters` how many to take turns among.
         """
 
     @abstractmethod
     def stated_cache_tokens(self) -> int:
-        """The size of the KV cache, by the engine's own account."""
+        """Returns the size of the KV cache, by the engine's own account."""
 
 
 class OfflineEngine(Engine):
@@ -71,7 +71,7 @@ class OfflineEngine(Engine):
         return Batch(seconds, answers, [result.num_cached_tokens or 0 for result in results])
 
     def facts(self) -> dict[str, Any]:
-        """What a reader of the figures should know about this run."""
+        """Returns the engine's version and other facts about this run."""
         module = self._module()
         return {"version": module.__version__, "path": str(Path(module.__file__).parent)}
 

@@ -45,7 +45,7 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(dtype: np.dtype) -> Ceilings:
-    """The best of several large sums and matrix products on the first device."""
+    """Measures the first device's bandwidth and arithmetic rate, at their best."""
     on_gpu = jax.default_backend() == "gpu"
     side, blocks = (8192, 32) if on_gpu else (1024, 64)
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
@@ -78,7 +78,7 @@ def least_seconds(
     reuse: Reuse | None = None,
     scores_prompts: bool = False,
 ) -> float:
-    """Prefill, then each decode step, each bound by the slower of its bytes and its arithmetic."""
+    """Returns a workload's floor: each step takes the slower of its bytes and its arithmetic."""
     config = layout.model
     queries, keys = layout.size(Axis.QUERIES), layout.size(Axis.KEYS)
     shapes = linear_shapes(config).values()
@@ -90,7 +90,7 @@ def least_seconds(
     spans = Counter(layer.window for layer in config.layers)
 
     def visible(positions: np.ndarray, skipped: np.ndarray | int = 0) -> int:
-        """The keys that queries at these positions see, in all layers."""
+        """Returns the keys that queries at these positions see, in all layers."""
         return sum(n * visible_keys(span, positions, skipped) for span, n in spans.items())
 
     def step(tokens: int, rows: int, keys_seen: int, keys_read: int) -> float:
@@ -122,7 +122,7 @@ def least_seconds(
 def visible_keys(
     span: AttentionWindow | None, positions: np.ndarray, skipped: np.ndarray | int = 0
 ) -> int:
-    """Those before position `skipped` are not counted."""
+    """Counts the keys that queries at `positions` see, apart from those before `skipped`."""
     firsts = [span.first_visible(each) for each in positions.tolist()] if span else 0
     return int((positions + 1 - np.maximum(firsts, skipped)).clip(0).sum())
 
@@ -162,7 +162,7 @@ def _longest_prefix(tokens: np.ndarray, others: list[np.ndarray]) -> int:
 
 
 def _costs(model: Model, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
-    """Of the matrices in the layers that every token takes, and of all the routed experts."""
+    """Returns the costs of the matrices that every token takes, and of all routed experts."""
     totals = np.zeros((2, 2))
     for weight, names in named_weights(model):
         if not names[0].startswith(prefix):

@@ -14,7 +14,7 @@ SECONDS = 0.2  # three times for each figure: long enough to reach the GPU's pow
 
 
 def seconds_for_each(function: Callable[..., Any], shared: Any, cases: list[Any]) -> float:
-    """For a function that takes all of `cases` in one program, which hides the host's time."""
+    """Returns the time for one case. `function` runs them all, which hides the host's time."""
     run = jax.jit(function, compiler_options=xla_options(on_gpu=True))
 
     def timed(runs: int) -> float:

@@ -19,7 +19,10 @@ type Send = Callable[[], Awaitable[object]]
 
 
 class LargeRequests:
-    """`shrink` divides every size. No two prompts start alike, unless a name says "cached"."""
+    """Builds the large requests.
+
+    `shrink` divides every size. No two prompts start alike, unless a name says "cached".
+    """
 
     def __init__(self, server: Server, vocab_size: int, context: int, shrink: int = 1) -> None:
         self._server, self._vocab_size, self._context = server, vocab_size, context

@@ -22,7 +22,7 @@ from jaxllm.runtime.devices.layouts import choose_layout
 
 
 def write_weights(folder: Path) -> int:
-    """Returns their bytes."""
+    """Writes random safetensors, and returns their size in bytes."""
     layout = abstract_layout(resolve(EngineOptions(model=str(folder))), None)
     if layout.model.moe or layout.model.vision or layout.model.quantization:
         sys.exit("This needs a model with no experts, images or quantization.")
@@ -37,7 +37,7 @@ def write_weights(folder: Path) -> int:
 
 
 def seconds_to_load(folder: Path) -> float:
-    """From the file to the devices, which a start does while its programs compile."""
+    """Returns the time to load the weights from the file to the devices."""
     layout = choose_layout(resolve(EngineOptions(model=str(folder), dtype="bfloat16")))
     model, start = Model(layout), time.perf_counter()
     jax.block_until_ready([*load_weights(ModelCheckpoint(folder, layout.model), model, layout)])

@@ -28,14 +28,14 @@ class Side(NamedTuple):
 
 
 def link_benchmarks(scratch: Path) -> Path:
-    """A folder for PYTHONPATH with this package alone. A checkout has both it and jaxllm."""
+    """Returns a folder for PYTHONPATH that holds this package but not jaxllm."""
     (folder := scratch / "path").mkdir()
     (folder / "benchmarks").symlink_to(Path(__file__).resolve().parent)
     return folder
 
 
 def run(side: Side, job: Job, compile_cache: Path | None) -> Generator[dict[str, Any]]:
-    """The figures as they come. It ends once the process and its workers have left the GPU."""
+    """Runs a job and yields its figures. It ends once all its processes have left the GPU."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(side.path)}
     environment["PYTHONSAFEPATH"] = "1"  # or a jaxllm in the working directory would win
     if compile_cache:

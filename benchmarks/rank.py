@@ -32,7 +32,7 @@ TEXT_ONLY = {"limit_mm_per_prompt": {"image": 0}}
 
 @contextmanager
 def as_first_of(ranks: int) -> Iterator[None]:
-    """An engine on one device then holds and computes what the first of `ranks` would."""
+    """Makes an engine on one device hold and compute what the first of `ranks` would."""
     everyone: Any = jax.sharding.AbstractMesh((ranks,), (mesh.TENSOR,))
 
     class Share(Layout):
@@ -49,12 +49,15 @@ def as_first_of(ranks: int) -> Iterator[None]:
 
 
 def _repeated(gather: Any, ranks: int) -> Any:
-    """The sampler reads a whole vocabulary, and its greedy token is one that this rank embeds."""
+    """Repeats this rank's logits to the vocabulary's size.
+
+    The sampler reads a whole vocabulary, and its greedy token is one that this rank embeds.
+    """
     return lambda x: jnp.tile(gather(x), (1, ranks))
 
 
 def experts_hit(settings: dict[str, Any], vocabulary: int, work: Workload) -> float:
-    """Of this rank's, in a layer of a decode step. Counting is slow, so it has its own engine."""
+    """Counts this rank's experts that a layer of a decode step uses, in an engine of its own."""
     counts = []
 
     def note(held: int, chosen: np.ndarray, positions: np.ndarray) -> None:
@@ -76,7 +79,7 @@ def experts_hit(settings: dict[str, Any], vocabulary: int, work: Workload) -> fl
 
 
 def bytes_read(layout: Layout, work: Workload, hit: float) -> float:
-    """By an average decode step: the weights in use, and every request's keys and values."""
+    """Returns the bytes of weights, keys and values that an average decode step reads."""
     model, read = layout.model, 0.0
     for weight, names in named_weights(Model(layout)):
         if Axis.EXPERTS in weight.sources[0].axes:

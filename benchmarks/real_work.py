@@ -49,12 +49,12 @@ class Client:
         return self.engine.generate(prompts, [self.length(tokens)] * len(prompts), **sampling)
 
     def first_token_ms(self, new_tokens: int, context: Tokens | None = None) -> float:
-        """The median of three prompts, each with other tokens after the context."""
+        """Returns the median time of three prompts, each with other tokens after the context."""
         prompts = [(context or []) + self.prompt(new_tokens) for _ in range(3)]
         return 1e3 * statistics.median(self.generate([each], 1).seconds for each in prompts)
 
     def step_ms(self, prompts: list[Tokens], steps: int = 64) -> float:
-        """A decode step, once the prompts are in the prefix cache."""
+        """Returns the time of a decode step, once the prompts are in the prefix cache."""
 
         def seconds(tokens: int) -> float:
             return self.engine.generate(prompts, [tokens] * len(prompts)).seconds

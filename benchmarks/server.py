@@ -35,7 +35,7 @@ class Server:
         return {sample.name: sample.value for family in families for sample in family.samples}
 
     def resident_bytes(self) -> int:
-        """With the engine's process."""
+        """Returns the resident memory of the server and its engine's process."""
         return sum(each.memory_info().rss for each in (self.process, *self.process.children()))
 
 

@@ -1,4 +1,4 @@
-"""How often guesses are right for a real model, and whether its answers stay the same."""
+"""Measures how often draft tokens are accepted, and whether the answers stay the same."""
 
 import argparse
 from typing import Any
@@ -30,11 +30,11 @@ PROMPTS = {
     ],
 }
 TEMPERATURES = (0.0, 0.8)
-MAX_TOKENS, GUESSES = 96, 4
+MAX_TOKENS, DRAFT_TOKENS = 96, 4
 
 
 def answer(model: str, speculation: dict[str, Any] | None) -> dict[tuple[str, float], Any]:
-    """For each kind of prompt and temperature: the answers, the guesses and the right ones."""
+    """Returns answers and counts of draft and accepted tokens, by prompt and temperature."""
     results = {}
     with LLM(model, max_model_len=512, speculative_config=speculation) as llm:
         for kind, prompts in PROMPTS.items():
@@ -62,15 +62,15 @@ def main() -> None:
         methods["draft_model"] = {"model": args.draft}
 
     plain = answer(args.model, None)
-    print("| Method | Prompts | Temperature | Right guesses | Tokens a step | Same answers |")
+    print("| Method | Prompts | Temperature | Accepted | Tokens a step | Same answers |")
     print("| --- | --- | --: | --: | --: | --: |")
     for method, settings in methods.items():
-        speculation = {"method": method, "num_speculative_tokens": GUESSES, **settings}
-        for case, (answers, guesses, right) in answer(args.model, speculation).items():
+        speculation = {"method": method, "num_speculative_tokens": DRAFT_TOKENS, **settings}
+        for case, (answers, drafted, accepted) in answer(args.model, speculation).items():
             tokens = sum(map(len, answers))
             same = sum(ours == theirs for ours, theirs in zip(answers, plain[case][0], strict=True))
-            cells = [method, *map(str, case), f"{right / max(1, guesses):.0%} of {guesses}"]
-            cells += [f"{tokens / (tokens - right):.2f}", f"{same} of {len(answers)}"]
+            cells = [method, *map(str, case), f"{accepted / max(1, drafted):.0%} of {drafted}"]
+            cells += [f"{tokens / (tokens - accepted):.2f}", f"{same} of {len(answers)}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

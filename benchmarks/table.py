@@ -16,13 +16,13 @@ PEERS = {"vllm": "vLLM", "checkout": "Checkout"}
 
 
 def read(lines: Iterable[str]) -> list[Record]:
-    """Another process may have left a progress bar at the start of a record's line."""
+    """Returns the records in a log, where a line may start with another's progress bar."""
     found = (line[line.find('{"engine"') :] for line in lines if '{"engine"' in line)
     return [json.JSONDecoder().raw_decode(text)[0] for text in found]
 
 
 def tables(records: Iterable[Record]) -> str:
-    """One for each model, set of options and peer. A repeated figure is the median."""
+    """Returns a table for each model, set of options and peer. Repeats give their median."""
     runs: dict[tuple[str, str], Values] = defaultdict(lambda: defaultdict(list))
     for record in records:
         values = runs[record["model"], json.dumps(record["options"], sort_keys=True)]

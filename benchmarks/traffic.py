@@ -165,7 +165,7 @@ def _model(rng: Random) -> str:
 
 
 def _prompt(rng: Random) -> list[int]:
-    """Many share a prefix."""
+    """Draws a prompt, which often shares a prefix with others."""
     stem = [rng.randint(1, 3)] * rng.randrange(48)
     return stem + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 16))
 

@@ -12,7 +12,7 @@ CONFIG_ONLY = {"load_format": "dummy", "skip_tokenizer_init": True}
 
 
 def shrunk(tokens: int, factor: int) -> int:
-    """A length for a smoke test. An answer of several tokens keeps a decode step."""
+    """Returns a length for a smoke test. An answer of several tokens keeps a decode step."""
     return max(min(tokens, 2), tokens // factor)
 
 

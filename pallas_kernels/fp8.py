@@ -12,7 +12,7 @@ MIN_SCALE = 1e-30  # so that a row of zeros can be divided by its scale
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Fp8:
-    """Stands wherever a linear weight [..., out, in] can. The weight is `values` times `scales`."""
+    """A linear weight [..., out, in] in FP8. Its value is `values` times `scales`."""
 
     values: jax.Array  # uint8 [..., out, in]: bytes, since an A100 has no FP8 type
     scales: jax.Array  # float32 [..., ceil(out / rows), ceil(in / group)]
@@ -34,18 +34,18 @@ type Matrix = jax.Array | Fp8
 
 
 def narrow(x: jax.Array) -> jax.Array:
-    """To the bytes of the nearest FP8 values. It saturates, and only NaN becomes NaN."""
+    """Returns the bytes of the nearest FP8 values. It saturates, and only NaN becomes NaN."""
     rounded = jnp.clip(x, -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn)
     return jax.lax.bitcast_convert_type(rounded, jnp.uint8)
 
 
 def widen(values: jax.Array) -> jax.Array:
-    """FP8 bytes to float32."""
+    """Converts FP8 bytes to float32."""
     return jax.lax.bitcast_convert_type(values, jnp.float8_e4m3fn).astype(jnp.float32)
 
 
 def quantize_rows(x: jax.Array, cap: float | None = None) -> tuple[jax.Array, jax.Array]:
-    """x [..., width] to bytes [..., width] and float32 scales [..., 1]."""
+    """Quantizes x [..., width] to bytes [..., width] and float32 scales [..., 1]."""
     x = x.astype(jnp.float32)
     peak = jnp.clip(jnp.abs(x).max(axis=-1, keepdims=True), max=cap)
     scales = jnp.maximum(peak / FP8_MAX, MIN_SCALE)
@@ -53,7 +53,7 @@ def quantize_rows(x: jax.Array, cap: float | None = None) -> tuple[jax.Array, ja
 
 
 def dequantize(weight: Fp8) -> jax.Array:
-    """float32 [..., out, in]."""
+    """Returns the weight in float32 [..., out, in]."""
     *_, out, width = weight.shape
     scales = jnp.repeat(weight.scales, weight.rows, axis=-2)[..., :out, :]
     if weight.group is not None:
@@ -62,7 +62,7 @@ def dequantize(weight: Fp8) -> jax.Array:
 
 
 def round_inputs(x: jax.Array, weight: Fp8) -> jax.Array:
-    """x [tokens, in] in float32, as FP8 tensor cores would see it."""
+    """Returns x [tokens, in] in float32, as FP8 tensor cores would see it."""
     x = x.astype(jnp.float32)
     if not weight.rounds_inputs:
         return x

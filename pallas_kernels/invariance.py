@@ -19,7 +19,7 @@ batch_invariant = jax.make_user_context(False)
 
 
 def in_blocks(function: Callable[..., jax.Array], *arrays: jax.Array | None) -> jax.Array:
-    """`function(*arrays)`, for one that treats each row alone.
+    """Returns `function(*arrays)`, which must treat each row alone.
 
     XLA orders sums by shape. So for invariance, a reference takes rows in blocks of one size.
     """
@@ -39,7 +39,7 @@ def in_blocks(function: Callable[..., jax.Array], *arrays: jax.Array | None) -> 
 
 
 def sum_in_order(x: jax.Array, axis: int) -> jax.Array:
-    """As a tree of plain additions, which no compiler may reorder."""
+    """Sums along an axis as a tree of plain additions, which no compiler may reorder."""
     x = jnp.moveaxis(x, axis, -1)
     while x.shape[-1] > RADIX:
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % RADIX)])

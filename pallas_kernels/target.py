@@ -9,7 +9,7 @@ MOSAIC_TOKENS = 4096
 
 @dataclass(frozen=True)
 class Gpu:
-    """Entry points take `Gpu | None`, where None asks for the XLA reference."""
+    """A GPU to compile for. Entry points take `Gpu | None`, where None is the XLA reference."""
 
     compute_capability: int  # 90 for sm_90
     multiprocessors: int

@@ -21,7 +21,7 @@ _TO_BFLOAT16 = tl.constexpr("""{
 
 @triton.jit
 def widen(values, dtype: tl.constexpr, NATIVE: tl.constexpr):
-    """Bytes to `dtype`, exactly. Unless NATIVE, the byte for NaN becomes 480."""
+    """Converts FP8 bytes to `dtype`, exactly. Unless NATIVE, the byte for NaN becomes 480."""
     if NATIVE:
         return values.to(tl.float8e4nv, bitcast=True).to(dtype)
     elif dtype == tl.bfloat16:
@@ -33,7 +33,7 @@ def widen(values, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 @triton.jit
 def narrow(x, NATIVE: tl.constexpr):
-    """float32 to the bytes of the nearest FP8 values. It saturates, and only NaN becomes NaN."""
+    """Converts float32 to the nearest FP8 bytes. It saturates, and only NaN becomes NaN."""
     if NATIVE:
         return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
@@ -48,5 +48,5 @@ def narrow(x, NATIVE: tl.constexpr):
 
 @triton.jit
 def scale_for(peak):
-    """The scale that takes `peak` to the largest FP8 value."""
+    """Returns the scale that takes `peak` to the largest FP8 value."""
     return tl.maximum(peak * (1.0 / FP8_MAX), MIN_SCALE)

@@ -37,7 +37,7 @@ class Ptx(NamedTuple):
     shared_bytes: int
 
     def bind(self, values: list[str | int]) -> str:
-        """The body, reading each parameter from the register or the number given for it."""
+        """Returns the body, with each parameter read from the register or number given for it."""
 
         def move(load: re.Match[str]) -> str:
             width, index = _REGISTER_BITS[load["family"]], int(load["index"])
@@ -52,7 +52,7 @@ class Ptx(NamedTuple):
 
 
 def compile_to_ptx(source: Source) -> Ptx:
-    """Threads compile different kernels at once, and wait for each other over the same one."""
+    """Compiles a kernel once. Threads may compile different kernels at the same time."""
     with _locks.setdefault(source, threading.Lock()):
         return _compile(source)
 

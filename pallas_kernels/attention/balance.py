@@ -16,7 +16,7 @@ _MAX_WHOLE_DECODE = 2
 
 
 class Pieces(NamedTuple):
-    """The longest first. All are [pieces], and count tiles of keys."""
+    """Pieces of tasks, the longest first. All are [pieces], and count tiles of keys."""
 
     tasks: np.ndarray  # the index of the task that each is a piece of
     ordinals: np.ndarray  # which piece
@@ -27,7 +27,7 @@ class Pieces(NamedTuple):
 def cut_decodes(
     kernel: Kernel, begins: np.ndarray, lengths: np.ndarray, parts_at_once: int
 ) -> Pieces:
-    """Reading at full speed needs many programs in flight to the end. The GPU deals these out."""
+    """Cuts long decode tasks, so that many programs are reading until the end."""
     total, splits = int(lengths.sum()), np.ones_like(lengths)
     if lengths.max(initial=0) * kernel.wave > _MAX_WHOLE_DECODE * total:
         splits = -(-lengths // -(-total // kernel.wave))
@@ -39,7 +39,7 @@ def cut_decodes(
 def cut_prefills(
     kernel: Kernel, begins: np.ndarray, lengths: np.ndarray, *, may_split: bool
 ) -> tuple[Pieces, list[int]]:
-    """Cut finer and finer, while that pays. Also returns each piece's successor, or 0."""
+    """Cuts prefill tasks finer while that pays. Also returns each piece's successor, or 0."""
     total, best = int(lengths.sum()), _cut(begins, lengths, np.ones_like(lengths))
     good = _EVEN_ENOUGH * (total + _TASK_COST * len(lengths)) / kernel.wave + _MERGE_COST
     (least, successors), count = _deal(best, kernel.wave), len(lengths)
@@ -67,7 +67,7 @@ def _cut(begins: np.ndarray, lengths: np.ndarray, splits: np.ndarray) -> Pieces:
 
 
 def _deal(pieces: Pieces, programs: int) -> tuple[int, list[int]]:
-    """Each goes to the program that is free first. Returns when the last ends, and successors."""
+    """Gives each piece to the program that is free first. Returns the end time and successors."""
     costs = (pieces.lengths + _TASK_COST).tolist()
     free, successors = [*zip(costs, range(programs), strict=False)], [0] * len(costs)
     heapq.heapify(free)
@@ -79,6 +79,6 @@ def _deal(pieces: Pieces, programs: int) -> tuple[int, list[int]]:
 
 
 def repeat_indices(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With each index repeated `counts` times: the index, and which of its repeats this is."""
+    """Repeats each index `counts` times. Returns the indices, and which repeat each one is."""
     index = np.arange(len(counts)).repeat(counts)
     return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]

@@ -8,7 +8,10 @@ from pallas_kernels.attention.schedule import Schedule
 
 
 class RaggedBatch(NamedTuple):
-    """A sequence's tokens are adjacent and in order. Padding is last, with slot and position -1."""
+    """A step's tokens, and where their sequences' pages are.
+
+    A sequence's tokens are adjacent and in order. Padding is last, with slot and position -1.
+    """
 
     slots: jax.Array  # int32 [tokens]: each token's row of the page table
     positions: jax.Array  # int32 [tokens]

@@ -90,7 +90,7 @@ def plan_attention(form: ScheduleFormat, runs: Runs, sight: Sight) -> np.ndarray
 
 
 def _count_before_mosaic(form: ScheduleFormat, runs: Runs, sight: Sight) -> int:
-    """The leading runs that are short, or whose contexts must be split or are too long to widen."""
+    """Counts the first runs, which Triton takes: the short, split or too long to widen."""
     ends, tokens = runs.starts + runs.counts, form.kernels[0].tokens
     is_chunk = runs.counts > _MAX_SHORT_RUN
     longest, middle = ends - sight.first_keys(ends - 1), ends - runs.counts // 2
@@ -105,7 +105,7 @@ def _count_before_mosaic(form: ScheduleFormat, runs: Runs, sight: Sight) -> int:
 
 
 def _widened_pages(runs: Runs, sight: Sight) -> tuple[np.ndarray, np.ndarray]:
-    """The first of each context's pages of WIDENED_PAGE keys that its run sees, and how many."""
+    """Returns the first page of WIDENED_PAGE keys that each run sees, and how many it sees."""
     firsts = sight.first_keys(runs.starts) // WIDENED_PAGE
     return firsts, -(-(runs.starts + runs.counts) // WIDENED_PAGE) - firsts
 
@@ -122,7 +122,7 @@ def _plan_copies(form: ScheduleFormat, runs: Runs, sight: Sight, words: np.ndarr
 def _plan(
     form: ScheduleFormat, runs: Runs, sight: Sight, tree: list[list[SharedRange]], num_tokens: int
 ) -> np.ndarray | None:
-    """None if the tasks or their partial results do not fit the format."""
+    """Returns the schedule's words, or None if the tasks or their partial results do not fit."""
     tasks, planned = _whole_tasks(form, runs, sight, tree), int(runs.counts.sum())
     # The Mosaic kernel writes the padding's zeros itself. A task with no keys does so too.
     padding = np.zeros((1, TASK_WORDS), np.int32)
@@ -170,7 +170,7 @@ def _plan(
 
 
 def _key_tiles(kernel: Kernel, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each task's first tile of keys, and how many it has."""
+    """Returns each task's first tile of keys, and how many it has."""
     begins = tasks[:, FIRST_KEY] // kernel.tiles.keys
     return begins, -(-tasks[:, END_KEY] // kernel.tiles.keys) - begins
 
@@ -192,7 +192,7 @@ def _write(kernel: Kernel, tasks: np.ndarray, words: np.ndarray) -> bool:
 def _whole_tasks(
     form: ScheduleFormat, runs: Runs, sight: Sight, tree: list[list[SharedRange]]
 ) -> np.ndarray:
-    """[tasks, TASK_WORDS]: one for each tile of tokens and each range of keys that they share."""
+    """Returns [tasks, TASK_WORDS]: one for each tile of tokens and shared range of keys."""
     firsts, covered = runs.counts.cumsum() - runs.counts, np.zeros_like(runs.starts)
     shared, first_keys = [], sight.first_keys(runs.starts)
     for level, ranges in enumerate(tree):
@@ -222,14 +222,14 @@ def _whole_tasks(
 
 
 def _in_tiles(form: ScheduleFormat, tasks: np.ndarray) -> tuple[np.ndarray, ...]:
-    """All tiles of a task go to one kernel, and so are cut into equally many parts."""
+    """Cuts tasks into tiles of tokens. All tiles of a task go to the same kernel."""
     if form.prefill and form.decode:
         tasks[:, _IS_PREFILL] = tasks[:, NUM_TOKENS] > form.decode.tokens
     return _cut_tokens(tasks, form.kernels[0].tokens)
 
 
 def _cut_tokens(tasks: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
-    """The tasks in tiles, and for each tile its task's index and the tokens before it there."""
+    """Returns the tasks in tiles, each tile's task, and the tokens before it in that task."""
     index, ordinal = repeat_indices(-(-tasks[:, NUM_TOKENS] // size))
     tiles, before = tasks[index], ordinal * size
     tiles[:, FIRST_TOKEN] += before

@@ -16,7 +16,7 @@ class SharedRange(NamedTuple):
 
 
 def shared_ranges(common: np.ndarray, levels: int) -> list[list[SharedRange]]:
-    """The tree of prefixes, by level. `common[n]` is how many first keys runs n - 1 and n share.
+    """Returns the prefix tree by level. Runs n - 1 and n share their first `common[n]` keys.
 
     A run is in at most one range of a level, and each of its ranges starts where its last ended.
     """

@@ -27,7 +27,7 @@ def first_visible(positions: jax.Array, window: int | None, chunked: bool) -> ja
 def _attend(
     queries: jax.Array, firsts: jax.Array, lasts: jax.Array, cache: jax.Array, pages: jax.Array
 ) -> jax.Array:
-    """queries [tokens, kv_heads, group, dim], of the one sequence whose page list is `pages`."""
+    """Attends with queries [tokens, kv_heads, group, dim] of the sequence that holds `pages`."""
     _, kv_heads, _, page_size, dim = cache.shape
     block = max(KEY_BLOCK, page_size)
     queries = queries.swapaxes(0, 1)

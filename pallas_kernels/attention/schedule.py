@@ -64,7 +64,7 @@ class Kernel(NamedTuple):
 
 @dataclass(frozen=True)
 class ScheduleFormat:
-    """For steps that are padded to `tokens`."""
+    """The layout of the schedule for steps that are padded to `tokens`."""
 
     tokens: int
     max_sequences: int
@@ -76,7 +76,7 @@ class ScheduleFormat:
 
     @cached_property
     def prefill(self) -> Kernel | None:
-        """For tasks of many rows. It runs first, with programs that fill the GPU once."""
+        """The launch for tasks of many rows. It runs first, and its programs fill the GPU once."""
         heads, gpu = self.heads, self.gpu
         tiles = (
             invariant_tiles(heads, gpu)
@@ -94,7 +94,7 @@ class ScheduleFormat:
 
     @cached_property
     def decode(self) -> Kernel | None:
-        """For tasks of few rows, which are bound by reading the cache, and for every merge."""
+        """The launch for tasks of few rows, which are bound by reading, and for every merge."""
         if self.invariant:
             return None
         (tiles, per_sm), prefill = decode_tiles(self.heads, self.tokens, self.gpu), self.prefill
@@ -151,7 +151,7 @@ class ScheduleFormat:
 
     @property
     def origins_offset(self) -> int:
-        """Of a word for each slot: the widened page in which its key 0 would lie."""
+        """The offset of a word for each slot: the widened page in which its key 0 would lie."""
         return self.copies_offset + COPY_WORDS * self.widened_pages
 
     @property
@@ -192,5 +192,5 @@ class Schedule:
 
     @classmethod
     def of(cls, planned: ArrayLike, form: ScheduleFormat) -> Self:
-        """Adds a counter for each KV head of each split token. The kernel leaves them at zero."""
+        """Wraps planned words, and adds counters for merges, which the kernel leaves at zero."""
         return cls(jnp.pad(planned, (0, form.parts // 2 * form.heads.kv_heads)), form)

@@ -43,7 +43,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def decode_tiles(heads: Heads, tokens: int, gpu: Gpu) -> tuple[Tiles, int]:
-    """Also returns how many programs on each multiprocessor keep the GPU busy.
+    """Returns the tiles for decodes, and how many programs keep a multiprocessor busy.
 
     One holds four programs of 128 registers a thread, three of 168, or two.
     """
@@ -65,7 +65,7 @@ def decode_tiles(heads: Heads, tokens: int, gpu: Gpu) -> tuple[Tiles, int]:
 
 
 def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
-    """Two programs of four warps fit a multiprocessor, or one of eight."""
+    """Returns the tiles for chunks. A multiprocessor holds eight warps of them."""
     stages = 3 if gpu.roomy else 2
     if heads.bytes == 256 and tokens <= 256 and gpu.compute_capability == 90 and not heads.fp8:
         tiles = Tiles(64, 64, 4, 3, ahead=True)  # few of these steps' tasks would fill more rows
@@ -84,7 +84,7 @@ def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
 
 
 def invariant_tiles(heads: Heads, gpu: Gpu) -> Tiles:
-    """For every token, so that its sums have one order. Most tiles hold a single one."""
+    """Returns the tiles that every token takes under batch invariance."""
     tiles = prefill_tiles(heads, 0, gpu)
     return tiles._replace(rows=max(min(tiles.rows, 64), next_power_of_2(heads.group)))
 

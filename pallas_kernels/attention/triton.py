@@ -48,7 +48,7 @@ def _shared(x):
 
 @triton.jit
 def widen_keys(keys, dtype: tl.constexpr, NATIVE: tl.constexpr):
-    """Keeps the NaN that marks a failed token, which `widen` may turn into 480."""
+    """Widens FP8 keys, and keeps the NaN of a failed token, which `widen` may turn into 480."""
     keys = widen(keys, dtype, NATIVE)
     if not NATIVE:
         # Only that, of all FP8 values, overflows here. Infinity times zero is NaN.
@@ -59,7 +59,7 @@ def widen_keys(keys, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 @triton.jit
 def _tile(step, gap, KEYS: tl.constexpr):
-    """The keys of a loop's step. A `gap` is the start and size of some that the loop skips."""
+    """Returns the keys of a loop's step. A `gap` is the start and size of some to skip."""
     start = step if gap is None else step + tl.where(step < gap[0], 0, gap[1])
     return tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
 
@@ -147,14 +147,14 @@ def _empty_softmax(ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constex
 
 @triton.jit
 def _rows_of(first, count, ROWS: tl.constexpr, GROUP: tl.constexpr):
-    """For each row of a task's tile: its token, its head within the group, and if it is real."""
+    """Returns each row's token, its head within the group, and whether the row is real."""
     rows = tl.arange(0, ROWS)
     return first + tl.minimum(rows // GROUP, count - 1), rows % GROUP, rows // GROUP < count
 
 
 @triton.jit
 def _again(x):
-    """x itself. What follows from it is then worked out anew, and takes no registers in a loop."""
+    """Returns x. What follows from it is worked out anew, and takes no registers in a loop."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 1)
 
 
@@ -245,7 +245,9 @@ def paged_attention_tasks(
     MASK_ALL: tl.constexpr,
     MERGED: tl.constexpr,
 ):
-    """`sights` holds the last key that each token sees. MERGED is the block that a merge reads.
+    """Carries out one list of tasks for one KV head.
+
+    `sights` holds the last key that each token sees. MERGED is the block that a merge reads.
 
     With MASK_ALL, one loop takes the keys in order. Otherwise those that every row sees come first,
     with no mask.
@@ -342,7 +344,7 @@ def paged_attention(
     dtype: DTypeLike,
     chunks: jax.Array | None = None,
 ) -> jax.Array:
-    """`chunks` is the Mosaic kernel's result, in which this fills in the schedule's tokens."""
+    """Launches the schedule's kernels. They fill in `chunks`, the Mosaic result, if given."""
     assert batch.schedule is not None
     words, form = batch.schedule.words, batch.schedule.format
     heads, gpu = form.heads, form.gpu

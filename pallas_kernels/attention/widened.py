@@ -56,7 +56,7 @@ def widen_pages(
 def widen_contexts(
     cache: jax.Array, batch: RaggedBatch, dtype: DTypeLike
 ) -> tuple[jax.Array, RaggedBatch]:
-    """A cache of the pages that the schedule names, unscaled, and the batch with its page table."""
+    """Returns an unscaled 16-bit copy of the schedule's pages, and the batch that reads it."""
     assert batch.schedule is not None
     words, form = batch.schedule.words, batch.schedule.format
     _, kv_heads, _, page_size, dim = cache.shape

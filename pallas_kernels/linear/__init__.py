@@ -29,7 +29,7 @@ def linear(
     residual: jax.Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """`residual + gate(rms_norm(x) @ weight.T + bias)`, each part optional.
+    """Returns `residual + gate(rms_norm(x) @ weight.T + bias)`. Each part is optional.
 
     Args:
         x: [tokens, in].

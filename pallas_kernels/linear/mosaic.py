@@ -57,7 +57,7 @@ def takes(x: jax.Array, weight: jax.Array, gpu: Gpu) -> bool:
 
 
 def gated_product(x: jax.Array, weight: jax.Array, gate: Activation, gpu: Gpu) -> jax.Array:
-    """x [tokens, in] and weight [2 * out, in] to [tokens, out]."""
+    """Returns the gated product [tokens, out] of x [tokens, in] and weight [2 * out, in]."""
 
     def gated_matmul(x: Ref, weight: Ref, out: Ref, shared: Shared) -> None:
         program, warpgroup = _Program(x, weight, out, shared, gate), lax.axis_index("warpgroup")

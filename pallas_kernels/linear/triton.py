@@ -131,7 +131,7 @@ def fused_linear(
 def choose_tiles(
     tokens: int, out: int, width: int, itemsize: int, gated: bool, adapted: bool, gpu: Gpu
 ) -> Tiles:
-    """Measured on an H100 at the shapes of Llama-3.1-8B and Gemma 3's 1B."""
+    """Returns the tiles that were quickest on an H100, for models of 1B and 8B weights."""
     if tokens == 1:
         rows = 8 if out > 32768 else 2 if gated else 1
         tiles = Tiles(rows, 2048 if rows == 1 else 1024, 4, 1)
@@ -155,7 +155,7 @@ def linear(
     gpu: Gpu,
     adapters: Adapters | None = None,
 ) -> jax.Array:
-    """`adapters` is for one token only."""
+    """Launches the fused kernel. Only one token may have `adapters`."""
     mailbox, tables, sizes, tasks = None, None, None, None
     if adapters is not None:
         mailbox, tables = adapters.segments.mailbox, pool.operands(adapters)

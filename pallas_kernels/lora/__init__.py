@@ -104,7 +104,7 @@ def adapted_embedding(
 
 
 def _shrink(x: jax.Array, adapters: Adapters, rows: int, gpu: Gpu | None) -> jax.Array:
-    """With more `rows` than x has, each of its own serves that many times in a row."""
+    """Returns A x. With more `rows` than x has, each of its rows is used that many times over."""
     if gpu is None:
         return reference.shrink(x, adapters, rows)
     from pallas_kernels.lora import triton

@@ -10,14 +10,14 @@ ALIGNMENT = 64  # of each layer's first column, and each expert's
 
 
 def count_columns(inputs: int, outputs: tuple[int, ...]) -> int:
-    """Those that a layer takes in the bank, or one of its experts."""
+    """Counts the columns that a layer, or one of its experts, takes in the LoRA pool."""
     return -(-(len(outputs) * inputs + sum(outputs)) // ALIGNMENT) * ALIGNMENT
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Adapters:
-    """One layer's view of the bank. A fused layer has several parts, each with its own A and B.
+    """One layer's view of the LoRA pool. Each part of a fused layer has its own A and B.
 
     Row r of a slot holds row r of each part's A, then column r of each part's B, already scaled.
     Rows from a segment's rank on may hold anything finite. A layer's experts follow each other.

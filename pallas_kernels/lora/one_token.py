@@ -22,7 +22,10 @@ PATIENCE = 1000
 
 
 class Tasks(NamedTuple):
-    """A task is one split of the inputs, for one part and for every `rows`-th row of A."""
+    """How A x is divided among programs.
+
+    A task is one split of the inputs, for one part and for every `rows`-th row of A.
+    """
 
     total: int
     rows: int
@@ -40,14 +43,14 @@ def divide(adapters: Adapters) -> tuple[Sizes, Tasks]:
 
 @triton.jit
 def find(mailbox, adapters, SIZES: tl.constexpr):
-    """The layer's first A, its rank, and its cells in the mailbox."""
+    """Returns the layer's first A, its rank, and its entries in the mailbox."""
     a, rank = locate(adapters, 0, 1, SIZES)
     return a, rank, mailbox + look_up(adapters[3] + 1) * (_PARTS * _SPLITS * SIZES.padded_rank)
 
 
 @triton.jit
 def post(task, x, norm, found, SIZES: tl.constexpr, TASKS: tl.constexpr):
-    """The norm's weight is applied. Its factor is left to the programs that collect."""
+    """Posts one task's part of A x. It applies the norm's weight, but not the norm's factor."""
     a, rank, slot_mapping = found
     part, split = task // TASKS.rows % SIZES.parts, task // TASKS.rows // SIZES.parts
     slot_mapping += (part * _SPLITS + split) * SIZES.padded_rank
@@ -70,7 +73,10 @@ def post(task, x, norm, found, SIZES: tl.constexpr, TASKS: tl.constexpr):
 
 @triton.jit
 def _lanes(block, SIZES: tl.constexpr):
-    """One for each thread, or Triton has every thread load them all and runs out of registers."""
+    """Returns lane numbers.
+
+    One for each thread, or Triton has every thread load them all and runs out of registers.
+    """
     lanes = tl.arange(0, _SPLITS * BLOCK)[None, :]
     splits, rows = lanes // BLOCK, lanes % BLOCK + block
     return splits, rows, (splits < SIZES.splits) & (rows < SIZES.max_rank)
@@ -78,7 +84,7 @@ def _lanes(block, SIZES: tl.constexpr):
 
 @triton.jit
 def load_b(found, outputs, block, SIZES: tl.constexpr):
-    """A block of ranks for `outputs` [rows, 1]. It does not wait to learn the adapter's rank."""
+    """Loads a block of B's ranks for `outputs` [rows, 1], without waiting for the rank."""
     _, rows, live = _lanes(block, SIZES)
     b = found[0] + SIZES.parts * SIZES.inputs + outputs
     return tl.load(b + rows.to(tl.int64) * SIZES.lora_pool_columns, live, 0.0)
@@ -91,7 +97,7 @@ def _fold(values, LANES: tl.constexpr):
 
 @triton.jit
 def add_term(total, b, outputs, x, norm, found, SIZES: tl.constexpr, TASKS: tl.constexpr):
-    """To `total` [rows, any], whose columns are yet to be summed. `b` is the first block."""
+    """Adds B A x to `total` [rows, any], before its columns are summed. `b` is B's first block."""
     # Each thread adds up its own values first, so that one sum across threads serves both.
     lanes: tl.constexpr = min(total.shape[1], b.shape[1])
     total = _fold(total, lanes)
@@ -100,7 +106,7 @@ def add_term(total, b, outputs, x, norm, found, SIZES: tl.constexpr, TASKS: tl.c
     for block in range(0, rank, BLOCK):
         splits, rows, live = _lanes(block, SIZES)
         slot_mapping = first_cell + (part * _SPLITS + splits) * SIZES.padded_rank + rows
-        # A cell changes only once, so a cached copy is either right or pending.
+        # An entry changes only once, so a cached copy is either right or pending.
         bits, looks = tl.load(slot_mapping, live, 0, eviction_policy="evict_last"), 0
         while tl.max((bits == _PENDING).to(tl.int32)) != 0:
             if looks >= TASKS.patience:

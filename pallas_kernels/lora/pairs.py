@@ -9,7 +9,10 @@ from pallas_kernels.target import Gpu
 
 
 def segment_pairs(owners: Owners, experts: jax.Array, held: int, gpu: Gpu | None) -> Segments:
-    """For experts [tokens, choices], each one of `held` or -1. Those of -1 may be left out."""
+    """Groups pairs into segments by adapter and expert.
+
+    For experts [tokens, choices], each one of `held` or -1. Those of -1 may be left out.
+    """
     slots, last = owners.slots[:, None], owners.ranks.shape[1] * held
     keys = jnp.where(experts < 0, -1, jnp.where(slots < 0, last, slots * held + experts)).ravel()
     tile = 16 if len(keys) <= 32 * held or batch_invariant.value else 64
@@ -27,7 +30,7 @@ def segment_pairs(owners: Owners, experts: jax.Array, held: int, gpu: Gpu | None
 
 
 def _group(keys: jax.Array, groups: int, tile: int) -> tuple[jax.Array, jax.Array]:
-    """The pairs [tiles, tile], with each group starting a new tile, and each tile's key."""
+    """Returns the pairs [tiles, tile], with each group in tiles of its own, and the tiles' keys."""
     count, order = len(keys), jnp.argsort(keys).astype(jnp.int32)
     most, ordered = min(count, count // tile + groups), keys[order]
     lanes = (jnp.arange(count) - jnp.searchsorted(ordered, ordered)) % tile

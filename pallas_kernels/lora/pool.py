@@ -1,4 +1,4 @@
-"""How a Triton kernel finds a segment's matrices in the bank."""
+"""How a Triton kernel finds a segment's matrices in the LoRA pool."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _ALIGNMENT, BLOCK = tl.constexpr(ALIGNMENT), tl.constexpr(RANK_BLOCK)
 
 
 class Sizes(NamedTuple):
-    """What is compiled into a kernel. Every layer of a kind shares them, and so the kernel."""
+    """The sizes that are compiled into a kernel. All layers of a kind share them."""
 
     max_rank: int
     padded_rank: int
@@ -44,13 +44,13 @@ def operands(adapters: Adapters) -> tuple[jax.Array, ...]:
 
 @triton.jit
 def look_up(pointer):
-    """Every layer waits for these tables, which the weights would push out of the L2 cache."""
+    """Loads from a small table, and asks the L2 cache to keep it: every layer waits for it."""
     return tl.load(pointer, eviction_policy="evict_last")
 
 
 @triton.jit
 def locate(adapters, segment, segments, SIZES: tl.constexpr):
-    """Where a segment's first A starts, and its rank."""
+    """Returns where a segment's first A starts, and its rank."""
     lora_pool, slots, ranks, place = adapters
     slot = look_up(slots + segment)
     if SIZES.experts > 1:

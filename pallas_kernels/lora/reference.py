@@ -39,7 +39,7 @@ def _by_segment(
         rows = product(rows.astype(jnp.float32), matrices.astype(jnp.float32))
         return out.at[tokens].set(rows, mode="drop", wrap_negative_indices=False)
 
-    # Made like the bank, so that it varies over the mesh as the products do.
+    # Made like the pool, so that it varies over the mesh as the products do.
     zeros = jnp.zeros_like(lora_pool, jnp.float32, shape)
     return jax.lax.fori_loop(0, jnp.count_nonzero(ranks), add_segment, zeros)
 

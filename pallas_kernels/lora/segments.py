@@ -40,7 +40,7 @@ def tile_for(tokens: int) -> int:
 
 
 def segment(slots: jax.Array, ranks: jax.Array, max_rank: int) -> Segments:
-    """From each token's slot [tokens], negative for none, and the slots' ranks [layers, slots]."""
+    """Groups tokens by their slots [tokens], negative for none. `ranks` is [layers, slots]."""
     count, tile, groups = len(slots), tile_for(len(slots)), ranks.shape[1] + 1
     if count == 1:
         tokens, owners = jnp.full((1, tile), -1, jnp.int32).at[0, 0].set(0), slots
@@ -62,6 +62,6 @@ def segment(slots: jax.Array, ranks: jax.Array, max_rank: int) -> Segments:
 
 
 def _mailbox(ranks: jax.Array, max_rank: int) -> jax.Array:
-    """For ranks [layers, 1]. As it depends on them, XLA makes it anew in every step."""
+    """Returns a blank mailbox. It depends on ranks [layers, 1], so XLA remakes it in each step."""
     slot_mapping = jnp.where(jnp.arange(padded(max_rank)) < ranks, jnp.int32(PENDING), 0)
     return jnp.tile(slot_mapping[:, None, None], (1, PARTS, SPLITS, 1))

@@ -151,7 +151,7 @@ def _fitted(columns: int, width: int) -> int:
 
 
 def shrink_tiles(tokens: int, tile: int, inputs: int, itemsize: int, gpu: Gpu) -> Tiles:
-    """With few tokens, the inputs are split to give every multiprocessor a share of A to read."""
+    """Returns the tiles for A x. With few tokens, the inputs are split to fill the GPU."""
     columns = _fitted((256 if tile > 16 else 512) // itemsize, inputs)
     wanted = 8 if batch_invariant.value else 2 * gpu.multiprocessors // max(8, tokens // tile)
     return Tiles(columns, 4, 3, max(1, min(wanted, 8, inputs // columns)))

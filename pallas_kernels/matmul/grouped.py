@@ -46,7 +46,7 @@ def _dot(x, weights, total, TILES: tl.constexpr):
 
 @triton.jit
 def _group_scales(scales, expert, block, group, SHAPE: tl.constexpr, TILES: tl.constexpr):
-    """[rows]. Where a part has one scale in the tile, a thread multiplies by it only once."""
+    """Loads a group's scales [rows]. One that holds for a whole tile is applied only once."""
     outputs: tl.constexpr = TILES.rows // SHAPE.parts
     if SHAPE.scale_rows < outputs:
         rows = weight_row(block * TILES.rows + tl.arange(0, TILES.rows), SHAPE)
@@ -78,7 +78,9 @@ def grouped_matmul(
     SPLITS: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    """Each row of x serves REPEATS pairs, and each tile of the grouping is SPLITS of ours.
+    """Multiplies a tile of tokens, or of one expert's pairs.
+
+    Each row of x serves REPEATS pairs, and each tile of the grouping is SPLITS of ours.
 
     Given `out_scales`, it rounds its result to FP8.
     """
@@ -208,7 +210,7 @@ def multiply(
     grouping: Grouping | None = None,
     pairs: int | None = None,
 ) -> jax.Array:
-    """x [tokens, in] to [tokens, out] or, with a grouping of `pairs`, to [pairs, out]."""
+    """Multiplies x [tokens, in] to [tokens, out] or, with a grouping of `pairs`, [pairs, out]."""
     y = multiply_for(None, x, weight, fused, dtype, gpu, grouping, pairs)
     assert not isinstance(y, Rounded)
     return y

@@ -47,7 +47,7 @@ def unpack(weight: Matrix, gate: Activation | None) -> tuple[jax.Array, jax.Arra
 
 @triton.jit
 def weight_row(lanes, SHAPE: tl.constexpr):
-    """A gate's rows alternate with their partners, so that one product gives both.
+    """Returns each lane's row. Gate and up rows alternate, so that one product gives both.
 
     Rows past the end repeat the last one, so that loops need no masks for them.
     """
@@ -56,13 +56,13 @@ def weight_row(lanes, SHAPE: tl.constexpr):
 
 @triton.jit
 def scales_of(scales, expert, rows, SHAPE: tl.constexpr):
-    """Where the scales of these rows start."""
+    """Returns where the scales of these rows start."""
     return scales + (expert * SHAPE.scale_height + rows // SHAPE.scale_rows) * SHAPE.scale_width
 
 
 @triton.jit
 def activate(y, bias, rows, SHAPE: tl.constexpr):
-    """y [tokens, weight rows] to [tokens, outputs]."""
+    """Applies the bias and the gate: y [tokens, weight rows] to [tokens, outputs]."""
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)[None, :]
     if SHAPE.parts == 2:

@@ -18,7 +18,7 @@ MIN_STEPS = 6  # a shorter loop gains less than adding up costs
 
 
 def divide(tokens: int, programs: int, width: int, columns: int, gpu: Gpu) -> tuple[int, int]:
-    """The number of splits, and the inputs of each, for a loop that takes `columns` at a time."""
+    """Returns the number of splits and the inputs of each, for a loop of `columns` a step."""
     steps, most = triton.cdiv(width, columns), min(MAX_SPLITS, gpu.multiprocessors // programs)
     if tokens == 1 or steps < MIN_STEPS or most < 2:  # one token's programs take few rows anyway
         return 1, width
@@ -28,7 +28,7 @@ def divide(tokens: int, programs: int, width: int, columns: int, gpu: Gpu) -> tu
 
 @triton.jit
 def bounds(WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """Of this program's split, which is its second index."""
+    """Returns the first and end column of this program's split, which is its second index."""
     if SPAN == WIDTH:
         return 0, WIDTH
     else:
@@ -37,7 +37,7 @@ def bounds(WIDTH: tl.constexpr, SPAN: tl.constexpr):
 
 
 def add_up(terms: jax.Array, fused: Fused, dtype: DTypeLike) -> jax.Array:
-    """[splits, tokens, weight rows] to [tokens, outputs]. A lone split has applied `fused`."""
+    """Sums [splits, tokens, weight rows] to [tokens, outputs]. A lone split is already done."""
     first, *others = jnp.unstack(terms)
     if not others:
         return first

@@ -1,4 +1,4 @@
-"""How the tiled product is cut up. Measured on an H100, at the shapes of Llama 3, 4 and Qwen3."""
+"""How the tiled product is cut up. Measured on an H100, for dense layers and experts."""
 
 from typing import NamedTuple
 
@@ -42,7 +42,7 @@ _WIDENED = [
 def choose_tiles(
     groups: int, tokens: int, shape: Shape, x_bytes: int, weight_bytes: int, gpu: Gpu
 ) -> Tiles:
-    """The best that still give most of the GPU work, for `groups` of up to `tokens` each."""
+    """Returns the best tiles that keep most of the GPU busy, for `groups` of up to `tokens`."""
     widened = x_bytes > weight_bytes
     options = _WIDENED if widened else _PLAIN if shape.group is None else _SCALED
     most_sums = 128 * (256 if gpu.compute_capability == 90 else 128)
@@ -59,7 +59,7 @@ def choose_tiles(
 
 
 def _fitted(tiles: Tiles, shape: Shape, x_bytes: int, weight_bytes: int, gpu: Gpu) -> Tiles:
-    """No deeper than a scale's group or the weight, and within the GPU's shared memory."""
+    """Shrinks tiles to a scale's group, the weight's depth and the GPU's shared memory."""
     depth = max(MIN_GROUP, shape.group or next_power_of_2(shape.inputs))
     # Tensor cores add up a row in one order in any tile, but a group's scale applies to each piece.
     pinned = shape.group is not None and batch_invariant.value

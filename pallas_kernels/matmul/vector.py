@@ -18,7 +18,10 @@ RUN = 8
 
 
 class Tiles(NamedTuple):
-    """Each thread takes one run of every row. Any other layout would need shared memory."""
+    """The sizes of a program's work.
+
+    Each thread takes one run of every row. Any other layout would need shared memory.
+    """
 
     rows: int  # of the weight, for each program
     warps: int
@@ -27,7 +30,7 @@ class Tiles(NamedTuple):
 
 @triton.jit
 def _per_term(values, terms, COUNT: tl.constexpr, other):
-    """`values[terms]`, from scalar loads, which suit whatever layout `terms` has."""
+    """Loads `values[terms]` as scalars, which suits whatever layout `terms` has."""
     result = tl.where(terms == 0, tl.load(values), other)
     for term in tl.static_range(1, COUNT):
         result = tl.where(terms == term, tl.load(values + term), result)
@@ -36,7 +39,7 @@ def _per_term(values, terms, COUNT: tl.constexpr, other):
 
 @triton.jit
 def _run_scales(scales, experts, block, groups, SHAPE: tl.constexpr, ROWS: tl.constexpr):
-    """[ROWS, runs], for the expert and the group of each run."""
+    """Loads the scales [ROWS, runs] for the expert and the group of each run."""
     distinct: tl.constexpr = SHAPE.parts if SHAPE.scale_rows * SHAPE.parts >= ROWS else ROWS
     result = tl.full((ROWS, groups.shape[0]), 0.0, tl.float32)
     for lane in tl.static_range(distinct):
@@ -116,7 +119,7 @@ def matrix_vector(
 
 
 def choose_tiles(shape: Shape, itemsize: int, terms: int) -> Tiles:
-    """Measured on an H100. `warps` is for each term."""
+    """Returns the tiles that were quickest on an H100. `warps` is for each term."""
     warps = min(4, max(1, (shape.inputs & -shape.inputs) // 256), max(1, 8 // terms))
     if itemsize > 1:
         return Tiles(2 if terms == 1 else 4, warps, 4 if terms == 1 else 1)
@@ -137,7 +140,7 @@ def multiply(
     *,
     summed: bool = False,
 ) -> jax.Array:
-    """x [1, in] to [1, out].
+    """Multiplies x [1, in] to [1, out].
 
     With `experts` [1, pairs], x may have a row for each pair, and the result has unless `summed`.
     """

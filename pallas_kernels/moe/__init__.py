@@ -72,7 +72,7 @@ def run_experts(
     eps: float = 0.0,
     residual: jax.Array | None = None,
 ) -> jax.Array:
-    """Both products and `combine`, for x [tokens, hidden]."""
+    """Runs both products of the experts and `combine`, for x [tokens, hidden]."""
     if gpu is None:
         inner = reference.expert_linear(x, gate_up, routes, norm, eps, routes.input_weights, True)
         return combine(expert_linear(inner, down, routes, gpu=None), routes, residual)

@@ -16,7 +16,7 @@ def pair_inputs(
     routing_weights: jax.Array | None,
     gpu: Gpu | None,
 ) -> jax.Array:
-    """What each pair's expert is given: [pairs, in]."""
+    """Returns what each pair's expert is given: [pairs, in]."""
     x = x if norm is None else rms_norm(x, norm, eps, gpu=gpu)
     x = jnp.repeat(x, pairs // len(x), axis=0)
     return x if routing_weights is None else (x * routing_weights.reshape(-1, 1)).astype(x.dtype)

@@ -47,7 +47,7 @@ def choose_experts(
     LANES: tl.constexpr,
     CHOICE_LANES: tl.constexpr,
 ):
-    """One warp takes one token, so that its reductions need no shared memory."""
+    """Chooses one token's experts. It is one warp, so its reductions need no shared memory."""
     token, lanes, choices = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, CHOICE_LANES)
     scores = tl.load(logits + token * EXPERTS + lanes, lanes < EXPERTS, -float("inf"))
     live = tl.load(positions + token) >= 0
@@ -94,7 +94,7 @@ def choose_experts(
 
 @triton.jit
 def _first_tile(pairs_before, expert, TILE: tl.constexpr):
-    """A bound on the tiles of earlier experts, which needs only their total. Some stay empty."""
+    """Returns a bound on the tiles of earlier experts, from their total alone. Some stay empty."""
     return tl.minimum(pairs_before, pairs_before // TILE + expert)
 
 
@@ -133,12 +133,12 @@ def group_pairs(
 
 
 def tile_for(pairs: int, experts: int) -> int:
-    """Large enough that most experts need one tile, and so read their weights once."""
+    """Returns a tile size at which most experts need one tile, and so read their weights once."""
     return min(128, max(16, next_power_of_2(cdiv(3 * pairs, 2 * experts))))
 
 
 def group(experts: jax.Array, held: int, tile: int, gpu: Gpu) -> Groups:
-    """For experts [tokens, choices]."""
+    """Sorts the pairs of experts [tokens, choices] into tiles."""
     count = experts.size
     tiles = min(count, count // tile + held)
     block = min(8192, max(128, next_power_of_2(count)))
@@ -182,8 +182,10 @@ def route(
     return Routes(experts, routing_weights, groups, routing.gates_input)
 
 
-def _gained(x: jax.Array, weight: Matrix, fused: Fused, gpu: Gpu) -> tuple[jax.Array, Fused]:
-    """Gains can follow the product, unless a fixed input scale was chosen with them applied."""
+def _with_weighted_inputs(
+    x: jax.Array, weight: Matrix, fused: Fused, gpu: Gpu
+) -> tuple[jax.Array, Fused]:
+    """Applies routing weights to x if a fixed input scale expects that. Else they come later."""
     if fused.routing_weights is None or not isinstance(weight, Fp8) or weight.input_scale is None:
         return x, fused
     x = pair_inputs(
@@ -207,7 +209,7 @@ def expert_linear(
     )
     if routes.groups is None:
         return vector.multiply(x, weight, fused, x.dtype, gpu, routes.experts)
-    x, fused = _gained(x, weight, fused, gpu)
+    x, fused = _with_weighted_inputs(x, weight, fused, gpu)
     return grouped.multiply(x, weight, fused, x.dtype, gpu, routes.groups, routes.experts.size)
 
 
@@ -226,7 +228,7 @@ def run_experts(
         inner = vector.multiply(x, gate_up, before, x.dtype, gpu, routes.experts)
         after = Fused(routing_weights=routes.output_weights, residual=residual)
         return vector.multiply(inner, down, after, x.dtype, gpu, routes.experts, summed=True)
-    x, before = _gained(x, gate_up, before, gpu)
+    x, before = _with_weighted_inputs(x, gate_up, before, gpu)
     grouping = (routes.groups, routes.experts.size)
     rounded = grouped.multiply_for(down, x, gate_up, before, x.dtype, gpu, *grouping)
     y = grouped.multiply(rounded, down, Fused(), x.dtype, gpu, *grouping)

@@ -22,7 +22,7 @@ _TOP_FIELD, _INFINITE, _BIAS, _NAN = 15, 255, 127, 0x7FC0
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
-    """Stands wherever a bfloat16 weight [out, in] can, for up to MAX_TOKENS."""
+    """A bfloat16 weight [out, in] in 12 bits each, for products of up to MAX_TOKENS."""
 
     # int16, flat. First [out, 3, quarter]: three quarters of each row, with the last in their spare
     # bits. Then [out] in bfloat16: scales that undo both the row's scaling and RAISED.
@@ -44,7 +44,7 @@ def quarter_of(inputs: int) -> int:
 
 
 def pack(weight: jax.Array) -> Packed:
-    """From bfloat16 [out, in]. It works on the bits, since XLA flushes subnormals to zero."""
+    """Packs bfloat16 [out, in]. It works on the bits, since XLA flushes subnormals to zero."""
     inputs, quarter = weight.shape[1], quarter_of(weight.shape[1])
     bits = jax.lax.bitcast_convert_type(weight, jnp.uint16).astype(jnp.int32)
     top = (bits >> 7 & 0xFF).max(axis=1, keepdims=True)
@@ -67,7 +67,7 @@ def pack(weight: jax.Array) -> Packed:
 
 
 def unpack(weight: Packed) -> jax.Array:
-    """bfloat16 [out, in]."""
+    """Returns the weight in bfloat16 [out, in]."""
     out = weight.shape[0]
     a, b, c = jnp.unstack(weight.words[:-out].reshape(out, 3, -1).astype(jnp.int32), axis=1)
     scales = jax.lax.bitcast_convert_type(weight.words[-out:], jnp.bfloat16)

@@ -70,7 +70,10 @@ def packed_linear(
     EPS: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    """Only one token may have a `norm`. A split takes SPAN columns of each quarter."""
+    """Multiplies by some rows of a packed weight.
+
+    Only one token may have a `norm`. A split takes SPAN columns of each quarter.
+    """
     block, lanes = tl.program_id(0), tl.arange(0, TILES.tokens)[:, None]
     rows = weight_row(block * TILES.rows + tl.arange(0, TILES.rows), SHAPE)
     scales = words + SHAPE.parts * SHAPE.outputs * 3 * QUARTER + rows
@@ -121,7 +124,7 @@ def packed_linear(
 
 
 def choose_tiles(tokens: int, rows: int, quarter: int, gpu: Gpu) -> Tiles:
-    """Measured on an H100, at the shapes of Llama 3's 1B and 8B and of Gemma 3's 1B."""
+    """Returns the tiles that were quickest on an H100, for models of 1B and 8B weights."""
     widest, is_tall = max(16, triton.next_power_of_2(quarter)), rows > 64 * gpu.multiprocessors
     if tokens > 32 and is_tall and gpu.compute_capability == 90:  # or x outweighs the weights
         return Tiles(64, 128, min(64, widest), 8, 3)

@@ -56,7 +56,7 @@ def rotate_and_cache(
         entries = fp8.narrow(entries / cache_scales[:, None])
 
     # An index for every leading axis, or XLA would copy the cache to suit the scatter.
-    cell = slot_mapping[:, None, None]
-    page = jnp.where(cell < 0, pages, cell // page_size)
-    where = (page, jnp.arange(kv_heads)[:, None], jnp.arange(2), cell % page_size)
+    slot = slot_mapping[:, None, None]
+    page = jnp.where(slot < 0, pages, slot // page_size)
+    where = (page, jnp.arange(kv_heads)[:, None], jnp.arange(2), slot % page_size)
     return queries.astype(qkv.dtype), cache.at[where].set(entries.astype(cache.dtype), mode="drop")

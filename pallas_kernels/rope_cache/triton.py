@@ -132,7 +132,7 @@ def rope_cache(
         tl.store(query, a, mask)
         tl.store(query + HALF, b, mask)
     else:
-        cell = tl.load(slot_mapping + tokens, live, -1)
+        slot = tl.load(slot_mapping + tokens, live, -1)
         v1, v2 = _load_pairs(source + KV_HEADS * DIM, live, pairs, HALF, HALF, False)
         if cache_scales is not None:
             key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
@@ -157,9 +157,9 @@ def rope_cache(
             k1 = tl.where(poison == 0.0, narrow(k1 / key_scale, NATIVE), FP8_NAN)
             k2 = tl.where(poison == 0.0, narrow(k2 / key_scale, NATIVE), FP8_NAN)
             v1, v2 = narrow(v1 / value_scale, NATIVE), narrow(v2 / value_scale, NATIVE)
-        page = (cell // PAGE).to(tl.int64) * KV_HEADS + (head - HEADS)
-        key = cache + (page * 2 * PAGE + cell % PAGE) * DIM + pairs
-        stored = mask & (cell >= 0)
+        page = (slot // PAGE).to(tl.int64) * KV_HEADS + (head - HEADS)
+        key = cache + (page * 2 * PAGE + slot % PAGE) * DIM + pairs
+        stored = mask & (slot >= 0)
         tl.store(key, k1, stored)
         tl.store(key + HALF, k2, stored)
         tl.store(key + PAGE * DIM, tl.where(poison == 0.0, v1, 0), stored)

@@ -14,7 +14,7 @@ __all__ = ["NON_FINITE", "Sampling", "sample"]
 
 
 def sample(logits: jax.Array, settings: Sampling, *, gpu: Gpu | None) -> jax.Array:
-    """logits: float32 [rows, vocabulary]. Returns int32 [rows]."""
+    """Draws a token for each row of logits, float32 [rows, vocabulary]. Returns int32 [rows]."""
     if gpu is None:
         return reference.sample(logits, settings)
     from pallas_kernels.sampling import triton

@@ -21,7 +21,7 @@ def _gumbel(row: Sampling, size: int) -> jax.Array:
 
 
 def _raise_floor(scaled: jax.Array, floor: jax.Array, row: Sampling) -> jax.Array:
-    """The smallest of scaled [vocabulary] that also passes top_k and top_p."""
+    """Returns the smallest of scaled [vocabulary] that also passes top_k and top_p."""
     ordered = -jnp.sort(-scaled)
     floor = jnp.where(row.top_k > 0, jnp.maximum(floor, ordered[row.top_k - 1]), floor)
     mass = jnp.cumsum(jnp.where(ordered >= floor, jnp.exp(ordered), 0))

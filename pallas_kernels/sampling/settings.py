@@ -8,7 +8,10 @@ NON_FINITE = -2  # in place of a token: the row holds NaN or +inf, or nothing bu
 
 
 class Sampling(NamedTuple):
-    """Each is [rows]. Filters apply in the order temperature, min_p, top_k, top_p; ties stay."""
+    """The sampler's settings.
+
+    Each is [rows]. Filters apply in the order temperature, min_p, top_k, top_p; ties stay.
+    """
 
     temperature: jax.Array  # float32; 0 takes the first largest logit
     min_p: jax.Array  # float32

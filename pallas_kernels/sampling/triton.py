@@ -116,7 +116,7 @@ def _shortlist(shortlist, wanted):
 
 @triton.jit
 def _read(row, shortlist, start, count, SIZES: tl.constexpr):
-    """The tokens and the logits of some chunks on the shortlist."""
+    """Returns the tokens and the logits of some chunks on the shortlist."""
     entries = start + tl.arange(0, SIZES.at_once)[:, None]
     chunks = tl.load(shortlist + entries, entries < count, SIZES.chunks)
     tokens = chunks * SIZES.chunk + tl.arange(0, SIZES.chunk)[None, :]
@@ -135,7 +135,7 @@ def _compare(x, middle, count, above, below):
 
 @triton.jit
 def _kth_largest(values, shortlist, listed, k, low, peak, SIZES: tl.constexpr):
-    """Of `values` themselves, or of those chunks of a row that are on a shortlist.
+    """Returns the k-th largest of `values`, or of a row's chunks that are on a shortlist.
 
     It bisects between bounds that move onto values, so that ties end it too.
     """
@@ -168,7 +168,7 @@ def _passes(x, floor, STRICT: tl.constexpr):
 
 @triton.jit
 def _mass(row, shortlist, peaks, floor, draw, SIZES: tl.constexpr, STRICT: tl.constexpr):
-    """Of the logits from `floor` up, or above it if STRICT."""
+    """Returns the probability mass of the logits from `floor` up, or above it if STRICT."""
     peak, coldness, _ = draw
     listed = _shortlist(shortlist, _passes(peaks, floor, STRICT) & (peaks > -INF))
     mass = tl.full((SIZES.at_once, SIZES.chunk), 0, tl.float32)
@@ -180,7 +180,10 @@ def _mass(row, shortlist, peaks, floor, draw, SIZES: tl.constexpr, STRICT: tl.co
 
 @triton.jit
 def _winner(row, shortlist, summary, floor, draw, SIZES: tl.constexpr, STRICT: tl.constexpr):
-    """Among the same logits. Only a chunk whose ceiling reaches the best leader can hold it."""
+    """Returns the token that is drawn from the logits that `_mass` counts.
+
+    Only a chunk whose ceiling reaches the best leader can hold it.
+    """
     peaks, ceilings, leader_logits, leader_scores = summary
     peak, coldness, key = draw
     to_beat = tl.max(tl.where(_passes(leader_logits, floor, STRICT), leader_scores, -INF))

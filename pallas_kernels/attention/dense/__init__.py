@@ -9,7 +9,10 @@ from pallas_kernels.target import Gpu
 def dense_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, *, gpu: Gpu | None, scale: float
 ) -> jax.Array:
-    """Each is [tiles, patches, heads, head_dim], as is the result. A patch sees its whole tile."""
+    """Returns attention in which each patch sees its whole tile.
+
+    Each is [tiles, patches, heads, head_dim], as is the result. A patch sees its whole tile.
+    """
     if gpu is None:
         return reference.dense_attention(q, k, v, scale)
     from pallas_kernels.attention.dense import triton

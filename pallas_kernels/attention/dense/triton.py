@@ -19,7 +19,7 @@ MIN_TILE = 16  # the depth of one tensor core instruction
 
 @triton.jit
 def _part(heads, FIRST: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr):
-    """Pointers to WIDTH elements of each of `heads`, and which of them exist."""
+    """Returns pointers to WIDTH elements of each of `heads`, and which of them exist."""
     dims = FIRST + tl.arange(0, WIDTH)[None, :]
     return heads[:, None] + dims, dims < DIM
 

@@ -12,7 +12,10 @@ from pallas_kernels.mosaic import MULTIPLIERS, ROW_TILE, ROWS
 
 
 class Blocks(NamedTuple):
-    """A warpgroup's rows are its tokens, once for each of the block's query heads."""
+    """The sizes of a block.
+
+    A warpgroup's rows are its tokens, once for each of the block's query heads.
+    """
 
     heads: int  # which share a KV head, and so read its pages once
     keys: int
@@ -28,7 +31,7 @@ class Blocks(NamedTuple):
 
 
 def choose_blocks(group: int, dim: int) -> Blocks:
-    """The most keys whose scores fit the registers beside the sums."""
+    """Chooses blocks with the most keys whose scores fit the registers beside the sums."""
     return Blocks(math.gcd(group, ROWS // ROW_TILE), 128 if dim <= 128 else 64, 2)
 
 
@@ -41,19 +44,19 @@ class Sight[T](NamedTuple):
 
 
 def sight_of(batch: RaggedBatch, window: int | None, chunked: bool) -> Sight[jax.Array]:
-    """Each is int32 [tokens]."""
+    """Returns the keys that each token sees, as three arrays of int32 [tokens]."""
     lasts = batch.positions if batch.horizons is None else batch.horizons
     firsts = first_visible(batch.positions, window, chunked)
     return Sight(batch.slots, firsts, jnp.where(batch.positions < 0, -1, lasts))
 
 
 def by_row(each: jax.Array, blocks: Blocks) -> jax.Array:
-    """[tokens] to [warpgroups of all blocks, ROWS]."""
+    """Repeats [tokens] for each head, to give [warpgroups of all blocks, ROWS]."""
     return jnp.tile(each.reshape(-1, blocks.tokens_each), (1, blocks.heads))
 
 
 def run_ends(slots: jax.Array, blocks: Blocks) -> jax.Array:
-    """int32 [tokens]: the token after the last one of the same sequence in the same block."""
+    """Returns int32 [tokens]: where each token's sequence ends within its block."""
     slots = slots.reshape(-1, blocks.tokens)
     after = jnp.arange(1, slots.size + 1, dtype=jnp.int32).reshape(slots.shape)
     return jnp.where(slots[:, :, None] == slots[:, None], after[:, None], 0).max(axis=-1).ravel()

@@ -200,7 +200,7 @@ class Program:
         plgpu.wait_smem_to_gmem(0)
 
     def _heads_of(self, array: Ref, me: jax.Array) -> list[tuple[Ref, Ref]]:
-        """A warpgroup's tokens for each head: in `array` [tokens, heads, dim], and in the block."""
+        """Returns a warpgroup's rows for each head: in `array` [tokens, heads, dim], and shared."""
         count = self.blocks.tokens_each
         tokens = pl.ds((self.block * MULTIPLIERS + me) * count, count)
         return [
@@ -241,7 +241,7 @@ def _mask(scores: jax.Array, rows: Sight[jax.Array], run: Run, key: jax.Array) -
 def _weigh(
     scores: jax.Array, scale: float | jax.Array, softmax: Softmax
 ) -> tuple[jax.Array, Softmax]:
-    """The weights of a tile's values, and the softmax that lacks only their weighted sum."""
+    """Returns the weights of a tile's values, and the softmax that lacks only their sum."""
     peak, total, values = softmax
     new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
     weights = jnp.exp2(scores * scale - _by_column(new_peak, scores))
@@ -251,5 +251,5 @@ def _weigh(
 
 
 def add_product(values: jax.Array, weights: jax.Array, tile: Ref) -> jax.Array:
-    """values [ROWS, dim] + weights [ROWS, keys] @ tile [keys, dim]."""
+    """Returns values [ROWS, dim] + weights [ROWS, keys] @ tile [keys, dim]."""
     return pl.run_state(lambda sums: plgpu.wgmma(sums, weights, tile))(plgpu.ACC.init(values))
