@@ -1,1 +1,1 @@
-"""Network protocols, translated to calls on the client."""
+"""The server: one service, with HTTP and gRPC protocols on top of it."""

@@ -1,4 +1,4 @@
-"""What clients may do with a server's adapters, on any protocol."""
+"""Lets clients load, unload and use LoRA adapters, on any protocol."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ MAX_LOADS_AT_ONCE = 4
 
 
 class LoraDisabledError(RequestError):
-    """The server keeps no room for adapters."""
+    """The server was started without --enable-lora."""
 
 
 class UpdatesForbiddenError(RequestError):
@@ -35,7 +35,10 @@ class ServedAdapters:
         return self._client.adapters.get(name)
 
     async def load(self, name: str, source: str, *, replace: bool) -> None:
-        """If cancelled, a load that has begun goes on to its end, and one that waits is dropped."""
+        """Load an adapter in the background.
+
+        If this is cancelled, a load that has begun still finishes, and one that waits is dropped.
+        """
         self._require_permission()
         name, source = checked_name("name", name), checked_source("source", source)
         if name in self._model_names:

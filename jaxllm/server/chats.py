@@ -1,4 +1,4 @@
-"""How the operator's options shape a chat's prompt and its answers, on any protocol."""
+"""Applies the server's options to a chat's prompt and to its parsing, on any protocol."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from jaxllm.types.sampling import SamplingParams
 
 
 def check_defaults(frontend: Frontend, options: ServerOptions) -> None:
-    """Or every chat would be refused, as if its client were at fault."""
+    """Refuse bad --default-chat-template-kwargs at the start, as they would fail every chat."""
     try:
         frontend.check_template_kwargs(options.default_chat_template_kwargs)
     except RequestError as error:
@@ -25,7 +25,7 @@ def opens_turn(add_generation_prompt: bool | None, continue_final_message: bool)
 
 
 def final_turn(messages: list[Any]) -> tuple[str, str]:
-    """The role and the text of the last message."""
+    """Return the role and the text of the last message."""
     [last], _ = checked_messages(messages[-1:])
     return last["role"], "\n".join(part["text"] for part in last["content"] if "text" in part)
 
@@ -56,20 +56,20 @@ def render(
 
 
 def must_reason(options: ServerOptions, prompt: Prompt) -> bool:
-    """Whether the template has opened the model's reasoning."""
+    """Return whether the prompt ends by opening the model's reasoning."""
     reasoning = REASONING_PARSERS.get(options.reasoning_parser or "")
     return reasoning is not None and (prompt.text or "").rstrip().endswith(reasoning.opener)
 
 
 def plan(
-    options: ServerOptions, params: SamplingParams, prompt: Prompt, **asked: Any
+    options: ServerOptions, params: SamplingParams, prompt: Prompt, **tool_options: Any
 ) -> tuple[SamplingParams, Callable[[], AnswerParser]]:
-    """As `plan_answers`, whose other arguments the request gives."""
+    """Call `plan_answers` with the server's parsers and the request's tool options."""
     return plan_answers(
         params,
         prompt.text,
         enable_auto_tool_choice=options.enable_auto_tool_choice,
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
-        **asked,
+        **tool_options,
     )

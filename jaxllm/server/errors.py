@@ -1,4 +1,4 @@
-"""The service's own refusals. Each protocol maps them, and those of jaxllm.types, to a status."""
+"""The service's own errors. Each transport maps them, and those of jaxllm.types, to a status."""
 
 from jaxllm.types.errors import EngineError, JaxllmError, UnknownAdapterError
 

@@ -37,7 +37,7 @@ type _Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
 @dataclass(frozen=True)
 class Server:
-    """One service and its faces."""
+    """One service and the HTTP and gRPC servers that offer it."""
 
     service: Service
     http: HttpServer
@@ -72,7 +72,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
 
 @contextmanager
 def listening(options: ServerOptions) -> Iterator[Server]:
-    """Holds the ports, and drains on the way out. A second signal cuts the drain short."""
+    """Hold the ports, and drain on the way out. A second signal cuts the drain short."""
     service = Service(options)
     with _event_loop_thread() as run, ExitStack() as stack:
         http = run(HttpServer.listen(options, service))
@@ -90,7 +90,7 @@ def listening(options: ServerOptions) -> Iterator[Server]:
 
 
 def _allow_many_connections() -> None:
-    """With the usual limit of 1,024 files, a long queue would shut out the health check."""
+    """Raise the limit on open files: at 1,024, a long queue would shut out health checks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
     if 0 <= soft < wanted:
@@ -100,7 +100,7 @@ def _allow_many_connections() -> None:
 
 @contextmanager
 def _event_loop_thread() -> Iterator[_Run]:
-    """Yields a function that runs a coroutine on the loop's thread, and waits for its result."""
+    """Yield a function that runs a coroutine on the loop's thread, and waits for its result."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="jaxllm-server", daemon=True)
     thread.start()

@@ -31,7 +31,7 @@ class LoraModule:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    """Names follow vLLM's. Every sequence is a tuple once built."""
+    """The server's options, under vLLM's names. Every sequence is a tuple once built."""
 
     host: str = option(
         "127.0.0.1",
@@ -131,9 +131,9 @@ class ServerOptions:
     disable_log_stats: bool = option(False, "Log no periodic status line.")
 
     def __post_init__(self) -> None:
-        self._settle_keys()  # first, as the errors of the other checks quote the value
+        self._resolve_keys()  # first, as the errors of the other checks quote the value
         check_fields(self)
-        self._settle_ports()
+        self._resolve_ports()
         for name in ("shutdown_timeout", "step_timeout"):
             seconds = getattr(self, name)
             if not 0 <= seconds < math.inf or (name, seconds) == ("step_timeout", 0):
@@ -154,7 +154,7 @@ class ServerOptions:
                 )
 
     def _check_template_variables(self) -> None:
-        """A template would ignore these, or take them for their opposite."""
+        """Refuse variables that a template would ignore, or take for their opposite."""
         for name, value in (self.default_chat_template_kwargs or {}).items():
             given = f"--default-chat-template-kwargs has {name!r}"
             if "-" in name:
@@ -165,7 +165,7 @@ class ServerOptions:
                     "false, with no quotes."
                 )
 
-    def _settle_keys(self) -> None:
+    def _resolve_keys(self) -> None:
         source, keys = "--api-key", (self.api_key,) if type(self.api_key) is str else self.api_key
         if not keys:
             source, key = environment.API_KEY.read()
@@ -182,7 +182,7 @@ class ServerOptions:
             )
         object.__setattr__(self, "api_key", tuple(keys))
 
-    def _settle_ports(self) -> None:
+    def _resolve_ports(self) -> None:
         object.__setattr__(self, "grpc_port_is_named", self.grpc_port is not None)
         if self.grpc_port is None:
             following = self.port + GRPC_PORT - HTTP_PORT
@@ -194,5 +194,8 @@ class ServerOptions:
 
 
 def clients_may_update_adapters() -> bool:
-    """Off unless the operator says so, as a load makes the server read its own disk or the hub."""
+    """Return whether the operator lets clients load and unload adapters.
+
+    This is off by default, as a load makes the server read its own disk or the hub.
+    """
     return environment.ALLOW_RUNTIME_LORA_UPDATING.is_on()

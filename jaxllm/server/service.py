@@ -1,13 +1,6 @@
-"""All that a server does whatever the protocol. HTTP and gRPC only translate to and from it.
+"""What a server does on every protocol: keys, limits, cancelling, metrics and health.
 
-A protocol handles a request like this, and maps the errors of `server.errors` to its statuses:
-
-    service.check_key(authorization)
-    async with service.admit() as request:
-        generations = await request.prepare(work_that_calls_the_frontend, lanes, authorization)
-        async for updates in request.stream(generations):  # or: await request.complete(...)
-            for index, delta in updates:
-                ...
+`server.endpoint` has the interfaces through which a protocol uses it.
 """
 
 import asyncio
@@ -17,26 +10,29 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from jaxllm.frontend import Frontend
+from jaxllm.frontend.off_loop import lanes_for
 from jaxllm.launch import Client
 from jaxllm.launch.labels import label_of
 from jaxllm.progress import log
 from jaxllm.server.adapters import ServedAdapters
-from jaxllm.server.admission import Admissions, Admitted
+from jaxllm.server.admission.controller import AdmissionController, AdmittedRequest
+from jaxllm.server.admission.keys import ApiKeys
 from jaxllm.server.chats import check_defaults
+from jaxllm.server.endpoint import Call, Endpoint, ParsedRequest
 from jaxllm.server.errors import UnavailableError, UnknownModelError
-from jaxllm.server.keys import ApiKeys
-from jaxllm.server.metrics import Metrics
+from jaxllm.server.monitoring.metrics import Metrics
+from jaxllm.server.monitoring.status_line import StatusLine
+from jaxllm.server.monitoring.watchdog import EngineWatchdog
 from jaxllm.server.options import ServerOptions
-from jaxllm.server.status_line import StatusLine
-from jaxllm.server.watch import EngineWatch
 from jaxllm.types.errors import EngineError, UnknownAdapterError
 from jaxllm.types.requests import AdapterRef
 
 MAX_DETOKENIZED_IDS = 2**20
 TICK_SECONDS = 0.5
-LAST_WORDS_SECONDS = 0.5  # for streams to report an engine's death, before they are interrupted
+REPORT_ERROR_SECONDS = 0.5  # for streams to report an engine's death, before they are interrupted
 
 _LOADING = "The model is still loading. Wait for the health check to pass."
 _STOPPING = "The server is stopping. Send the request to another, or wait for its restart."
@@ -48,12 +44,12 @@ class _Loaded:
     client: Client
     adapters: ServedAdapters
     metrics: Metrics
-    admissions: Admissions
-    watches: list[EngineWatch]
+    admissions: AdmissionController
+    watchdogs: list[EngineWatchdog]
 
 
 class Service:
-    """Lives on the event loop. Its properties and `adapter_for` may be used from any thread."""
+    """Serves requests on the event loop. Its properties and `adapter_for` are thread-safe."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
@@ -74,11 +70,11 @@ class Service:
         self._health_watchers.append(callback)
 
     def check_key(self, authorization: str | None) -> None:
-        """Takes the value of the Authorization header, or of that gRPC metadata."""
+        """Raise unless the Authorization header, or that gRPC metadata, has a valid key."""
         self._keys.check(authorization)
 
     def check_ready(self) -> None:
-        """For a call that needs no place in the queue. `admit` includes it."""
+        """Raise UnavailableError if the server is loading, stopping or has lost its engine."""
         if (cause := self.why_unhealthy()) is not None:
             raise UnavailableError(cause)
 
@@ -96,11 +92,14 @@ class Service:
 
     @property
     def model_names(self) -> list[str]:
-        """What requests may call the base model. Answers and metrics use the first."""
+        """The names that requests may give the base model. Responses and metrics use the first."""
         return _model_names(self.options, self.client)
 
     def adapter_for(self, model: str | None) -> AdapterRef | None:
-        """None for the base model. Ask last: a name may change hands while a prompt is prepared."""
+        """Return the adapter that `model` names, or None for the base model.
+
+        Call this last: the name may be given to another adapter while a prompt is prepared.
+        """
         if not model or model in self.model_names:
             return None
         try:
@@ -111,7 +110,35 @@ class Service:
                 f"The model {_SHORT.repr(model)} does not exist. Use one of {_SHORT.repr(names)}."
             ) from None
 
-    def admit(self, request_id: str | None = None) -> AbstractAsyncContextManager[Admitted]:
+    async def generate[Body](self, endpoint: Endpoint[Body], call: Call[Body]) -> None:
+        """Read a request, run it and send its reply. Cancelling this aborts the request.
+
+        It raises the errors of `server.errors` and `types.errors`, even in mid-response.
+        """
+        # A full queue refuses before the body is read, yet a slow upload holds no place in it.
+        self.check_ready()
+        self._parts.admissions.check_capacity()
+        request = await call.read(endpoint.parse)
+        async with self.admit(call.request_id) as admitted:
+            reply = await _prepare(admitted, request, call)
+            del request
+            call.release_body()
+            if reply.streamed:
+                await call.send_stream(admitted, reply, admitted.stream(reply.generations))
+            else:
+                await admitted.complete(reply.generations)
+                await call.send_response(admitted, reply)
+
+    async def compute[Body, T](
+        self, parse: Callable[[Body], ParsedRequest[T]], call: Call[Body]
+    ) -> T:
+        """Return the result of a request that needs only the frontend, such as to tokenize."""
+        self.check_ready()
+        request = await call.read(parse)
+        async with self.admit(call.request_id) as admitted:
+            return await _prepare(admitted, request, call)
+
+    def admit(self, request_id: str | None = None) -> AbstractAsyncContextManager[AdmittedRequest]:
         """Take a place in the queue, or refuse at once. `request_id` is only for the log.
 
         The block may be ended from outside, by EngineError or SlowClientError. So catch errors
@@ -121,10 +148,10 @@ class Service:
         return self._parts.admissions.admit(request_id)
 
     async def metrics_text(self) -> bytes:
-        """In the format `metrics.CONTENT_TYPE`. Empty until the model is loaded."""
+        """Return the metrics in Prometheus's text format, or nothing until the model is loaded."""
         if self._loaded is None:
             return b""
-        await asyncio.gather(*(watch.refresh() for watch in self._loaded.watches))
+        await asyncio.gather(*(watchdog.refresh() for watchdog in self._loaded.watchdogs))
         return self._loaded.metrics.text()
 
     async def start(self, client: Client, *, allow_adapter_updates: bool) -> None:
@@ -136,9 +163,9 @@ class Service:
             client,
             ServedAdapters(client, allow_updates=allow_adapter_updates, model_names=names),
             metrics,
-            Admissions(client, metrics, self._keys, options),
+            AdmissionController(client, metrics, self._keys, options),
             [
-                EngineWatch(client, replica, engine, options.step_timeout)
+                EngineWatchdog(client, replica, engine, options.step_timeout)
                 for replica, engine in enumerate(metrics.engines)
             ],
         )
@@ -158,12 +185,12 @@ class Service:
             log.info("Waiting up to %g s for %d open requests", seconds, len(requests))
         await _until(lambda: not requests or client.failure, seconds)
         if client.failure:
-            await _until(lambda: not requests, LAST_WORDS_SECONDS)
+            await _until(lambda: not requests, REPORT_ERROR_SECONDS)
         elif requests:
             log.warning("Ending %d requests that are still open", len(requests))
         for request in requests:
             request.interrupt(EngineError(self.why_unhealthy()))
-        await _until(lambda: not requests, LAST_WORDS_SECONDS)
+        await _until(lambda: not requests, REPORT_ERROR_SECONDS)
         if self._ticking is not None:
             self._ticking.cancel()
 
@@ -185,12 +212,17 @@ class Service:
         ]
         while not loaded.client.failure:
             await asyncio.sleep(TICK_SECONDS)
-            for watch in loaded.watches:
-                watch.tick(TICK_SECONDS)
+            for watchdog in loaded.watchdogs:
+                watchdog.tick(TICK_SECONDS)
             loaded.admissions.drop_stalled()
             loaded.admissions.drop_largest()
             for line in lines:
                 line.log_if_due()
+
+
+async def _prepare[T](admitted: AdmittedRequest, request: ParsedRequest[T], call: Call[Any]) -> T:
+    lanes = lanes_for(call.size, request.image_urls, request.has_grammar)
+    return await admitted.prepare(request.prepare, lanes, call.authorization, request.cache_salt)
 
 
 def _model_names(options: ServerOptions, client: Client) -> list[str]:

@@ -1,17 +1,17 @@
-"""`truncate_prompt_tokens`, for both protocols."""
+"""Applies `truncate_prompt_tokens`, on any protocol."""
 
 from jaxllm.frontend import Overflow, Prompt
 from jaxllm.types.errors import RequestError
 
 
 def overflow_for(truncate_prompt_tokens: int | None, *, keep_first: bool) -> Overflow:
-    """So that only the end of a long text that `truncated` will keep is tokenized."""
+    """Return which end of an overlong text to tokenize: the one that `truncate` will keep."""
     if truncate_prompt_tokens is None:
         return Overflow.REFUSE
     return Overflow.KEEP_FIRST if keep_first else Overflow.KEEP_LAST
 
 
-def truncated(prompt: Prompt, kept: int, *, keep_first: bool) -> Prompt:
+def truncate(prompt: Prompt, kept: int, *, keep_first: bool) -> Prompt:
     length = len(prompt.token_ids)
     if length <= kept:
         return prompt

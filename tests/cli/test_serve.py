@@ -12,7 +12,7 @@ import pytest
 from jaxllm.server.options import GRPC_PORT, HTTP_PORT
 from jaxllm.v1 import inference_pb2 as pb
 from tests.server import reciter
-from tests.server.faces import GrpcCall, HttpCall
+from tests.server.calls import GrpcCall, HttpCall
 from tests.server.harness import PATIENCE, in_process, running, serving, started
 
 API_SERVER = [sys.executable, "-m", "jaxllm.entrypoints.openai.api_server"]

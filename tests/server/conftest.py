@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.server.faces import GrpcCall, HttpCall
+from tests.server.calls import GrpcCall, HttpCall
 from tests.server.harness import CONTEXT, serving
 from tests.server.reciter import write_model
 

@@ -10,7 +10,7 @@ from jaxllm.progress import log
 from jaxllm.server.lifecycle import listening
 from jaxllm.types.errors import ConfigError
 from tests.cli.test_serve import free_ports
-from tests.server.faces import get
+from tests.server.calls import get
 from tests.server.harness import Endpoints
 
 

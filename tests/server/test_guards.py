@@ -12,12 +12,12 @@ import pytest
 from grpc import StatusCode
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from jaxllm.server import admission, answers, service
-from jaxllm.server.grpc import calls as grpc_calls
+from jaxllm.server import service
+from jaxllm.server.admission import controller, outputs
 from jaxllm.types.errors import ConfigError
 from jaxllm.v1 import inference_pb2 as pb
 from jaxllm.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.server.faces import GrpcCall, HttpCall, get, health, metric
+from tests.server.calls import GrpcCall, HttpCall, get, health, metric
 from tests.server.harness import PATIENCE, connect, in_process, refused, request, wait_for
 from tests.server.reciter import CONTEXT, MAX_NUM_SEQS, alphabet, reciting
 
@@ -228,7 +228,7 @@ def test_each_of_n_takes_a_place_and_a_refusal_costs_no_preparation(client, call
             calls.append(call(server, n=n, max_tokens=ENDLESS))
             wait_for(lambda taken=taken: admissions(server).num_taken == taken)
         # A request has its first place before it is tokenized.
-        wait_for(lambda: all(each.answers for each in list(admissions(server).open)))
+        wait_for(lambda: all(each.outputs for each in list(admissions(server).open)))
         monkeypatch.setattr(client.frontend, "encode", None)
         assert call(server).outcome().status == 429
         for each in calls:
@@ -253,7 +253,7 @@ def test_a_request_that_is_larger_than_the_queue_is_answered_in_full(client, cal
 
 
 def test_only_unsent_output_counts_towards_a_requests_limit(server, call, monkeypatch):
-    monkeypatch.setattr(answers, "MAX_BYTES", 50_000)  # 18 tokens with 20 logprobs each
+    monkeypatch.setattr(outputs, "MAX_BYTES", 50_000)  # 18 tokens with 20 logprobs each
     status, message = call(server, stream=False, logprobs=20, max_tokens=ENDLESS).outcome()
     assert status == 400 and "lower n, max_tokens or logprobs" in message
     unbounded = {"stream": False, "logprobs": 20, "max_tokens": ENDLESS, "stop": ["k"]}
@@ -262,7 +262,7 @@ def test_only_unsent_output_counts_towards_a_requests_limit(server, call, monkey
     streamed = call(server, max_tokens=ENDLESS).begun()
     (admitted,) = admissions(server).open
     with server.client.reciter.held():
-        wait_for(lambda: admitted.answers.num_bytes == 0)
+        wait_for(lambda: admitted.outputs.num_bytes == 0)
     streamed.drop()
 
 
@@ -281,7 +281,7 @@ def test_a_stream_keeps_nothing_that_it_has_sent(server, call, monkeypatch):
 
 @pytest.mark.slow
 def test_the_largest_answer_gives_way_when_all_outgrow_their_limit(server, call, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_BYTES_OF_ALL_ANSWERS", 500_000)
+    monkeypatch.setattr(controller, "MAX_BYTES_OF_ALL_ANSWERS", 500_000)
     small = call(server, stream=False, max_tokens=2000)
     status, message = call(server, stream=False, logprobs=20, max_tokens=ENDLESS).outcome()
     assert status == 429 and "the largest" in message
@@ -304,7 +304,7 @@ def test_large_requests_that_arrive_together_cannot_overfill_the_queue(client, c
 
 
 def test_large_grpc_requests_share_a_budget_of_bytes(server, monkeypatch):
-    monkeypatch.setattr(grpc_calls, "MAX_BYTES_OF_ALL_REQUESTS", 100_000)
+    monkeypatch.setattr("jaxllm.server.grpc.calls.MAX_BYTES_OF_ALL_REQUESTS", 100_000)
     large = {"stop": ["x" * 1000] * 60, "max_tokens": ENDLESS}
     first = GrpcCall(server, **large).begun()
     assert GrpcCall(server, **large).outcome().status == 429
@@ -377,9 +377,9 @@ def test_a_slow_reader_holds_no_place_and_loses_nothing(narrow, call, unread):
 def test_readers_that_have_stopped_are_dropped(narrow, call, unread, monkeypatch, limit):
     monkeypatch.setattr(service, "TICK_SECONDS", 0.02)
     stalled = unread(call, narrow)
-    held = weakref.ref(next(iter(admissions(narrow).open)).answers._exchange._generations[0])
+    held = weakref.ref(next(iter(admissions(narrow).open)).outputs._exchange._generations[0])
     if limit == "time":
-        monkeypatch.setattr(admission, "MAX_STALL_SECONDS", 0)
+        monkeypatch.setattr(controller, "MAX_STALL_SECONDS", 0)
     else:
         monkeypatch.setattr(admissions(narrow), "num_places", 0)
     wait_for(lambda: not admissions(narrow).open)
@@ -390,8 +390,8 @@ def test_readers_that_have_stopped_are_dropped(narrow, call, unread, monkeypatch
 
 def test_a_dropped_reader_may_then_vanish(narrow, call, unread, monkeypatch):
     stalled = unread(call, narrow)
-    monkeypatch.setattr(admission, "MAX_STALL_SECONDS", 0)
+    monkeypatch.setattr(controller, "MAX_STALL_SECONDS", 0)
     wait_for(lambda: not admissions(narrow).open)
-    monkeypatch.setattr(admission, "MAX_STALL_SECONDS", PATIENCE)
+    monkeypatch.setattr(controller, "MAX_STALL_SECONDS", PATIENCE)
     stalled.drop()
     assert call(narrow, max_tokens=1).outcome().status == 200

@@ -35,7 +35,7 @@ def test_t4_every_kind_of_prompt_gives_what_python_gives(tiny):
         request = pb.GenerateRequest(mm_processor_kwargs=SCAN, **fields)
         prompt = requests.prompt(frontend, ServerOptions(), request)
         assert (prompt.token_ids, prompt.tiles) == (expected.token_ids, expected.tiles)
-        assert requests.lanes(request, 0) == lanes_for(0, [""])
+        assert lanes_for(0, requests.image_urls(request)) == lanes_for(0, [""])
     for fields, message in [
         ({"chat": chat({"text": MARK}), "images": [{"data": data}]}, "not for a chat"),
         ({"chat": chat({})}, "part of a message is empty"),

@@ -195,7 +195,8 @@ LARGE_ANSWERS = {
     ("kind", "stream"), [*((kind, False) for kind in LARGE_ANSWERS), ("echo", True)]
 )
 def test_no_call_encodes_more_than_a_little_of_an_answer(api, monkeypatch, kind, stream):
-    from jaxllm.server.http import long_json, reply
+    from jaxllm.server.http import long_json
+    from jaxllm.server.http.openai import reply
 
     sizes, (path, fields) = [], LARGE_ANSWERS[kind]
 

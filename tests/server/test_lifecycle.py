@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from jaxllm.server.address import free_addresses
+from jaxllm.server.network.address import free_addresses
 from jaxllm.types.errors import ConfigError
 from jaxllm.v1 import inference_pb2 as pb
 from tests.server.harness import PATIENCE, request, running, serving

@@ -12,10 +12,11 @@ import pytest
 
 from jaxllm.frontend import Prompt
 from jaxllm.progress import log
-from jaxllm.server import service, status_line
+from jaxllm.server import service
+from jaxllm.server.monitoring import status_line
 from jaxllm.types.sampling import SamplingParams
 from tests.server import reciter
-from tests.server.faces import GrpcCall, HttpCall, get, health, metric, samples
+from tests.server.calls import GrpcCall, HttpCall, get, health, metric, samples
 from tests.server.harness import PATIENCE, in_process, request, started, wait_for
 from tests.server.reciter import CONTEXT, MAX_NUM_SEQS, alphabet, reciting
 
@@ -206,8 +207,8 @@ def test_the_status_line_falls_silent_when_idle(client, logged, monkeypatch, dis
         return [line for line in logged if "tokens/s" in line]
 
     with in_process(client, disable_log_stats=disabled) as server:
-        (watch,) = server.service._parts.watches
-        monkeypatch.setattr(watch, "tick", lambda s, tick=watch.tick: ticks.append(tick(s)))
+        (watchdog,) = server.service._parts.watchdogs
+        monkeypatch.setattr(watchdog, "tick", lambda s, tick=watchdog.tick: ticks.append(tick(s)))
         assert not after_ticks(2)
         stream = GrpcCall(server, n=MAX_NUM_SEQS + 1, max_tokens=ENDLESS).begun()
         if disabled:

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from jaxllm.server import pacing
+from jaxllm.server.admission import pacing
 from jaxllm.types.outputs import Delta
 
 

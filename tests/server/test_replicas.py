@@ -9,10 +9,11 @@ from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
 from jaxllm.launch import Client
 from jaxllm.models.resolve import resolve
-from jaxllm.server import service, status_line
+from jaxllm.server import service
+from jaxllm.server.monitoring import status_line
 from tests.matching import random_prompt
 from tests.server import harness
-from tests.server.faces import GrpcCall, HttpCall, health, metric
+from tests.server.calls import GrpcCall, HttpCall, health, metric
 from tests.server.harness import PATIENCE, in_process, wait_for
 from tests.server.reciter import MAX_NUM_SEQS, Reciter
 from tests.server.test_operations import ENDLESS, assert_all_end_with, is_gone, serving

@@ -7,8 +7,8 @@ from statistics import median
 import pytest
 
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.server.answers import _Merged
-from jaxllm.server.grpc import requests, responses
+from jaxllm.server.admission.outputs import _MergedDelta
+from jaxllm.server.grpc import generate, requests
 from jaxllm.v1 import inference_pb2 as pb
 from tests.server.harness import in_process, request
 from tests.server.reciter import Reciter, reciting, tokens
@@ -50,7 +50,7 @@ def test_work_per_token_is_constant(reciter_model, part, length):
     ):
         chat = pb.Chat(messages=[{"role": "user", "content": "Hi"}], tools=[{"name": "f"}])
         started = requests.start(server.service, request(chat, stop=["xy"], logprobs=0))
-    reciter, chunks = Reciter(), responses.Chunks(started)
+    reciter, reply = Reciter(), generate.GenerateReply(started, streamed=True)
     reciter.script, reciter.step_seconds = tokens(OPENINGS[part] + "x" * 2 * length), 0
     scheduler = Scheduler(reciter.capacity, prefix_caching=True)
     scheduler.add(started.generation.requests[0])
@@ -59,8 +59,8 @@ def test_work_per_token_is_constant(reciter_model, part, length):
     def step():
         (output,) = scheduler.update_from_output(reciter.dispatch(scheduler.schedule())())
         delta = started.generation.update(output)
-        chunk = pb.GenerateChunk.FromString(b"".join(chunks.of(delta)))
-        unread[0].add(delta) if unread else unread.append(_Merged(delta))
+        chunk = pb.GenerateChunk.FromString(b"".join(reply.stream(0, delta)))
+        unread[0].add(delta) if unread else unread.append(_MergedDelta(delta))
         return chunk.delta
 
     for _ in range(300):

@@ -1,1 +1,1 @@
-"""The gRPC protocol."""
+"""The gRPC transport and protocol."""

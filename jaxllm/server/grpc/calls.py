@@ -1,10 +1,10 @@
-"""What every gRPC call goes through: the key, decoding, and errors turned into status codes."""
+"""The gRPC transport: checks the key, decodes requests, sends replies and maps errors to codes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -13,8 +13,12 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc.aio import ServicerContext
 from grpc_health.v1 import health
 
+from jaxllm.frontend.off_loop import SIZE_LIMITS
 from jaxllm.progress import log
 from jaxllm.server.adapters import LoraDisabledError, UpdatesForbiddenError
+from jaxllm.server.admission.controller import AdmittedRequest
+from jaxllm.server.admission.pacing import SLICE_BYTES
+from jaxllm.server.endpoint import Reply
 from jaxllm.server.errors import OverloadedError, SlowClientError, UnauthenticatedError
 from jaxllm.server.grpc.requests import UnknownFieldError
 from jaxllm.server.service import Service
@@ -25,6 +29,7 @@ from jaxllm.types.errors import (
     RequestError,
     UnknownAdapterError,
 )
+from jaxllm.types.outputs import Delta
 
 # Details travel in a trailer, at up to three bytes for one, and clients drop trailers over 8 KiB.
 MAX_DETAILS_BYTES = 1024
@@ -45,11 +50,14 @@ _STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
 }
 
 
-class Call(NamedTuple):
-    """What a method is given beside its request."""
+class GrpcCall:
+    """The `Call` of one gRPC request."""
 
-    context: ServicerContext
-    size: int  # of the request, in bytes
+    def __init__(self, context: ServicerContext, message: Message, size: int) -> None:
+        self.size = size
+        self.response = b""  # of a unary call, which its handler returns
+        self._context = context
+        self._message = message
 
     @property
     def authorization(self) -> str | None:
@@ -59,11 +67,52 @@ class Call(NamedTuple):
     def request_id(self) -> str | None:
         return self._metadata("x-request-id")
 
+    async def read[T](self, parse: Callable[[Any], T]) -> T:
+        if self.size <= SIZE_LIMITS[0]:
+            return parse(self._message)
+        return await asyncio.to_thread(parse, self._message)
+
+    def release_body(self) -> None:
+        """Do nothing, as gRPC keeps a request until its call ends."""
+
+    async def send_response(self, admitted: AdmittedRequest, reply: Reply) -> None:
+        deltas = (delta for each in reply.generations for delta in each.whole_deltas())
+        self.response = await _join(admitted, reply.response(), deltas)
+
+    async def send_stream(
+        self,
+        admitted: AdmittedRequest,
+        reply: Reply,
+        outputs: AsyncIterable[list[tuple[int, Delta]]],
+    ) -> None:
+        async for updates in outputs:
+            for index, delta in updates:
+                await self._context.write(
+                    await _join(admitted, reply.stream(index, delta), [delta])
+                )
+        if last := reply.end_stream():
+            await self._context.write(last)
+
     def _metadata(self, name: str) -> str | None:
-        return dict(self.context.invocation_metadata() or ()).get(name)
+        return dict(self._context.invocation_metadata() or ()).get(name)
 
 
-type _Method = Callable[[Any, Call], Awaitable[Message | bytes | None]]
+async def _join(
+    admitted: AdmittedRequest, pieces: Iterator[bytes], deltas: Iterable[Delta]
+) -> bytes:
+    """Make one message from its pieces, without holding up other streams."""
+    parts: list[bytes] = []
+
+    async def keep(part: bytes) -> None:
+        parts.append(part)
+
+    await admitted.write_paced(pieces, keep, deltas)
+    if sum(map(len, parts)) <= SLICE_BYTES:
+        return b"".join(parts)
+    return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
+
+
+type _Method = Callable[[Any, GrpcCall], Awaitable[Message | bytes | None]]
 
 
 class KeyCheck(grpc.aio.ServerInterceptor):
@@ -84,8 +133,8 @@ class KeyCheck(grpc.aio.ServerInterceptor):
         return await continuation(handler_call_details)
 
 
-class _Room:
-    """For the requests of open calls, which gRPC keeps until the calls end."""
+class _RequestBudget:
+    """Limits the bytes of open calls' requests, which gRPC keeps until the calls end."""
 
     def __init__(self) -> None:
         self._taken = 0
@@ -105,15 +154,18 @@ class _Room:
 
 
 def handler(descriptor: ServiceDescriptor, methods: object, service: Service) -> Any:
-    """Unlike the generated one, this leaves decoding to the call, which can say why it failed."""
-    handlers, room = {}, _Room()
+    """Build the service's handler.
+
+    Unlike the generated one, it leaves decoding to the call, which can say why that failed.
+    """
+    handlers, budget = {}, _RequestBudget()
     for method in descriptor.methods:
         request_type = GetMessageClass(method.input_type)
         make = grpc.unary_unary_rpc_method_handler
         if method.server_streaming:
             make = grpc.unary_stream_rpc_method_handler
         handlers[method.name] = make(
-            partial(_call, service, room, getattr(methods, method.name), request_type),
+            partial(_call, service, budget, getattr(methods, method.name), request_type),
             response_serializer=_serialized,
         )
     return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
@@ -121,7 +173,7 @@ def handler(descriptor: ServiceDescriptor, methods: object, service: Service) ->
 
 async def _call(
     service: Service,
-    room: _Room,
+    budget: _RequestBudget,
     method: _Method,
     request_type: type[Message],
     data: bytes,
@@ -129,8 +181,9 @@ async def _call(
 ) -> Message | bytes | None:
     try:
         service.check_ready()
-        with room.holding(len(data)):
-            return await method(_decoded(request_type, data), Call(context, len(data)))
+        with budget.holding(len(data)):
+            message = _decoded(request_type, data)
+            return await method(message, GrpcCall(context, message, len(data)))
     except tuple(_STATUS_CODES) as error:
         code = next(_STATUS_CODES[kind] for kind in type(error).mro() if kind in _STATUS_CODES)
         details = str(error)

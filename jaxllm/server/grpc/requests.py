@@ -1,4 +1,4 @@
-"""gRPC requests, in the frontend's terms."""
+"""Converts gRPC requests to the frontend's prompts and sampling parameters."""
 
 import json
 from collections.abc import Callable, Sized
@@ -13,13 +13,12 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jaxllm.frontend import Frontend, Generation, Overflow, Prompt
 from jaxllm.frontend.messages import MAX_MESSAGES
-from jaxllm.frontend.off_loop import Lane, lanes_for
 from jaxllm.frontend.tools import AnswerParser
 from jaxllm.frontend.tools.definitions import MAX_TOOLS, MAX_TOOLS_CHARACTERS
 from jaxllm.server import chats
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.service import MAX_DETOKENIZED_IDS, Service
-from jaxllm.server.truncation import overflow_for, truncated
+from jaxllm.server.truncation import overflow_for, truncate
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef
@@ -41,13 +40,13 @@ class UnknownFieldError(RequestError):
     """The client was built from a later version of the .proto."""
 
 
-class Started(NamedTuple):
+class StartedRequest(NamedTuple):
     generation: Generation
     new_parser: Callable[[], AnswerParser] | None  # for a chat
     hides_reasoning: bool
 
 
-def start(service: Service, request: pb.GenerateRequest) -> Started:
+def start(service: Service, request: pb.GenerateRequest) -> StartedRequest:
     frontend, options, chat = service.frontend, service.options, request.chat
     params = sampling_params(frontend, request.sampling)  # first, as these are quicker to refuse
     _adapter(service, request)
@@ -65,21 +64,19 @@ def start(service: Service, request: pb.GenerateRequest) -> Started:
             parallel_tool_calls=_if_set(chat, "parallel_tool_calls"),
             continued=last_text if chat.continue_final_message else None,
         )
-    tokenized = _truncated(frontend, request, tokenized, params.max_tokens)
+    tokenized = _truncate(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.
     generation = frontend.start(tokenized, params, _adapter(service, request))
     hides = bool(options.reasoning_parser) and _if_set(chat, "include_reasoning") is False
-    return Started(generation, new_parser, hides)
+    return StartedRequest(generation, new_parser, hides)
 
 
-def lanes(request: pb.GenerateRequest | pb.TokenizeRequest, size: int) -> list[Lane]:
+def image_urls(request: pb.GenerateRequest | pb.TokenizeRequest) -> list[str]:
+    """Return the URL of each image, which is empty for one that is sent as data."""
     messages = islice(request.chat.messages, MAX_MESSAGES)
     parts = islice(chain.from_iterable(message.parts.parts for message in messages), MAX_PARTS)
     images = chain(request.images, (part.image for part in parts if part.HasField("image")))
-    has_grammar = isinstance(request, pb.GenerateRequest) and (
-        request.sampling.HasField("structured_outputs") or bool(request.chat.tools)
-    )
-    return lanes_for(size, [image.url for image in islice(images, MAX_PARTS)], has_grammar)
+    return [image.url for image in islice(images, MAX_PARTS)]
 
 
 def sampling_params(frontend: Frontend, message: pb.SamplingParams) -> SamplingParams:
@@ -137,7 +134,7 @@ def refuse_unknown_fields(message: Message) -> None:
 
 
 def _refuse_more_than(limit: int, name: str, entries: Sized) -> None:
-    """Before they are converted, which would hold up every stream."""
+    """Refuse too many entries before they are converted, which would hold up every stream."""
     if len(entries) > limit:
         raise RequestError(f"{name} may have at most {limit} entries; got {len(entries)}.")
 
@@ -146,7 +143,7 @@ def _if_set(message: Message, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
 
 
-def _truncated(
+def _truncate(
     frontend: Frontend, request: pb.GenerateRequest, whole: Prompt, max_tokens: int | None
 ) -> Prompt:
     side, context = request.truncation_side, frontend.config.max_model_len
@@ -158,7 +155,7 @@ def _truncated(
     if kept == -1:
         named = max_tokens if request.sampling.HasField("max_tokens") else None
         kept = context - (named if named and named < context else 1)
-    return truncated(whole, kept, keep_first=side == pb.TRUNCATION_SIDE_RIGHT)
+    return truncate(whole, kept, keep_first=side == pb.TRUNCATION_SIDE_RIGHT)
 
 
 def _adapter(service: Service, request: pb.GenerateRequest) -> AdapterRef | None:
@@ -277,6 +274,6 @@ def _as_dict(name: str, struct: Struct) -> dict[str, Any]:
 
 
 def _number(text: str) -> int | float:
-    """A Struct has only floats, but a template must count to 3 and print it without ".0"."""
+    """Parse a Struct's number. It has only floats, but a template needs 3 and not 3.0."""
     number = float(text)
     return int(number) if number.is_integer() else number

@@ -1,4 +1,4 @@
-"""The gRPC face of a server: its port, its limits, health and reflection."""
+"""The gRPC server: its port, its limits, health and reflection."""
 
 import asyncio
 from typing import Self
@@ -8,12 +8,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from jaxllm.progress import log
-from jaxllm.server.address import free_addresses, join_host_port, log_listening
-from jaxllm.server.grpc import calls as grpc_calls
-from jaxllm.server.grpc.service import InferenceService
+from jaxllm.server.grpc import calls
+from jaxllm.server.grpc.servicer import InferenceService
+from jaxllm.server.network.address import free_addresses, join_host_port, log_listening
+from jaxllm.server.network.tls import grpc_credentials
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.service import Service
-from jaxllm.server.tls import grpc_credentials
 from jaxllm.types.errors import ConfigError
 from jaxllm.v1 import inference_pb2
 
@@ -42,15 +42,15 @@ _TRANSPORT_OPTIONS = {
 
 
 class GrpcServer:
-    """Listens before there is a model, so that the port is held and health can be asked."""
+    """Listens before the model is loaded, to hold the port and answer health checks."""
 
     def __init__(self, service: Service) -> None:
         self.addresses: list[str] = []
         self._service = service
         self._has_served = False
         self._server = grpc.aio.server(
-            handlers=[grpc_calls.handler(_SERVICE, InferenceService(service), service)],
-            interceptors=[grpc_calls.KeyCheck(service)],
+            handlers=[calls.handler(_SERVICE, InferenceService(service), service)],
+            interceptors=[calls.KeyCheck(service)],
             options=list(_TRANSPORT_OPTIONS.items()),
         )
         self._health = health.aio.HealthServicer()

@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API with vLLM's extensions, as a face of the service."""
+"""The HTTP transport, and the protocols over it."""
 
 from jaxllm.server.http.server import HttpServer
 

@@ -36,16 +36,16 @@ _OPENS_A_LIST_OF_NUMBERS = re.compile(rb"\[\s*[-\d]")
 
 
 @dataclass
-class Room:
-    """For the bodies that a server holds: from their first byte until their prompts are ready."""
+class BodyBudget:
+    """The bytes left for request bodies, which count until their prompts are prepared."""
 
     free: int = MAX_BYTES_OF_ALL_BODIES
     parsing: OffLoop = field(default_factory=OffLoop)
 
 
 class Body:
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
         self._parts: deque[bytes] = deque()
         self._size = 0
 
@@ -67,7 +67,7 @@ class Body:
             raise HttpError(400, "The body is cut off, or its chunks are malformed.") from None
 
     async def parse[T](self, then: Callable[[dict[str, Any]], T]) -> T:
-        """Once. `then` runs off the event loop too, unless the body is small."""
+        """Decode the JSON, once, and return `then` of it. Both run off the loop if it is large."""
         parts, self._parts = self._parts, deque()
 
         def work() -> T:
@@ -75,18 +75,18 @@ class Body:
 
         if self._size <= SMALL_BODY_BYTES:
             return work()
-        return await self._room.parsing.run(work, lanes_for(self._size))
+        return await self._budget.parsing.run(work, lanes_for(self._size))
 
     def close(self) -> None:
-        self._room.free += self._size
+        self._budget.free += self._size
         self._parts, self._size = deque(), 0
 
     def _add(self, part: bytes) -> None:
         self._parts.append(part)
         self._size += len(part)
-        self._room.free -= len(part)
+        self._budget.free -= len(part)
         _check_size(self._size)  # a chunked one does not tell its size
-        if self._room.free < 0 and self._size > SMALL_BODY_BYTES:
+        if self._budget.free < 0 and self._size > SMALL_BODY_BYTES:
             raise OverloadedError(
                 f"The server holds {MAX_BYTES_OF_ALL_BODIES} bytes of requests' bodies, which is "
                 "its limit. Try again later."
@@ -94,7 +94,7 @@ class Body:
 
 
 def _parse(parts: deque[bytes]) -> dict[str, Any]:
-    """Empties `parts` as it goes."""
+    """Decode a JSON object from `parts`, which it empties as it goes."""
     encoding = json.detect_encoding(b"".join(islice(filter(None, parts), 4)))
     data = bytearray()
     try:
@@ -104,28 +104,32 @@ def _parse(parts: deque[bytes]) -> dict[str, Any]:
         if not _OPENS_AN_OBJECT.match(data):
             msgspec.json.decode(data, type=msgspec.Raw)  # it may not even be JSON
             raise HttpError(400, 'The body must be a JSON object, such as {"prompt": "Hello"}.')
-        return _decoded(memoryview(data), _MOST_LEVELS_IN_PIECES)
+        return _decode(memoryview(data), _MOST_LEVELS_IN_PIECES)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}.") from None
 
 
-def _decoded(data: memoryview, levels: int) -> Any:
-    """A call holds the GIL throughout, but skips values six times as quickly as it makes them."""
+def _decode(data: memoryview, levels: int) -> Any:
+    """Decode large JSON in pieces, down to a depth of `levels`.
+
+    A call to msgspec holds the GIL throughout, but skips values six times as quickly as it makes
+    them.
+    """
     decode = msgspec.json.decode
     if len(data) > _BLOCK and levels:
         if _OPENS_AN_OBJECT.match(data):
             members = decode(data, type=dict[str, msgspec.Raw])
-            return {name: _decoded(memoryview(raw), levels - 1) for name, raw in members.items()}
+            return {name: _decode(memoryview(raw), levels - 1) for name, raw in members.items()}
         if _OPENS_A_LIST_OF_NUMBERS.match(data):
             return _numbers(bytes(data))
         if data[:1] == b"[":
             items = decode(data, type=list[msgspec.Raw])
-            return [_decoded(memoryview(raw), levels - 1) for raw in items]
+            return [_decode(memoryview(raw), levels - 1) for raw in items]
     return decode(data)
 
 
 def _numbers(array: bytes) -> list[Any]:
-    """Takes a valid array, which can be cut at any comma unless it holds more than numbers."""
+    """Decode a valid JSON array in pieces, cut at commas if it holds only numbers."""
     if any(array.find(mark, 1) > 0 for mark in b'"[{'):
         return msgspec.json.decode(array)
     numbers, start = [], 1

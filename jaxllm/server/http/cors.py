@@ -1,4 +1,4 @@
-"""Which web pages a browser lets call this server."""
+"""CORS: which web pages a browser lets call this server."""
 
 from aiohttp import web
 
@@ -17,7 +17,7 @@ class Cors:
         self._credentials = options.allow_credentials
 
     def preflight(self, request: web.BaseRequest) -> web.Response | None:
-        """The answer to a browser's question ahead of a call. It comes without the key."""
+        """Return the response to a preflight request, which needs no key, or None for others."""
         if request.method != "OPTIONS" or not {"Origin", _METHOD} <= request.headers.keys():
             return None
         method = request.headers[_METHOD]
@@ -49,5 +49,5 @@ class Cors:
 
 
 def _allows(allowed: set[str], value: str) -> bool:
-    """What is allowed is repeated in a header."""
+    """Return whether `value` is allowed, and safe to repeat in a header."""
     return value.isascii() and value.isprintable() and ("*" in allowed or value in allowed)

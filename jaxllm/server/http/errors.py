@@ -1,6 +1,7 @@
-"""Errors in OpenAI's shape, with the status that its clients act on."""
+"""Maps errors to HTTP statuses. Each endpoint encodes the body in its own format."""
 
-import json
+from collections.abc import Callable
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -20,12 +21,20 @@ MAX_MESSAGE_CHARACTERS = 4096
 
 
 class HttpError(JaxllmError):
-    """A refusal that only this protocol has, or one that can name the field at fault."""
+    """An error that only HTTP has, or one that can name the field at fault."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+
+
+class Failure(NamedTuple):
+    """What a client is told about an error."""
+
+    status: int
+    message: str
+    param: str | None  # the field at fault
 
 
 _STATUSES: dict[type, int] = {
@@ -37,19 +46,11 @@ _STATUSES: dict[type, int] = {
     GenerationError: 500,
     EngineError: 503,
 }
-_TYPES = {
-    401: "AuthenticationError",
-    403: "PermissionDeniedError",
-    404: "NotFoundError",
-    429: "RateLimitError",
-    500: "InternalServerError",
-    503: "ServiceUnavailableError",
-}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def described(error: Exception) -> tuple[int, bytes]:
-    """A status and a line of JSON. An error that nobody expected is told only to the log."""
+def describe(error: Exception) -> Failure:
+    """Return what to tell the client. An unexpected error's details go only to the log."""
     message, param = str(error), "model" if isinstance(error, UnknownModelError) else None
     if isinstance(error, PromptTooLongError):
         param = "input_tokens"
@@ -62,13 +63,14 @@ def described(error: Exception) -> tuple[int, bytes]:
     if len(message) > MAX_MESSAGE_CHARACTERS:  # the cause comes first, and the way out last
         half = MAX_MESSAGE_CHARACTERS // 2
         message = f"{message[:half]} ... {message[-half:]}"
-    kind = _TYPES.get(status, "BadRequestError")
-    fields = {"message": message, "type": kind, "param": param, "code": status}
-    return status, json.dumps({"error": fields}).encode()  # which also escapes lone surrogates
+    return Failure(status, message, param)
 
 
-def response(error: Exception) -> web.Response:
-    status, body = described(error)
+def response(error: Exception, encode: Callable[[Failure], bytes]) -> web.Response:
+    failure = describe(error)
     return web.Response(
-        status=status, body=body, content_type="application/json", headers=_HEADERS.get(status)
+        status=failure.status,
+        body=encode(failure),
+        content_type="application/json",
+        headers=_HEADERS.get(failure.status),
     )

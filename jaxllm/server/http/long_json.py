@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from jaxllm.server.pacing import POSITIONS_IN_A_PIECE
+from jaxllm.server.admission.pacing import POSITIONS_IN_A_PIECE
 
 _GAP = b"\0"  # JSON has this byte nowhere else
 _ITEMS_IN_A_CALL = 2**13
 
 
 class LongArray:
-    """An array whose items come in lists, none empty, that are made as they are encoded."""
+    """A JSON array whose items come in non-empty lists, which are made as they are encoded."""
 
     def __init__(self, parts: Iterable[list[Any]]) -> None:
         self.parts = parts
@@ -22,7 +22,7 @@ type Array = list[Any] | LongArray
 
 
 def in_parts(make: Callable[..., Any], *columns: Sequence[Any]) -> Array:
-    """As `map`, on columns with an entry for each token."""
+    """Map `make` over columns with an entry for each token, lazily if they are long."""
     length, size = len(columns[0]), POSITIONS_IN_A_PIECE
     assert all(len(column) == length for column in columns)
     if length <= size:
@@ -36,7 +36,7 @@ def in_parts(make: Callable[..., Any], *columns: Sequence[Any]) -> Array:
 def encoded_in_parts(
     items: list[Any], convert: Callable[[list[Any]], list[Any]] = list
 ) -> msgspec.Raw:
-    """For a thread, which would hold the GIL for all of one call to the encoder."""
+    """Encode a list in several calls, so that a worker thread never holds the GIL for long."""
     starts = range(0, len(items), _ITEMS_IN_A_CALL)
     parts = (convert(items[start : start + _ITEMS_IN_A_CALL]) for start in starts)
     return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(part)[1:-1] for part in parts))
@@ -56,11 +56,11 @@ class JsonWriter:
         self._encoder = msgspec.json.Encoder(enc_hook=leave_out)
 
     def outline(self, value: Any) -> bytes:
-        """Its JSON, with a gap for each LongArray."""
+        """Return the value's JSON, with a gap for each LongArray."""
         return self._encoder.encode(value)
 
     def filled(self, outlines: bytes) -> Iterable[bytes]:
-        """The pieces of a text that holds, in order, all outlines since the last call."""
+        """Fill the gaps of a text that holds, in order, all outlines since the last call."""
         if not self._left_out:
             return (outlines,)
         arrays = self._left_out.copy()

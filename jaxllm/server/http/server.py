@@ -1,4 +1,4 @@
-"""The HTTP face of a server: its port, TLS, and what stands before every route."""
+"""The HTTP server: its port, TLS, and the CORS and key checks before every route."""
 
 import logging
 import ssl
@@ -10,13 +10,14 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from jaxllm.progress import log
-from jaxllm.server.address import free_addresses, join_host_port, log_listening
 from jaxllm.server.http import errors
 from jaxllm.server.http.cors import Cors
-from jaxllm.server.http.routes import REQUEST_ID, Routes
+from jaxllm.server.http.endpoint import REQUEST_ID
+from jaxllm.server.http.routes import Routes
+from jaxllm.server.network.address import free_addresses, join_host_port, log_listening
+from jaxllm.server.network.tls import ssl_context
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.service import Service
-from jaxllm.server.tls import ssl_context
 from jaxllm.types.errors import ConfigError
 
 # Longer than load balancers keep a connection, so that they never reuse one that is being closed.
@@ -36,7 +37,7 @@ _transport_log.addFilter(
 
 
 class HttpServer:
-    """Listens before there is a model, so that the port is held and health can be asked."""
+    """Listens before the model is loaded, to hold the port and answer health checks."""
 
     def __init__(self, options: ServerOptions, service: Service) -> None:
         self.addresses: list[str] = []
@@ -105,15 +106,15 @@ class HttpServer:
         except web.HTTPMethodNotAllowed as error:
             allowed = ", ".join(sorted(error.allowed_methods))
             message = f"{request.path!r} takes {allowed}, not {request.method}."
-            response = errors.response(errors.HttpError(405, message))
+            response = self._routes.error_response(request, errors.HttpError(405, message))
             response.headers["Allow"] = allowed
             return response
         except web.HTTPNotFound:
             paths = ", ".join(route.path for route in self._routes.under(""))
             message = f"There is no route {request.path!r}. This server has {paths}."
-            return errors.response(errors.HttpError(404, message))
+            return self._routes.error_response(request, errors.HttpError(404, message))
         except Exception as error:
-            return errors.response(error)
+            return self._routes.error_response(request, error)
 
 
 async def _add_request_id(request: web.BaseRequest, response: web.StreamResponse) -> None:

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from jaxllm.server.http import conversations, fields
+from jaxllm.server.http.openai import conversations, fields
 from tests.server.http.support import CHAT, HELLO, both_ways, post, served
 from tests.server.reciter import tokens
 from tests.tiny_models import BOS, EOS, TURN

@@ -5,8 +5,8 @@ import shutil
 import openai
 import pytest
 
-from jaxllm.server.http import fields
-from jaxllm.server.http.completions import CompletionReply
+from jaxllm.server.http.openai import fields
+from jaxllm.server.http.openai.completions import CompletionReply
 from jaxllm.types.outputs import Delta, Logprob
 from tests.server.http.support import (
     CHAT,
@@ -82,9 +82,9 @@ def test_an_answer_that_begins_before_the_first_waits_for_the_prompts_scores(api
     asked = fields.Completion(prompt=tokens("aX"), n=2, echo=True, logprobs=0, stream=True)
     reply = CompletionReply(api.service, asked)
     position = {tokens("X")[0]: Logprob(-2.0)}
-    assert not list(reply.events([(0, Delta(1, "X", tokens("X"), [position]))]))
+    assert not list(reply.stream(0, Delta(1, "X", tokens("X"), [position])))
     first = Delta(0, "X", tokens("X"), [position], [None, position])
-    events = b"".join(reply.events([(0, first)]))
+    events = b"".join(reply.stream(0, first))
     choices = joined(Response(200, {}, events.decode() + "data: [DONE]\n\n").events)
     assert [each["logprobs"]["token_logprobs"] for each in choices] == [[None, -2, -2]] * 2
 

@@ -4,7 +4,7 @@ import pytest
 from openai.types import completion_create_params as completion
 from openai.types.chat import completion_create_params as chat
 
-from jaxllm.server.http import fields
+from jaxllm.server.http.openai import fields
 from tests.server.http.support import CHAT, COMPLETIONS, HELLO, both_ways, post, served
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]

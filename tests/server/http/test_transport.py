@@ -164,12 +164,12 @@ def test_nesting_is_measured_outside_strings_wherever_a_block_ends(monkeypatch):
 
 
 def test_stalled_uploads_have_bounded_room_and_time_and_delay_nobody(reciter_model, monkeypatch):
-    room = body.Room(free=150_000)
-    monkeypatch.setattr("jaxllm.server.http.routes.Room", lambda: room)
+    budget = body.BodyBudget(free=150_000)
+    monkeypatch.setattr("jaxllm.server.http.routes.BodyBudget", lambda: budget)
     large = b'{"prompt": "Hi"}'.ljust(100_000)
     with served(reciter_model) as api, closing(connect(api)) as stalled:
         stalled.request("POST", COMPLETIONS, large, JSON | {"Content-Length": "200000"})
-        wait_for(lambda: room.free == 50_000)
+        wait_for(lambda: budget.free == 50_000)
         send(api, "POST", COMPLETIONS, large).refused(429)
         assert post(api, COMPLETIONS, prompt="Hi").status == 200
         monkeypatch.setattr(body, "MAX_SILENCE_SECONDS", 0.01)
@@ -177,17 +177,17 @@ def test_stalled_uploads_have_bounded_room_and_time_and_delay_nobody(reciter_mod
         received(stalled).refused(408)
         monkeypatch.undo()
         assert send(api, "POST", COMPLETIONS, large).status == 200
-        assert room.free == 150_000
+        assert budget.free == 150_000
 
 
 def test_an_upload_that_is_given_up_frees_its_room(reciter_model, monkeypatch, logged):
-    room = body.Room(free=10)
-    monkeypatch.setattr("jaxllm.server.http.routes.Room", lambda: room)
+    budget = body.BodyBudget(free=10)
+    monkeypatch.setattr("jaxllm.server.http.routes.BodyBudget", lambda: budget)
     with served(reciter_model) as api:
         with closing(connect(api)) as connection:
             connection.request("POST", COMPLETIONS, b"{", JSON | {"Content-Length": "9"})
-            wait_for(lambda: room.free == 9)
-        wait_for(lambda: room.free == 10)
+            wait_for(lambda: budget.free == 9)
+        wait_for(lambda: budget.free == 10)
 
 
 def test_a_full_queue_refuses_before_the_body_has_come(reciter_model):

@@ -1,4 +1,4 @@
-"""Which requests a server takes on, and how it ends those that it cannot wait for."""
+"""Admission control: which requests a server accepts, and when it drops one."""
 
 import asyncio
 import time
@@ -9,24 +9,25 @@ from jaxllm.frontend import Generation, cache_scope
 from jaxllm.frontend.off_loop import Lane, OffLoop
 from jaxllm.launch import Client
 from jaxllm.progress import log
-from jaxllm.server.answers import Answers
+from jaxllm.server.admission.keys import ApiKeys
+from jaxllm.server.admission.outputs import OutputCollector
+from jaxllm.server.admission.pacing import Pacer
 from jaxllm.server.errors import OverloadedError, SlowClientError
-from jaxllm.server.keys import ApiKeys
-from jaxllm.server.metrics import Metrics
+from jaxllm.server.monitoring.metrics import Metrics
+from jaxllm.server.monitoring.request_log import log_request
 from jaxllm.server.options import ServerOptions
-from jaxllm.server.pacing import SLICE_BYTES, Pacer
-from jaxllm.server.request_log import log_request
 from jaxllm.types.outputs import Delta
 
 MAX_STALL_SECONDS = 600.0  # for which a client may read nothing of an answer that waits for it
 MAX_BYTES_OF_ALL_ANSWERS = 2**32
 
 
-class Admissions:
-    """Each sequence has a place from its request's arrival until it leaves the engine.
+class AdmissionController:
+    """Limits the number of running and queued sequences.
 
-    So that none can fill the queue, a request takes at most half of the places however large it is,
-    and only a single sequence may take the last.
+    Each sequence has a place from its request's arrival until it leaves the engine. So that none
+    can fill the queue, a request takes at most half of the places however large it is, and only a
+    single sequence may take the last.
     """
 
     def __init__(
@@ -36,12 +37,12 @@ class Admissions:
         self.off_loop, self.pacer = OffLoop(), Pacer()
         max_num_seqs = sum(engine.stats.max_num_seqs for engine in metrics.engines)
         self.num_places = max_num_seqs + options.max_queued_requests
-        self.most_for_one = max(1, self.num_places // 2)
+        self.max_places_per_request = max(1, self.num_places // 2)
         self.window = 2 * max_num_seqs  # a batch that runs, and one to follow it
         self.num_taken = 0
-        self.open: set[Admitted] = set()
+        self.open: set[AdmittedRequest] = set()
 
-    def check_room(self, wanted: int = 1, *, held: int = 0) -> None:
+    def check_capacity(self, wanted: int = 1, *, held: int = 0) -> None:
         others = self.num_taken - held
         if others + wanted + (wanted > 1) > self.num_places:
             self.metrics.refused.inc()
@@ -52,11 +53,11 @@ class Admissions:
             )
 
     @asynccontextmanager
-    async def admit(self, request_id: str | None) -> AsyncIterator["Admitted"]:
-        self.check_room()
+    async def admit(self, request_id: str | None) -> AsyncIterator["AdmittedRequest"]:
+        self.check_capacity()
         try:
             async with asyncio.timeout(None) as deadline:
-                request = Admitted(self, deadline, request_id)
+                request = AdmittedRequest(self, deadline, request_id)
                 self.open.add(request)
                 try:
                     yield request
@@ -75,7 +76,10 @@ class Admissions:
                 request.interruption = None
 
     def drop_stalled(self) -> None:
-        """A client that is only left to read holds no place, so those are limited here."""
+        """Interrupt requests whose clients have stopped reading.
+
+        A finished request holds no place while its client reads, so their number is limited here.
+        """
         now = time.monotonic()
         stalls = {request: request.stalled_for(now) for request in self.open}
         readers = sorted((each for each in stalls if not each.places), key=stalls.__getitem__)
@@ -88,8 +92,8 @@ class Admissions:
                     self.metrics.dropped.inc()
 
     def drop_largest(self) -> None:
-        """Until the output that is held for all clients is within its limit."""
-        held = [request.answers for request in self.open if request.answers]
+        """Drop the largest unsent outputs until those of all clients are within their limit."""
+        held = [request.outputs for request in self.open if request.outputs]
         excess = sum(each.num_bytes for each in held) - MAX_BYTES_OF_ALL_ANSWERS
         if excess <= 0:
             return
@@ -105,14 +109,14 @@ class Admissions:
             log.warning("Dropped a request. %s", message)
 
 
-class Admitted:
+class AdmittedRequest:
     """A request that has a place. Leaving its `async with` aborts whatever it left running."""
 
     def __init__(
-        self, admissions: Admissions, deadline: asyncio.Timeout, request_id: str | None
+        self, admissions: AdmissionController, deadline: asyncio.Timeout, request_id: str | None
     ) -> None:
         self.places = 0
-        self.answers: Answers | None = None
+        self.outputs: OutputCollector | None = None
         self.interruption: Exception | None = None
         self._admissions = admissions
         self._deadline = deadline
@@ -139,14 +143,14 @@ class Admitted:
 
         return await self._admissions.off_loop.run(scoped, lanes)
 
-    def stream(self, generations: Sequence[Generation]) -> Answers:
-        """Submit these, once. A refusal is raised here and now, before a response has begun."""
+    def stream(self, generations: Sequence[Generation]) -> OutputCollector:
+        """Submit the generations, once. A refusal is raised here, before a response has begun."""
         for generation in generations:
             generation.keeps_result = False
         return self._submit(generations)
 
     async def complete(self, generations: Sequence[Generation]) -> None:
-        """Run these to their ends. Each then has its `result()`."""
+        """Run the generations to their ends. Each then has its `result()`."""
         async for _ in self._submit(generations):
             pass
 
@@ -156,33 +160,22 @@ class Admitted:
         write: Callable[[bytes], Awaitable[object]],
         deltas: Iterable[Delta],
     ) -> None:
-        """Make the `pieces` of a response to these deltas, without holding up other streams."""
+        """Encode and write the `pieces` for these deltas, without holding up other streams."""
 
         async def write_some(data: bytes) -> None:
-            if self.answers is not None:  # the client has taken all that came before
-                self.answers.reader_left_at = time.monotonic()
+            if self.outputs is not None:  # the client has taken all that came before
+                self.outputs.reader_left_at = time.monotonic()
             if data:
                 await write(data)
 
         await self._admissions.pacer.write(pieces, write_some, deltas)
 
-    async def join_paced(self, pieces: Iterator[bytes], deltas: Iterable[Delta]) -> bytes:
-        parts: list[bytes] = []
-
-        async def keep(part: bytes) -> None:
-            parts.append(part)
-
-        await self.write_paced(pieces, keep, deltas)
-        if sum(map(len, parts)) <= SLICE_BYTES:
-            return b"".join(parts)
-        return await asyncio.to_thread(b"".join, parts)  # which lets go of the GIL
-
     def stalled_for(self, now: float) -> float:
-        left_at = self.answers.reader_left_at if self.answers else None
+        left_at = self.outputs.reader_left_at if self.outputs else None
         return 0.0 if left_at is None else now - left_at
 
     def interrupt(self, error: Exception) -> bool:
-        """Make the `async with` raise this, whatever it waits for. False if it is too late."""
+        """Make the request's `async with` raise `error`. Return False if it already will."""
         if self.interruption is not None:
             return False
         self.interruption = error
@@ -190,20 +183,20 @@ class Admitted:
         return True
 
     def close(self) -> None:
-        if self.answers is not None:
-            self.answers.close()
-            self.answers = None
+        if self.outputs is not None:
+            self.outputs.close()
+            self.outputs = None
         self._hold(0)
 
-    def _submit(self, generations: Sequence[Generation]) -> Answers:
+    def _submit(self, generations: Sequence[Generation]) -> OutputCollector:
         admissions = self._admissions
         size = sum(len(generation.requests) for generation in generations)
-        places = min(size, admissions.most_for_one)
-        admissions.check_room(places, held=self.places)
+        places = min(size, admissions.max_places_per_request)
+        admissions.check_capacity(places, held=self.places)
         if admissions.options.enable_log_requests:
             for generation in generations:
                 log_request(self._request_id, generation, admissions.options.max_log_len)
-        self.answers = Answers(
+        self.outputs = OutputCollector(
             admissions.client,
             generations,
             admissions.metrics,
@@ -212,7 +205,7 @@ class Admitted:
             on_ended=lambda num_open: self._hold(min(num_open, places)),
         )
         self._hold(places)
-        return self.answers
+        return self.outputs
 
     def _hold(self, places: int) -> None:
         self._admissions.num_taken += places - self.places

@@ -14,8 +14,8 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > LOWEST else LOWEST
 
 
-class Spelling:
-    """How tokens are named: by their text, or with no `pieces` by their ids."""
+class TokenFormatter:
+    """Writes tokens as their text, or as their ids if asked to or if there is no tokenizer."""
 
     def __init__(self, pieces: Pieces | None, *, as_ids: bool) -> None:
         self._pieces = pieces
@@ -27,7 +27,10 @@ class Spelling:
         return self._pieces.text(token_id)
 
     def entry(self, token_id: int, logprob: float) -> dict[str, Any]:
-        """`bytes` are the token's own, so that a character that is split can be put together."""
+        """Return a token's entry.
+
+        It has the token's own bytes, which may be part of a character.
+        """
         data = None
         if self._pieces is not None:
             piece = self._pieces[token_id]
@@ -36,26 +39,26 @@ class Spelling:
 
 
 class CompletionLogprobs:
-    """Those of one answer, a stretch at a time."""
+    """Formats the logprobs of one choice, delta by delta."""
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
+    def __init__(self, formatter: TokenFormatter) -> None:
+        self._formatter = formatter
         self._offset = 0
 
     def next(
         self, token_ids: Sequence[int], positions: Sequence[PositionLogprobs | None]
     ) -> dict[str, Any]:
-        """Encode it before the next, whose offsets go on from its own."""
+        """Format the next tokens. Encode the result before the next call: offsets carry on."""
         return {
             "text_offset": in_parts(self._advance, token_ids),
             "token_logprobs": in_parts(_own_logprob, token_ids, positions),
-            "tokens": in_parts(self._spelling.name, token_ids),
+            "tokens": in_parts(self._formatter.name, token_ids),
             "top_logprobs": in_parts(self._by_name, positions),
         }
 
     def _advance(self, token_id: int) -> int:
         start = self._offset
-        self._offset += len(self._spelling.name(token_id))
+        self._offset += len(self._formatter.name(token_id))
         return start
 
     def _by_name(self, position: PositionLogprobs | None) -> dict[str, float] | None:
@@ -64,7 +67,7 @@ class CompletionLogprobs:
         # Parts of characters all read U+FFFD. The likeliest stays, so the maximum is the true one.
         top: dict[str, float] = {}
         for token_id, entry in position.items():
-            name = self._spelling.name(token_id)
+            name = self._formatter.name(token_id)
             top[name] = max(_finite(entry.logprob), top.get(name, LOWEST))
         return top
 
@@ -74,14 +77,17 @@ def _own_logprob(token_id: int, position: PositionLogprobs | None) -> float | No
 
 
 def chat_logprobs(
-    spelling: Spelling, token_ids: Sequence[int], positions: Sequence[PositionLogprobs], count: int
+    formatter: TokenFormatter,
+    token_ids: Sequence[int],
+    positions: Sequence[PositionLogprobs],
+    count: int,
 ) -> Array:
     def content(token_id: int, position: PositionLogprobs) -> dict[str, Any]:
         # A position holds one entry more than was asked for if its token is not a likeliest one.
         top = [id for id in position if id != token_id or len(position) == count]
         top.sort(key=lambda id: position[id].rank or 0)
-        entry = spelling.entry(token_id, position[token_id].logprob)
-        entry["top_logprobs"] = [spelling.entry(id, position[id].logprob) for id in top]
+        entry = formatter.entry(token_id, position[token_id].logprob)
+        entry["top_logprobs"] = [formatter.entry(id, position[id].logprob) for id in top]
         return entry
 
     return in_parts(content, token_ids, positions)

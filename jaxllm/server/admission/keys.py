@@ -11,7 +11,10 @@ class ApiKeys:
         self._keys = [_as_bytes(key) for key in keys]
 
     def check(self, authorization: str | None) -> int | None:
-        """The number of the key in an Authorization header. None if the server has no keys."""
+        """Return the index of the header's key, or None if the server has no keys.
+
+        Raises UnauthenticatedError if the key is missing or wrong.
+        """
         if not self._keys:
             return None
         scheme, _, key = (authorization or "").partition(" ")

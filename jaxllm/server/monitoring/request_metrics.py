@@ -1,9 +1,9 @@
-"""Times and counts the answers to one prompt, as the engine makes them."""
+"""Records a request's latencies and token counts, as the engine's output arrives."""
 
 from dataclasses import dataclass
 
 from jaxllm.frontend import Generation
-from jaxllm.server.metrics import EngineMetrics, Metrics
+from jaxllm.server.monitoring.metrics import EngineMetrics, Metrics
 from jaxllm.types.outputs import Delta
 from jaxllm.types.requests import EngineOutput
 
@@ -17,8 +17,8 @@ class _Progress:
     prefill_seconds: float = 0.0
 
 
-class Meter:
-    """As in vLLM, each of the `n` answers counts as a request."""
+class RequestMetrics:
+    """Tracks the sequences of one prompt. As in vLLM, each of the `n` counts as a request."""
 
     def __init__(
         self, metrics: Metrics, generation: Generation, arrived_at: float, submitted_at: float
@@ -29,7 +29,7 @@ class Meter:
         self._open = {index: _Progress(self._engines[0]) for index in range(len(self._requests))}
         self._longest = 0
 
-    def prefilled(self, index: int, first: EngineOutput) -> None:
+    def record_prefill(self, index: int, first: EngineOutput) -> None:
         metrics = self._engines[first.replica]
         self._open[index] = _Progress(metrics, prefill_seconds=first.prefill_seconds)
         metrics.prompt_tokens += len(self._requests[index].prompt_token_ids)
@@ -49,8 +49,8 @@ class Meter:
         if delta.finish_reason:
             self._finish(delta.index, delta.finish_reason)
 
-    def give_up(self, reason: str) -> None:
-        """Answers that were cut short are counted, but would distort the histograms."""
+    def record_unfinished(self, reason: str) -> None:
+        """Count the sequences that were cut short, but leave them out of the histograms."""
         for progress in self._open.values():
             progress.metrics.finished[reason].inc()
         self._open.clear()

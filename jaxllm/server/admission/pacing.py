@@ -1,4 +1,4 @@
-"""Makes large responses on the event loop, a slice of time at a time.
+"""Encodes large responses on the event loop, in short time slices.
 
 A thread is the last resort: the loop then has to win the GIL back after each write to each stream.
 """
@@ -17,7 +17,7 @@ MAX_PARSED_CHARACTERS = 2**14
 
 
 class Pacer:
-    """Responses that need more than one slice take turns, so many cost the loop what one does."""
+    """Makes long responses take turns, so that many cost the event loop what one does."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
@@ -28,7 +28,7 @@ class Pacer:
         write: Callable[[bytes], Awaitable[object]],
         deltas: Iterable[Delta],
     ) -> None:
-        """Write what each slice makes of these deltas, even if that is nothing."""
+        """Call `write` with the bytes of each time slice, even if there are none."""
         needs_thread = any(len(delta.text) > MAX_PARSED_CHARACTERS for delta in deltas)
         data, is_last = (b"", False) if needs_thread else _slice(pieces)
         await write(data)
@@ -42,7 +42,7 @@ class Pacer:
 
 
 def _slice(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
-    """Some of the pieces, and whether they were the last."""
+    """Return the pieces made in one time slice, joined, and whether they were the last."""
     made, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
     for piece in pieces:
         made.append(piece)

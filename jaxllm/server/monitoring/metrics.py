@@ -43,7 +43,7 @@ _FINISH_REASONS = ("stop", "length", "abort", "error")
 
 
 class Metrics:
-    """Only the event loop's thread uses it. As in vLLM, each replica has its own series."""
+    """The server's metrics, with a series for each replica as in vLLM. Not thread-safe."""
 
     def __init__(self, model_name: str, config: EngineConfig, stats: Sequence[EngineStats]) -> None:
         self._registry = CollectorRegistry()
@@ -51,8 +51,8 @@ class Metrics:
         ProcessCollector(registry=self._registry)
 
         @cache
-        def family(kind: type, name: str, meaning: str, *labels: str, **options: Any) -> Any:
-            return kind(name, meaning, [*_LABELS, *labels], registry=self._registry, **options)
+        def family(kind: type, name: str, description: str, *labels: str, **options: Any) -> Any:
+            return kind(name, description, [*_LABELS, *labels], registry=self._registry, **options)
 
         self.engines = [
             EngineMetrics((model_name, str(replica)), config, each, family)
@@ -72,7 +72,7 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
-        """The format wants all series of a name in one family."""
+        """Merge the replicas' series, as Prometheus wants those of one name in one family."""
         families, *others = (engine.collect() for engine in self.engines)
         for other in others:
             for family, same in zip(families, other, strict=True):
@@ -81,7 +81,7 @@ class Metrics:
 
 
 class EngineMetrics:
-    """Those of one replica. What counts single tokens is a plain integer."""
+    """The metrics of one replica. Counters that change with each token are plain integers."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class EngineMetrics:
         stats: EngineStats,
         family: Callable[..., Any],
     ) -> None:
-        """`family` gives every replica the same counter or histogram for a name."""
+        """`family` returns the counter or histogram of a name, the same for all replicas."""
         self.stats = stats  # the engine's latest
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -98,8 +98,10 @@ class EngineMetrics:
         self._config = config
         self._labels = labels
 
-        def add(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-            return family(Histogram, f"vllm:{name}", meaning, buckets=(*buckets,)).labels(*labels)
+        def add(name: str, description: str, buckets: Sequence[float]) -> Histogram:
+            return family(Histogram, f"vllm:{name}", description, buckets=(*buckets,)).labels(
+                *labels
+            )
 
         seconds, tokens = _REQUEST_SECONDS, _one_two_five(config.max_model_len)
         self.first_token = add(
@@ -155,13 +157,13 @@ class EngineMetrics:
         ]
         if self._config.options.speculative_config:
             counters += [
-                ("spec_decode_num_drafts", "Runs of guesses verified.", stats.num_drafts),
-                ("spec_decode_num_draft_tokens", "Tokens guessed.", stats.num_draft_tokens),
-                ("spec_decode_num_accepted_tokens", "Right guesses.", stats.num_accepted_tokens),
+                ("spec_decode_num_drafts", "Drafts verified.", stats.num_drafts),
+                ("spec_decode_num_draft_tokens", "Draft tokens.", stats.num_draft_tokens),
+                ("spec_decode_num_accepted_tokens", "Accepted tokens.", stats.num_accepted_tokens),
             ]
         for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, meaning, value in rows:
-                family = kind(f"vllm:{name}", meaning, labels=_LABELS)
+            for name, description, value in rows:
+                family = kind(f"vllm:{name}", description, labels=_LABELS)
                 family.add_metric(self._labels, value)
                 yield family
 

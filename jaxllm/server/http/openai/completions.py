@@ -1,16 +1,20 @@
 """POST /v1/completions."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from jaxllm.frontend import Frontend, Generation, Prompt
 from jaxllm.frontend.frontend import MAX_PROMPT_TOKENS_OF_ALL_SAMPLES
 from jaxllm.frontend.logprobs import Positions
 from jaxllm.frontend.prompt import StartedPrompt
-from jaxllm.server.http import fields, logprobs, settings
+from jaxllm.server.endpoint import ParsedRequest, Reply
+from jaxllm.server.http.endpoint import Json
 from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.long_json import LongArray
-from jaxllm.server.http.reply import Json, Reply
+from jaxllm.server.http.openai import fields, logprobs, sampling
+from jaxllm.server.http.openai.endpoint import OpenAIEndpoint
+from jaxllm.server.http.openai.reply import OpenAIReply
 from jaxllm.server.service import Service
 from jaxllm.server.truncation import overflow_for
 from jaxllm.types.outputs import Delta
@@ -22,45 +26,59 @@ MAX_PROMPTS = 1024
 MAX_REPEATED_LOGPROBS = 2**23
 
 
-class CompletionReply(Reply):
+class CompletionEndpoint(OpenAIEndpoint):
+    def _take_fields(self, document: Json) -> ParsedRequest[Reply]:
+        request = fields.take(fields.Completion, document)
+        fields.refuse_misplaced(document, fields.CHAT_ONLY, "It is for /v1/chat/completions.")
+        request.max_tokens = sampling.named_max_tokens(request)
+        return ParsedRequest(
+            partial(CompletionReply, self._service, request),
+            has_grammar=sampling.may_be_constrained(request),
+            cache_salt=request.cache_salt,
+        )
+
+
+class CompletionReply(OpenAIReply):
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, service: Service, asked: fields.Completion) -> None:
+    def __init__(self, service: Service, request: fields.Completion) -> None:
         frontend = service.frontend
-        service.adapter_for(asked.model)  # to refuse before the prompts are tokenized
+        service.adapter_for(request.model)  # to refuse before the prompts are tokenized
         # The engine always makes a token, which is then left out.
-        self._only_echo = asked.echo and asked.max_tokens == 0
-        max_tokens = DEFAULT_MAX_TOKENS if asked.max_tokens is None else asked.max_tokens
-        scores_echo = asked.echo and asked.prompt_logprobs is None
-        params = settings.sampling_params(
+        self._only_echo = request.echo and request.max_tokens == 0
+        max_tokens = DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
+        scores_echo = request.echo and request.prompt_logprobs is None
+        params = sampling.sampling_params(
             frontend,
-            asked,
+            request,
             max_tokens=1 if self._only_echo else max_tokens,
-            logprobs=asked.logprobs,
-            prompt_logprobs=asked.logprobs if scores_echo else asked.prompt_logprobs,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if scores_echo else request.prompt_logprobs,
         )
-        generations = _started(frontend, asked, params)
-        adapter = service.adapter_for(asked.model)
+        generations = _start_generations(frontend, request, params)
+        adapter = service.adapter_for(request.model)
         for generation in generations:
             generation.use_adapter(adapter)
-        super().__init__(service, asked, generations)
+        super().__init__(service, request, generations)
 
-        self._echoes = [_echo(frontend, each.prompt, asked) for each in generations if asked.echo]
+        self._echoes = [
+            _echo(frontend, each.prompt, request) for each in generations if request.echo
+        ]
         self._scores: dict[int, Any] = {}  # by prompt
         self._num_begun = [0] * len(generations)  # answers, by prompt
         self._early: dict[int, list[Delta]] = {}  # by prompt, while its scores are awaited
-        if asked.echo and params.logprobs is not None:
+        if request.echo and params.logprobs is not None:
             self._early = {prompt: [] for prompt in range(len(generations))}
         self._unbegun = set(range(params.n * len(generations)))
         self._logprobs = [
-            logprobs.CompletionLogprobs(self._spelling)
+            logprobs.CompletionLogprobs(self._formatter)
             for _ in self._unbegun
             if params.logprobs is not None
         ]
 
     def _events(self, prompt: int, delta: Delta) -> Iterator[bytes]:
-        for each in self._scored_first(prompt, delta):
+        for each in self._in_echo_order(prompt, delta):
             yield self._event(self._text_choice(prompt, each))
 
     def _whole(self) -> Json:
@@ -74,8 +92,11 @@ class CompletionReply(Reply):
                 choice = self._text_choice(prompt, delta)
                 yield choice | {"prompt_logprobs": logprobs.prompt_logprobs(scores)}
 
-    def _scored_first(self, prompt: int, delta: Delta) -> list[Delta]:
-        """Every answer echoes the scores that come with the first, which may not begin first."""
+    def _in_echo_order(self, prompt: int, delta: Delta) -> list[Delta]:
+        """Return the deltas that can be sent now, holding back those that lack prompt logprobs.
+
+        Every choice echoes the logprobs that come with the first, which may not begin first.
+        """
         if prompt not in self._early:
             return [delta]
         if delta.prompt_logprobs is None:
@@ -110,23 +131,23 @@ class CompletionReply(Reply):
         return choice
 
 
-def _started(
-    frontend: Frontend, asked: fields.Completion, params: SamplingParams
+def _start_generations(
+    frontend: Frontend, request: fields.Completion, params: SamplingParams
 ) -> list[Generation]:
-    """Each at once, which packs its token ids."""
-    given = _listed(asked.prompt)
+    """Tokenize and start each prompt in turn, as starting packs its token ids."""
+    given = _prompt_list(request.prompt)
     if len(given) * params.n > MAX_SAMPLES:
         raise _too_many(f"The number of prompts times n may be at most {MAX_SAMPLES}")
-    keep_first = asked.truncation_side == "right"
-    overflow = overflow_for(asked.truncate_prompt_tokens, keep_first=keep_first)
+    keep_first = request.truncation_side == "right"
+    overflow = overflow_for(request.truncate_prompt_tokens, keep_first=keep_first)
     generations, num_tokens = [], 0
     for each in given:
         prompt = Prompt(each)
         if isinstance(each, str):
             prompt = frontend.from_text(
-                each, [], None, add_special_tokens=asked.add_special_tokens, overflow=overflow
+                each, [], None, add_special_tokens=request.add_special_tokens, overflow=overflow
             )
-        prompt = settings.fitted(prompt, asked, asked.max_tokens, frontend.config)
+        prompt = sampling.fit_prompt(prompt, request, request.max_tokens, frontend.config)
         num_tokens += params.n * len(prompt.token_ids)
         if num_tokens > MAX_PROMPT_TOKENS_OF_ALL_SAMPLES:
             raise _too_many(
@@ -141,7 +162,7 @@ def _started(
     return generations
 
 
-def _listed(prompt: str | list[Any]) -> list[Any]:
+def _prompt_list(prompt: str | list[Any]) -> list[Any]:
     if not prompt:
         raise HttpError(400, "prompt is empty: it needs at least one token.", param="prompt")
     if isinstance(prompt, str) or not isinstance(prompt[0], str | list):
@@ -159,7 +180,7 @@ def _too_many(limit: str) -> HttpError:
     return HttpError(400, f"{limit}. Split it into several requests.", param="prompt")
 
 
-def _echo(frontend: Frontend, prompt: StartedPrompt, asked: fields.Completion) -> str:
-    if asked.return_token_ids or frontend.pieces is None:  # vLLM then echoes only the ids
+def _echo(frontend: Frontend, prompt: StartedPrompt, request: fields.Completion) -> str:
+    if request.return_token_ids or frontend.pieces is None:  # vLLM then echoes only the ids
         return ""
     return frontend.decode(prompt.token_ids[:]) if prompt.text is None else prompt.text

@@ -1,15 +1,15 @@
-"""The line that says in the log how busy an engine is."""
+"""The periodic log line with an engine's throughput and load."""
 
 import time
 
 from jaxllm.progress import log
-from jaxllm.server.metrics import EngineMetrics
+from jaxllm.server.monitoring.metrics import EngineMetrics
 
 INTERVAL_SECONDS = 10.0
 
 
 class StatusLine:
-    """An idle engine says so once, and then nothing."""
+    """Logs one engine's status at intervals. An idle engine is logged only once."""
 
     def __init__(self, metrics: EngineMetrics, label: str) -> None:
         self._metrics = metrics

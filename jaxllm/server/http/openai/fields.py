@@ -1,9 +1,10 @@
-"""The fields of each request, with vLLM's names, and what becomes of all others."""
+"""The fields of each request, under vLLM's names, and the checks on all other fields."""
 
 import re
 import reprlib
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from jaxllm.types import neutral
 
 MAX_LOGGED_FIELDS = 256
 _MAX_LOGGED_CHARACTERS = 64
+CHAT_ONLY = ("messages", "tools", "documents", "top_logprobs")
 
 # Fields that would change the answer and are not built, with the values that change nothing.
 _UNSUPPORTED: neutral.Table = {
@@ -43,7 +45,7 @@ _UNSUPPORTED: neutral.Table = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
-_WAYS_OUT = {
+_ALTERNATIVES = {
     "allowed_token_ids": "Use logit_bias, or structured_outputs with a choice.",
     "bad_words": "Use logit_bias.",
     "best_of": "Use n with logprobs, and pick an answer.",
@@ -79,7 +81,7 @@ class StreamOptions(msgspec.Struct):
 
 
 class Sampling(msgspec.Struct, kw_only=True):
-    """These go to SamplingParams as they are."""
+    """The fields that go to SamplingParams unchanged."""
 
     n: int = 1
     presence_penalty: float | None = None
@@ -130,7 +132,7 @@ class Completion(Generate, kw_only=True):
 
 
 class Conversation(msgspec.Struct, kw_only=True):
-    """What the chat template is given."""
+    """The fields that go to the chat template."""
 
     messages: list[Any]
     tools: list[Any] | None = None
@@ -138,7 +140,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
-    enable_thinking: bool | None = None  # where Qwen's own API has it
+    enable_thinking: bool | None = None  # some vendors' APIs take it at the top level
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -194,11 +196,11 @@ def take[T: msgspec.Struct](kind: type[T], document: dict[str, Any]) -> T:
         raise HttpError(400, message, param=named and named[1]) from None
 
 
-def refuse_unsupported(document: Mapping[str, Any]) -> None:
+def _refuse_unsupported(document: Mapping[str, Any]) -> None:
     for name, harmless in _UNSUPPORTED.items():
         if (value := document.get(name)) is not None and value not in harmless:
-            way_out = _WAYS_OUT.get(name, "Leave it out.")
-            message = f"{name} is not supported; got {reprlib.repr(value)}. {way_out}"
+            advice = _ALTERNATIVES.get(name, "Leave it out.")
+            message = f"{name} is not supported; got {reprlib.repr(value)}. {advice}"
             raise HttpError(400, message, param=name)
 
 
@@ -211,22 +213,26 @@ def refuse_misnamed(document: Mapping[str, Any]) -> None:
             raise HttpError(400, f"There is no field {name}. Use {meant[0]}.", param=name)
 
 
-def refuse_misplaced(document: Mapping[str, Any], names: Iterable[str], way_out: str) -> None:
+def refuse_misplaced(document: Mapping[str, Any], names: Iterable[str], advice: str) -> None:
     for name in names:
         if document.get(name):
-            raise HttpError(400, f"{name} would be ignored here. {way_out}", param=name)
+            raise HttpError(400, f"{name} would be ignored here. {advice}", param=name)
 
 
-class UnknownFields:
-    """Safe to use from several threads."""
+class FieldChecker:
+    """Refuses unsupported fields, and logs each unknown field once. It is thread-safe."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
         self._lock = threading.Lock()
 
-    def log_once(self, untaken: Mapping[str, Any]) -> None:
-        for name in islice(untaken, MAX_LOGGED_FIELDS):
-            if untaken[name] is not None and name not in _KNOWN:
+    @contextmanager
+    def checking(self, document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Check a request. Fields that the block leaves in it count as unknown."""
+        _refuse_unsupported(document)
+        yield document
+        for name in islice(document, MAX_LOGGED_FIELDS):
+            if document[name] is not None and name not in _KNOWN:
                 self._log(name[:_MAX_LOGGED_CHARACTERS])
 
     def _log(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The certificate of --ssl-certfile, in the form that each protocol's library takes."""
+"""Loads the certificate of --ssl-certfile for aiohttp and for gRPC."""
 
 import ssl
 from pathlib import Path

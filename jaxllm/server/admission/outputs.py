@@ -1,4 +1,4 @@
-"""A request's answers, between the engine that makes them and the client that reads them."""
+"""Buffers a request's output between the engine and the client."""
 
 import asyncio
 import time
@@ -10,8 +10,8 @@ from jaxllm.frontend.logprobs import Positions
 from jaxllm.launch import Client
 from jaxllm.launch.exchange import Mail, Update
 from jaxllm.launch.router import Mailbox
-from jaxllm.server.meter import Meter
-from jaxllm.server.metrics import Metrics
+from jaxllm.server.monitoring.metrics import Metrics
+from jaxllm.server.monitoring.request_metrics import RequestMetrics
 from jaxllm.types.errors import EngineError, GenerationError, RequestError
 from jaxllm.types.outputs import Delta
 from jaxllm.types.requests import EngineOutput
@@ -22,8 +22,8 @@ _TOKEN_BYTES = 64
 _LOGPROB_BYTES = 128
 
 
-class Answers:
-    """Yields lists of (an index into the generations, a delta), or raises what ended them.
+class OutputCollector:
+    """Yields lists of (prompt index, delta), or raises the error that ended the request.
 
     The engine's outputs are dealt with as they come, so stop strings and metrics never wait for the
     reader. What it has not read yet is merged into one delta for each answer. A slow reader thus
@@ -43,7 +43,7 @@ class Answers:
         window: int,
         on_ended: Callable[[int], None],
     ) -> None:
-        """`on_ended` is told how many sequences are left, whenever some have ended."""
+        """Submit the generations. `on_ended` gets the number of sequences left, as they end."""
         now = time.monotonic()
         self.reader_left_at: float | None = now  # None while it waits for the engine
         self.num_bytes = 0  # of the output that is held for the client
@@ -51,17 +51,17 @@ class Answers:
         self._token_bytes = [_token_bytes(each) for each in generations]
         self._window = window
         self._on_ended = on_ended
-        self._meters = [Meter(metrics, each, arrived_at, now) for each in generations]
+        self._trackers = [RequestMetrics(metrics, each, arrived_at, now) for each in generations]
         self._unstarted = {
-            request.id: (meter, index)
-            for meter, generation in zip(self._meters, generations, strict=True)
+            request.id: (tracker, index)
+            for tracker, generation in zip(self._trackers, generations, strict=True)
             for index, request in enumerate(generation.requests)
         }
         self._num_open = len(self._unstarted)
         self._num_unsent = max(0, self._num_open - window)
-        self._unread: dict[tuple[int, int], _Merged] = {}
+        self._unread: dict[tuple[int, int], _MergedDelta] = {}
         self._error: Exception | None = None
-        self._news = asyncio.Event()
+        self._updated = asyncio.Event()
         self._exchange = client.exchange(generations)
         self._exchange.submit(Mailbox(self._receive, asyncio.get_running_loop()), window)
 
@@ -71,8 +71,8 @@ class Answers:
     async def __anext__(self) -> list[tuple[int, Delta]]:
         self.reader_left_at = None
         while not self._unread and self._num_open:
-            self._news.clear()
-            await self._news.wait()
+            self._updated.clear()
+            await self._updated.wait()
         self.reader_left_at = time.monotonic()
         if self._unread:
             unread, self._unread = self._unread, {}
@@ -82,7 +82,7 @@ class Answers:
         raise self._error or StopAsyncIteration
 
     def discard(self, error: Exception) -> None:
-        """Stop, and give the reader this in place of what it has not read."""
+        """Abort the request, and raise `error` to the reader in place of its unread output."""
         self._error = error
         self._end("error")
         self._unread.clear()
@@ -112,12 +112,12 @@ class Answers:
         for index, update in updates:
             if isinstance(update, GenerationError):
                 raise update
-            self._meters[index].add(update, now)
+            self._trackers[index].add(update, now)
             self.num_bytes += len(update.token_ids) * self._token_bytes[index]
             if merged := self._unread.get((index, update.index)):
                 merged.add(update)
             else:
-                self._unread[index, update.index] = _Merged(update)
+                self._unread[index, update.index] = _MergedDelta(update)
             if update.finish_reason:
                 self._num_open -= 1
                 self._on_ended(self._num_open)
@@ -131,7 +131,7 @@ class Answers:
             )
         elif self._num_unsent:
             self._refill()
-        self._news.set()
+        self._updated.set()
 
     def _refill(self) -> None:
         room = self._window - (self._num_open - self._num_unsent)
@@ -142,8 +142,8 @@ class Answers:
     def _note_first_outputs(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
             if output.token_ids and (found := self._unstarted.pop(output.request_id, None)):
-                meter, index = found
-                meter.prefilled(index, output)
+                tracker, index = found
+                tracker.record_prefill(index, output)
 
     def _fail(self, error: Exception) -> None:
         if self._num_open:
@@ -153,11 +153,11 @@ class Answers:
     def _end(self, reason: str) -> None:
         self._exchange.close()
         if self._num_open:
-            for meter in self._meters:
-                meter.give_up(reason)
+            for tracker in self._trackers:
+                tracker.record_unfinished(reason)
             self._num_open = 0
             self._on_ended(0)
-        self._news.set()
+        self._updated.set()
 
 
 def _token_bytes(generation: Generation) -> int:
@@ -165,8 +165,8 @@ def _token_bytes(generation: Generation) -> int:
     return _TOKEN_BYTES + (0 if count is None else _LOGPROB_BYTES * (count + 2))
 
 
-class _Merged:
-    """Consecutive deltas of one answer. Adding one takes the same time however many there are."""
+class _MergedDelta:
+    """Consecutive deltas of one sequence. Adding one takes constant time."""
 
     __slots__ = ("_delta", "_texts")
 

@@ -31,7 +31,7 @@ def log_listening(
 
 
 def free_addresses(host: str, port: int, port_flag: str) -> list[str]:
-    """This machine's IP addresses for `host`, once `port` has been found free on them all.
+    """Return this machine's IP addresses for `host`, or raise if `port` is busy on any.
 
     A name may stand for several addresses. If another server had the port on just one of them,
     clients would reach one server or the other by chance.

@@ -2,8 +2,8 @@
 
 import reprlib
 
+from jaxllm.server.http.endpoint import Json
 from jaxllm.server.http.errors import HttpError
-from jaxllm.server.http.reply import Json
 from jaxllm.server.service import Service
 
 

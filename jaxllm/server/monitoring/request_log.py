@@ -8,9 +8,10 @@ from jaxllm.server.options import MAX_LOG_LEN
 
 
 def log_request(request_id: str | None, generation: Generation, max_log_len: int | None) -> None:
-    """Whatever a client wrote is quoted, so it cannot forge a line or steer a terminal.
+    """Log a request's settings, and at DEBUG its prompt.
 
-    Only DEBUG has the prompt. Stop strings and schemas are users' text too, so no level has them.
+    Whatever a client wrote is quoted, so it cannot forge a line or steer a terminal. Stop strings
+    and schemas are users' text too, so no level has them.
     """
     prompt, first = generation.prompt, generation.requests[0]
     request_id = request_id or generation.request_id

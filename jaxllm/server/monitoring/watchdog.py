@@ -1,19 +1,19 @@
-"""Keeps an eye on an engine: its latest statistics, and whether it is stuck."""
+"""Polls an engine for its statistics, and stops it if it is stuck."""
 
 import asyncio
 from contextlib import suppress
 
 from jaxllm.launch import Client
-from jaxllm.server.metrics import EngineMetrics
+from jaxllm.server.monitoring.metrics import EngineMetrics
 from jaxllm.types.errors import EngineError
 
 FRESH_STATS_SECONDS = 0.25  # after which a scrape makes do with the previous statistics
 
 
-class EngineWatch:
-    """The engine's loop answers a question for statistics between steps: that is its heartbeat.
+class EngineWatchdog:
+    """Takes the statistics that an engine returns between steps as its heartbeat.
 
-    Each replica has its own watch, so what the others do neither hides a hang nor looks like one.
+    Each replica has its own watchdog, so the others neither hide a hang nor look like one.
     """
 
     def __init__(
@@ -23,12 +23,15 @@ class EngineWatch:
         self._replica = replica
         self._metrics = metrics
         self._timeout_seconds = timeout_seconds
-        self._question: asyncio.Task[None] | None = None
+        self._poll: asyncio.Task[None] | None = None
         self._silent_seconds = 0.0
 
     def tick(self, seconds: float) -> None:
-        """Silence is summed from ticks, so a machine that was suspended loses no engine."""
-        self._ask()
+        """Poll the engine, and give up on it if it has been silent for too long.
+
+        Silence is summed from ticks, so a machine that was suspended loses no engine.
+        """
+        self._start_poll()
         compiling = self._client.phase(self._replica) is not None
         self._silent_seconds = 0.0 if compiling else self._silent_seconds + seconds
         if self._silent_seconds > self._timeout_seconds + seconds:
@@ -39,14 +42,14 @@ class EngineWatch:
             )
 
     async def refresh(self) -> None:
-        await asyncio.wait([self._ask()], timeout=FRESH_STATS_SECONDS)
+        await asyncio.wait([self._start_poll()], timeout=FRESH_STATS_SECONDS)
 
-    def _ask(self) -> asyncio.Task[None]:
-        if self._question is None or self._question.done():
-            self._question = asyncio.create_task(self._hear())
-        return self._question
+    def _start_poll(self) -> asyncio.Task[None]:
+        if self._poll is None or self._poll.done():
+            self._poll = asyncio.create_task(self._read_stats())
+        return self._poll
 
-    async def _hear(self) -> None:
+    async def _read_stats(self) -> None:
         with suppress(EngineError):  # health reports it
             stats = await self._client.astats(self._replica)
             if not stats.num_running or stats.num_steps != self._metrics.stats.num_steps:

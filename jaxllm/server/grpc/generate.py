@@ -1,4 +1,4 @@
-"""The frontend's outputs, as gRPC messages.
+"""The endpoint of Generate and GenerateStream, and the encoding of their responses.
 
 Answers come serialized, in pieces that are each quick to make. Protobuf reads several messages in a
 row as one, and joins their lists.
@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from itertools import batched
 
-import jaxllm
-from jaxllm.config.declaring import INT32_MAX
 from jaxllm.frontend import Generation
 from jaxllm.frontend.tools import AnswerParser
-from jaxllm.server.grpc.requests import Started, sampling_params
-from jaxllm.server.pacing import POSITIONS_IN_A_PIECE
+from jaxllm.server.admission.pacing import POSITIONS_IN_A_PIECE
+from jaxllm.server.endpoint import ParsedRequest, Reply
+from jaxllm.server.grpc.requests import StartedRequest, image_urls, start
 from jaxllm.server.service import Service
 from jaxllm.types.outputs import Delta, PositionLogprobs
 from jaxllm.v1 import inference_pb2 as pb
@@ -28,33 +27,50 @@ _FINISH_REASONS = {
 }
 
 
-def whole(started: Started) -> Iterator[bytes]:
-    """A GenerateResponse."""
-    generation, new_parser = started.generation, started.new_parser
-    for delta in generation.whole_deltas():
-        yield from _fields(started, delta, new_parser() if new_parser else None)
-    yield pb.GenerateResponse(usage=_usage(generation)).SerializeToString()
+class GenerateEndpoint:
+    """The `Endpoint` of Generate, or of GenerateStream."""
+
+    def __init__(self, service: Service, *, streamed: bool) -> None:
+        self._service = service
+        self._streamed = streamed
+
+    def parse(self, body: pb.GenerateRequest) -> ParsedRequest[Reply]:
+        return ParsedRequest(
+            lambda: GenerateReply(start(self._service, body), streamed=self._streamed),
+            image_urls=image_urls(body),
+            has_grammar=body.sampling.HasField("structured_outputs") or bool(body.chat.tools),
+            cache_salt=body.cache_salt if body.HasField("cache_salt") else None,
+        )
 
 
-class Chunks:
-    """Makes one stream's chunks, in order."""
+class GenerateReply:
+    """Encodes one GenerateResponse, or a GenerateChunk for each delta."""
 
-    def __init__(self, started: Started) -> None:
+    def __init__(self, started: StartedRequest, *, streamed: bool) -> None:
+        self.generations, self.streamed = [started.generation], streamed
         self._started, new_parser = started, started.new_parser
         self._parsers = defaultdict[int, AnswerParser](new_parser) if new_parser else None
         self._unfinished = len(started.generation.requests)
 
-    def of(self, delta: Delta) -> Iterator[bytes]:
-        """A GenerateChunk."""
+    def response(self) -> Iterator[bytes]:
+        generation, new_parser = self._started.generation, self._started.new_parser
+        for delta in generation.whole_deltas():
+            yield from _fields(self._started, delta, new_parser() if new_parser else None)
+        yield pb.GenerateResponse(usage=_usage(generation)).SerializeToString()
+
+    def stream(self, prompt_index: int, delta: Delta) -> Iterator[bytes]:
         self._unfinished -= delta.finish_reason is not None
         parser = None if self._parsers is None else self._parsers[delta.index]
         yield from _fields(self._started, delta, parser)
         if not self._unfinished:
             yield pb.GenerateChunk(usage=_usage(self._started.generation)).SerializeToString()
 
+    def end_stream(self) -> bytes:
+        return b""  # the last delta's chunk has the usage
 
-def _fields(started: Started, delta: Delta, parser: AnswerParser | None) -> Iterator[bytes]:
-    """Its choice and the prompt's logprobs, whose numbers are the same in both kinds of message."""
+
+def _fields(started: StartedRequest, delta: Delta, parser: AnswerParser | None) -> Iterator[bytes]:
+    """Encode a delta's choice and prompt logprobs, whose field numbers both messages have."""
     generation = started.generation
     sampler, choice = generation.requests[0].sampler, _choice(started, delta, parser)
     parts = [choice.SerializeToString()]
@@ -70,7 +86,7 @@ def _fields(started: Started, delta: Delta, parser: AnswerParser | None) -> Iter
 
 
 def _varint(number: int) -> bytes:
-    """Seven bits in each byte, the lowest first. The top bit says that another follows."""
+    """Encode a protobuf varint: seven bits a byte, lowest first, top bit set if more follow."""
     if number < 0x80:
         return bytes([number])
     return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
@@ -84,25 +100,8 @@ def _usage(generation: Generation) -> pb.Usage:
     )
 
 
-def model_info(service: Service) -> pb.ModelInfo:
-    frontend, config = service.frontend, service.frontend.config
-    defaults = sampling_params(frontend, pb.SamplingParams())
-    names = pb.SamplingParams.DESCRIPTOR.fields_by_name
-    return pb.ModelInfo(
-        model=config.options.model,
-        max_model_len=config.max_model_len,
-        vocab_size=config.model.vocab_size,
-        has_tokenizer=not config.options.skip_tokenizer_init,
-        has_chat_template=frontend.has_chat_template,
-        default_sampling={name: getattr(defaults, name) for name in names},
-        server_version=jaxllm.__version__,
-        max_images=min(config.images.limit, INT32_MAX) if config.images else 0,
-        served_names=service.model_names,
-    )
-
-
-def _choice(started: Started, output: Delta, parser: AnswerParser | None) -> pb.Choice:
-    """Without its logprobs."""
+def _choice(started: StartedRequest, output: Delta, parser: AnswerParser | None) -> pb.Choice:
+    """Build a delta's Choice, without its logprobs."""
     choice = pb.Choice(
         index=output.index,
         text=output.text,

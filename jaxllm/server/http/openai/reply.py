@@ -1,85 +1,83 @@
-"""What a request to generate is answered with: one document, or chunks that add up to it."""
+"""Encodes OpenAI's responses: one JSON document, or chunks that add up to it."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
 
 from jaxllm.frontend import Generation
-from jaxllm.server.http import fields
-from jaxllm.server.http.logprobs import Spelling
+from jaxllm.server.http.endpoint import Json
 from jaxllm.server.http.long_json import JsonWriter
+from jaxllm.server.http.openai import fields
+from jaxllm.server.http.openai.logprobs import TokenFormatter
 from jaxllm.server.service import Service
 from jaxllm.types.outputs import Delta
 
-type Json = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
 
 _encode = msgspec.json.encode
 
 
-class Reply(ABC):
-    """Built off the event loop. Its JSON comes in pieces that are each quick to make."""
+class OpenAIReply(ABC):
+    """The `Reply` that completions and chat completions build on. Built off the event loop."""
 
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
-        self, service: Service, asked: fields.Generate, generations: list[Generation]
+        self, service: Service, request: fields.Generate, generations: list[Generation]
     ) -> None:
         self.generations = generations
-        self.streamed = asked.stream
+        self.streamed = request.stream
         options, adapter = service.options, generations[0].requests[0].adapter
         self._head = {
-            "id": f"{self.ID_PREFIX}-{asked.request_id}",
-            "object": self.CHUNK_OBJECT if asked.stream else self.WHOLE_OBJECT,
+            "id": f"{self.ID_PREFIX}-{request.request_id}",
+            "object": self.CHUNK_OBJECT if request.stream else self.WHOLE_OBJECT,
             "created": int(time.time()),
             "model": adapter.name if adapter else service.model_names[0],
         }
         self._chunk_start = b"data: " + _encode(self._head)[:-1] + b',"choices":['
-        wanted = asked.stream_options or fields.StreamOptions()
+        wanted = request.stream_options or fields.StreamOptions()
         if options.enable_force_include_usage:
             wanted = fields.StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._final_usage = wanted.include_usage
         self._running_usage = wanted.continuous_usage_stats
         self._cache_details = options.enable_prompt_tokens_details
-        self._with_token_ids = asked.return_token_ids
+        self._with_token_ids = request.return_token_ids
         self._json = JsonWriter()
-        self._n = asked.n
-        self._num_tokens = [0] * (asked.n * len(generations))  # given so far, in each answer
-        as_ids = asked.return_tokens_as_token_ids
-        self._spelling = Spelling(
+        self._n = request.n
+        self._num_tokens = [0] * (request.n * len(generations))  # given so far, in each answer
+        as_ids = request.return_tokens_as_token_ids
+        self._formatter = TokenFormatter(
             service.frontend.pieces,
             as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,
         )
 
-    def whole(self) -> Iterator[bytes]:
-        """Once all generations have finished."""
+    def response(self) -> Iterator[bytes]:
         yield from self._json.filled(self._json.outline(self._head | self._whole())[:-1])
         yield b',"usage":%b}' % _encode(self._total_usage())  # making the choices counted it
 
-    def events(self, updates: Iterable[tuple[int, Delta]]) -> Iterator[bytes]:
-        """The server-sent events for these deltas, each with the index of its prompt."""
-        for prompt, delta in updates:
-            for outline in self._events(prompt, delta):
-                yield from self._json.filled(outline)
+    def stream(self, prompt_index: int, delta: Delta) -> Iterator[bytes]:
+        for outline in self._events(prompt_index, delta):
+            yield from self._json.filled(outline)
 
-    def last_events(self) -> bytes:
+    def end_stream(self) -> bytes:
         if not self._final_usage:
-            return b""
-        return b'%b],"usage":%b}\n\n' % (self._chunk_start, _encode(self._total_usage()))
+            return DONE
+        return b'%b],"usage":%b}\n\n%b' % (self._chunk_start, _encode(self._total_usage()), DONE)
 
     @abstractmethod
     def _events(self, prompt: int, delta: Delta) -> Iterator[bytes]:
-        """Those that this delta sets off, each made by `_event`."""
+        """Yield the outlines of a delta's events, each made by `_event`."""
 
     @abstractmethod
     def _whole(self) -> Json: ...
 
     def _choice(self, index: int, output: Delta) -> Json:
-        """The fields that every kind of choice has. Counts its tokens."""
+        """Return the fields that every kind of choice has, and count its tokens for the usage."""
         self._num_tokens[index] += len(output.token_ids)
         choice: Json = {
             "index": index,

@@ -1,4 +1,4 @@
-"""A request's messages as a prompt, for a chat and for /tokenize alike."""
+"""Renders a request's messages as a prompt, for chat completions and /tokenize."""
 
 from itertools import islice
 from typing import Any
@@ -7,12 +7,12 @@ from jaxllm.frontend import Overflow, Prompt
 from jaxllm.frontend.messages import MAX_MESSAGES, image_key
 from jaxllm.server import chats
 from jaxllm.server.http.errors import HttpError
-from jaxllm.server.http.fields import Conversation
+from jaxllm.server.http.openai.fields import Conversation
 from jaxllm.server.service import Service
 
 
 def image_urls(conversation: Conversation) -> list[str]:
-    """Also refuses the one kind of image that is for Python callers only."""
+    """Return the URL of each image. Refuses `image_pil`, which is for Python callers."""
     urls = []
     for message in islice(conversation.messages, MAX_MESSAGES):
         content = message.get("content") if isinstance(message, dict) else None

@@ -1,0 +1,1 @@
+"""OpenAI's wire format, with vLLM's extensions."""
