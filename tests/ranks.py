@@ -71,7 +71,7 @@ class Ranks:
     def ask(self, method, *arguments):
         return self.results(self.send(method, *arguments))
 
-    def share(self, value):
+    def put_object(self, value):
         return value
 
     def on_failure(self, callback):

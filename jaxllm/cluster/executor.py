@@ -59,7 +59,7 @@ class ClusterExecutor:
         return thread.submit(self._await_load, adapter, replies)
 
     def offer_adapter(self, adapter: AdapterRef, arrays: AdapterArrays) -> None:
-        self._workers.send("relay", "offer_adapter", adapter, self._workers.share(arrays))
+        self._workers.send("relay", "offer_adapter", adapter, self._workers.put_object(arrays))
 
     def trim_adapters(self, awaited: Container[AdapterRef]) -> None:
         self._workers.send(
@@ -77,7 +77,7 @@ class ClusterExecutor:
             on_host = {name: as_tensor(name, array).read() for name, array in arrays.items()}
         except ConfigError as error:
             raise RequestError(f"No weight was updated. {error}") from None
-        self._workers.ask("prepare_update", self._workers.share(on_host))
+        self._workers.ask("prepare_update", self._workers.put_object(on_host))
         return self._apply_update
 
     def sleep(self, *, keep_weights: bool) -> None:

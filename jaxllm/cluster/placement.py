@@ -33,7 +33,7 @@ def reserved(options: EngineOptions) -> Iterator[list[Place]]:
         free = {
             node: int(own.get("GPU", 0)) for node, own in available_resources_per_node().items()
         }
-        if counts := plan_memory(list(free.values()), options):
+        if counts := choose_gpu_counts(list(free.values()), options):
             group = placement_group([{"GPU": count} for count in counts], "STRICT_SPREAD")
             try:
                 if group.wait(ATTEMPT_SECONDS):  # or another engine was quicker
@@ -46,7 +46,7 @@ def reserved(options: EngineOptions) -> Iterator[list[Place]]:
         time.sleep(random.uniform(0.2, 1))
 
 
-def plan_memory(free: list[int], options: EngineOptions) -> list[int] | None:
+def choose_gpu_counts(free: list[int], options: EngineOptions) -> list[int] | None:
     """How many GPUs to take on each of the fewest hosts. If it can be, no stage is on two."""
     for unit in (options.tensor_parallel_size, 1):
         counts, left = [], options.devices_per_replica

@@ -13,8 +13,8 @@ from jaxllm.cluster.connection import connected
 from jaxllm.cluster.executor import ClusterExecutor
 from jaxllm.cluster.group import load_model
 from jaxllm.cluster.placement import Place, reserved
+from jaxllm.cluster.ray_group import STARTING_SECONDS, Member, RayWorkerGroup
 from jaxllm.cluster.worker import Worker
-from jaxllm.cluster.worker_group import STARTING_SECONDS, Member, WorkerGroup
 from jaxllm.config.engine import EngineConfig
 from jaxllm.progress import log, phase
 from jaxllm.types.errors import ConfigError
@@ -48,15 +48,17 @@ def start_on_ray(config: EngineConfig, *, warm_up: bool | None) -> ClusterExecut
         forwarded = _forwarded()
         log.info("Forwarding to the hosts: %s.", ", ".join(sorted(forwarded)) or "no variables")
         arguments = (forwarded, overrides, log.getEffectiveLevel())
-        fleet = WorkerGroup([_start_worker(place, arguments) for place in places], timeout_seconds)
-        taken.callback(fleet.close)
+        workers = RayWorkerGroup(
+            [_start_worker(place, arguments) for place in places], timeout_seconds
+        )
+        taken.callback(workers.close)
         with phase("Starting the hosts"):
             try:
-                capacity = _load(fleet, places, config, warm_up)
+                capacity = _load(workers, places, config, warm_up)
             finally:
-                fleet.flush_logs()
-        fleet.is_starting = False
-        return ClusterExecutor(fleet, capacity, taken.pop_all())
+                workers.flush_logs()
+        workers.is_starting = False
+        return ClusterExecutor(workers, capacity, taken.pop_all())
 
 
 def _timeout_seconds() -> float:
@@ -101,10 +103,10 @@ def _start_worker(place: Place, arguments: tuple[object, ...]) -> Member:
 
 
 def _load(
-    fleet: WorkerGroup, places: list[Place], config: EngineConfig, warm_up: bool | None
+    workers: RayWorkerGroup, places: list[Place], config: EngineConfig, warm_up: bool | None
 ) -> Capacity:
     ips, counts = [place.ip for place in places], [place.gpus for place in places]
-    capacity = load_model(fleet, config, ips=ips, device_counts=counts, warm_up=warm_up)
-    with fleet.within(WARM_UP_SECONDS, _UNCONNECTED):
-        fleet.ask("warm")
+    capacity = load_model(workers, config, ips=ips, device_counts=counts, warm_up=warm_up)
+    with workers.within(WARM_UP_SECONDS, _UNCONNECTED):
+        workers.ask("warm")
     return capacity

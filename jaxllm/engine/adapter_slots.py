@@ -18,7 +18,7 @@ REMEMBERED_UNLOADS = 1024
 class _Slot:
     index: int
     loading: bool = True
-    holders: int = 0  # running sequences
+    ref_count: int = 0  # running sequences
     gate: float = OPEN  # only sequences with a lower ticket may be admitted
 
 
@@ -56,13 +56,13 @@ class AdapterSlots:
         if adapter is None:
             return NO_ADAPTER
         slot = self._slots[adapter]
-        slot.holders += 1
+        slot.ref_count += 1
         return slot.index
 
     def release(self, adapter: AdapterRef | None) -> None:
         """Steps in flight need no hold: a load leaves alone what was dispatched before it."""
         if adapter is not None:
-            self._slots[adapter].holders -= 1
+            self._slots[adapter].ref_count -= 1
             self._slots.move_to_end(adapter)
             self.drop_if_unloaded(adapter)
 
@@ -106,7 +106,7 @@ class AdapterSlots:
         if adapter is None or adapter not in self._leaving or adapter in self._waiting.lines:
             return
         if slot := self._slots.get(adapter):
-            if slot.loading or slot.holders:
+            if slot.loading or slot.ref_count:
                 return
             self._free.append(self._slots.pop(adapter).index)
         self._leaving.remove(adapter)
@@ -124,7 +124,7 @@ class AdapterSlots:
 
     def _is_spare(self, adapter: AdapterRef) -> bool:
         slot, waiting = self._slots[adapter], self._waiting
-        if slot.loading or slot.holders:
+        if slot.loading or slot.ref_count:
             return False
         return adapter not in waiting.lines or waiting.first_ticket(adapter) >= slot.gate
 
@@ -135,7 +135,7 @@ class AdapterSlots:
             return
 
         def precedence(adapter: AdapterRef) -> tuple[float, int]:
-            return slots[adapter].gate, slots[adapter].holders + self._waiting.count(adapter)
+            return slots[adapter].gate, slots[adapter].ref_count + self._waiting.count(adapter)
 
         for place, adapter in enumerate(sorted(slots, key=precedence)):
             slot = slots[adapter]

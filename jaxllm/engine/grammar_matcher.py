@@ -37,13 +37,13 @@ class Workers(NamedTuple):
         """They start when first used."""
         count = max(2, min(4, (os.cpu_count() or 1) // 4))  # more would only queue for the GIL
         fresh, slow = (
-            ThreadPoolExecutor(count, f"jaxllm-{lane}-masks") for lane in cls._fields[1:]
+            ThreadPoolExecutor(count, f"jaxllm-{pool}-masks") for pool in cls._fields[1:]
         )
         return cls(BatchingPool(count, "jaxllm-quick-masks"), fresh, slow)
 
     def close(self) -> None:
-        for lane in self:
-            lane.shutdown(wait=False, cancel_futures=True)
+        for pool in self:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 class GrammarMatcher:
@@ -78,7 +78,7 @@ class GrammarMatcher:
         self.is_quick = self._last_was_quick
         self.mask: Future[Mask | None]  # of the next token; None allows all
         if self._awaited is None:
-            self.mask = self._lane().submit(self._compute, token_id)
+            self.mask = self._pool().submit(self._compute, token_id)
             return
         self.mask = Future()
         if self._constraint.ignored_token_ids:
@@ -86,7 +86,7 @@ class GrammarMatcher:
         else:
             self.mask.set_result(None)
 
-    def _lane(self) -> Executor:
+    def _pool(self) -> Executor:
         if self._matcher is None and not self._constraint.compiles_slowly:
             return self._workers.fresh
         return self._workers.quick if self.is_quick else self._workers.slow
@@ -147,10 +147,10 @@ class GrammarMatcher:
 
 
 def await_quick_masks(
-    guides: Iterable[GrammarMatcher], pool: BatchingPool, devices_are_busy: Callable[[], bool]
+    matchers: Iterable[GrammarMatcher], pool: BatchingPool, devices_are_busy: Callable[[], bool]
 ) -> None:
     """Wait while that costs other requests little."""
-    masks = [guide.mask for guide in guides if guide.is_quick]
+    masks = [matcher.mask for matcher in matchers if matcher.is_quick]
     deadline = time.monotonic() + GRACE_SECONDS
     latest, num_queued = deadline + GRACE_SECONDS_PER_MASK * len(masks), pool.num_queued
     pool.start()

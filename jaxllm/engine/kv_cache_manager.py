@@ -10,105 +10,113 @@ class KVCacheManager:
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.num_pages)
-        self._capacity, self._size, self._spans = capacity, capacity.page_size, capacity.windows
-        self._width = len(self._spans)
-        self._local = [group for group, span in enumerate(self._spans) if span]
-        self._tags = [b"+" * group for group in range(self._width)]  # to tell their keys apart
+        self._capacity, self._page_size, self._windows = (
+            capacity,
+            capacity.page_size,
+            capacity.windows,
+        )
+        self._num_groups = len(self._windows)
+        self._local = [group for group, window in enumerate(self._windows) if window]
+        self._tags = [b"+" * group for group in range(self._num_groups)]  # to tell their keys apart
 
     @property
     def free_rows(self) -> int:
-        return self.pool.num_free // self._width
+        return self.pool.num_free // self._num_groups
 
     def find(self, sequence: Sequence, rows: int) -> list[int]:
         """The longest prefix, of up to `rows`, for which each group has what its end can see."""
         found: list[list[int]] = []  # for each group so far
-        while (group := len(found)) < self._width:
-            first, tag = self._first_row(group, rows * self._size), self._tags[group]
+        while (group := len(found)) < self._num_groups:
+            first, tag = self._first_row(group, rows * self._page_size), self._tags[group]
             keys = sequence.page_keys(first, rows)
             seen = self.pool.find((key + tag for key in keys) if tag else keys)
             # Any prefix that passes a missing page would see it. A shorter one sees earlier pages.
-            if first + len(seen) < rows and self._spans[group]:
+            if first + len(seen) < rows and self._windows[group]:
                 del found[self._local[0] :]
             else:
                 found.append([NO_PAGE] * first + seen)
             rows = first + len(seen)
-        pages = [NO_PAGE] * (rows * self._width)
+        pages = [NO_PAGE] * (rows * self._num_groups)
         for group, column in enumerate(found):
-            pages[group :: self._width] = column[:rows]
+            pages[group :: self._num_groups] = column[:rows]
         return pages if any(page != NO_PAGE for page in pages) else []
 
     def cost(self, length: int, cached: list[int]) -> int:
         """The most free pages that a sequence takes on its way from `cached` to `length`."""
         pages_for = self._capacity.pages_for
-        new = pages_for(length - len(cached) // self._width * self._size)
+        new = pages_for(length - len(cached) // self._num_groups * self._page_size)
         return min(pages_for(length), new + self.pool.count_free(self._held(cached)))
 
     def start(self, sequence: Sequence, slot: int, cached: list[int]) -> Run:
-        self.pool.share(self._held(cached))
-        rows = len(cached) // self._width
+        self.pool.acquire(self._held(cached))
+        rows = len(cached) // self._num_groups
         return Run(
             sequence,
             slot,
             pages=list(cached),
             last_row=[],
-            first_rows=[self._first_row(group, rows * self._size) for group in range(self._width)],
-            num_published=rows,
-            num_scheduled=rows * self._size,
+            first_rows=[
+                self._first_row(group, rows * self._page_size) for group in range(self._num_groups)
+            ],
+            num_cached_rows=rows,
+            num_scheduled=rows * self._page_size,
         )
 
     def grow(self, run: Run) -> None:
-        run.last_row = [self.pool.allocate() for _ in self._spans]
+        run.last_row = [self.pool.allocate() for _ in self._windows]
         run.pages += run.last_row
 
     def reach(self, run: Run) -> int:
         """How many tokens a run could hold with every free page."""
-        return (len(run.pages) // self._width + self.free_rows) * self._size
+        return (len(run.pages) // self._num_groups + self.free_rows) * self._page_size
 
     def extend(self, run: Run, end: int) -> list[int]:
         """Grow to hold `end` tokens. Returns the pages to be written."""
         self.grow_to(run, end)
-        return run.pages[run.num_scheduled // self._size * self._width :]
+        return run.pages[run.num_scheduled // self._page_size * self._num_groups :]
 
     def grow_to(self, run: Run, end: int) -> list[int]:
         """Returns the new pages."""
         had = len(run.pages)
-        for _ in range(had // self._width, -(-end // self._size)):
+        for _ in range(had // self._num_groups, -(-end // self._page_size)):
             self.grow(run)
         return run.pages[had:]
 
     def trim(self, run: Run) -> None:
         """Give back the pages that only wrong guesses were written to."""
-        kept = -(-run.num_scheduled // self._size) * self._width
+        kept = -(-run.num_scheduled // self._page_size) * self._num_groups
         self.pool.release(run.pages[kept:])
         del run.pages[kept:]
 
-    def publish(self, run: Run, num_tokens: int) -> None:
-        keys = run.sequence.page_keys(run.num_published, num_tokens // self._size)
-        for row, key in enumerate(keys, run.num_published):
-            for index, tag in enumerate(self._tags, row * self._width):
+    def cache(self, run: Run, num_tokens: int) -> None:
+        keys = run.sequence.page_keys(run.num_cached_rows, num_tokens // self._page_size)
+        for row, key in enumerate(keys, run.num_cached_rows):
+            for index, tag in enumerate(self._tags, row * self._num_groups):
                 if run.pages[index] != NO_PAGE:
-                    self.pool.publish(run.pages[index], key + tag)
-            run.num_published = row + 1
+                    self.pool.cache(run.pages[index], key + tag)
+            run.num_cached_rows = row + 1
 
-    def drop_unseen(self, run: Run) -> None:
+    def free_outside_windows(self, run: Run) -> None:
         """Give back what no token after those scheduled can see. If published, it stays a hit."""
         for group in self._local:
             old, new = run.first_rows[group], self._first_row(group, run.num_scheduled)
             if old < new:
-                unseen = slice(old * self._width + group, new * self._width, self._width)
+                unseen = slice(
+                    old * self._num_groups + group, new * self._num_groups, self._num_groups
+                )
                 self.pool.release(run.pages[unseen])
                 run.pages[unseen] = [NO_PAGE] * (new - old)
                 run.first_rows[group] = new
 
-    def withdraw(self, run: Run) -> None:
-        self.pool.withdraw(self._held(run.pages))
+    def uncache(self, run: Run) -> None:
+        self.pool.uncache(self._held(run.pages))
 
     def release(self, run: Run) -> None:
         self.pool.release(self._held(run.pages))
 
     def _first_row(self, group: int, position: int) -> int:
-        span = self._spans[group]
-        return span.first_visible(position) // self._size if span else 0
+        window = self._windows[group]
+        return window.first_visible(position) // self._page_size if window else 0
 
     def _held(self, pages: list[int]) -> list[int]:
         return [page for page in pages if page != NO_PAGE] if self._local else pages

@@ -69,11 +69,11 @@ class _LoadEnded:
     call_id: int | None  # None if the load was for a slot
 
 
-class _MaskCame:
+class _MaskReady:
     """Only wakes the loop, which may be idle while a sequence waits for a late mask."""
 
 
-type _Message = Command | _LoadEnded | _MaskCame | Exception
+type _Message = Command | _LoadEnded | _MaskReady | Exception
 type _InFlight = deque[Callable[[], StepResult]]
 
 
@@ -112,8 +112,8 @@ class _Loop:
             self._release_held()
             self._swap_adapters()
             plan = self._scheduler.schedule()
-            if plan is not None and plan.guided:
-                self._dispatch_guided(plan, in_flight)
+            if plan is not None and plan.constrained:
+                self._dispatch_constrained(plan, in_flight)
             elif plan is not None:
                 in_flight.append(self._executor.dispatch(plan))
             idle = not in_flight
@@ -123,7 +123,7 @@ class _Loop:
                 self._workers.quick.start()
                 self._report(outputs)
 
-    def _dispatch_guided(self, plan: StepPlan, in_flight: _InFlight) -> None:
+    def _dispatch_constrained(self, plan: StepPlan, in_flight: _InFlight) -> None:
         """Masks follow from the last step's tokens. They are made while this step's body runs."""
         scheduler, step = self._scheduler, self._executor.begin(plan)
         outputs, is_alone = [], scheduler.num_open == 1
@@ -132,8 +132,8 @@ class _Loop:
             outputs += scheduler.update_from_output(in_flight.popleft()())
         if is_alone and self._inbox.empty():  # a mask that turns out slow keeps nobody waiting
             self._workers.quick.work()
-        await_quick_masks(scheduler.guides(plan).values(), self._workers.quick, step.is_running)
-        masks, errors = scheduler.take_masks(plan, partial(self._inbox.put, _MaskCame()))
+        await_quick_masks(scheduler.matchers(plan).values(), self._workers.quick, step.is_running)
+        masks, errors = scheduler.take_masks(plan, partial(self._inbox.put, _MaskReady()))
         in_flight.append(step.sample(masks))
         # Only now, or the thread that takes them would compete for the GIL while the sampler waits.
         self._report(outputs + errors)
@@ -145,16 +145,16 @@ class _Loop:
             self._held.append(message)
             if not isinstance(message, Abort):  # its requests may be running or held
                 return
-        self._obey(message)
+        self._handle(message)
 
     def _release_held(self) -> None:
         while self._held:
             busy = not self._scheduler.idle or self._num_installing
             if busy and isinstance(self._held[0], Change):
                 return
-            self._obey(self._held.popleft())
+            self._handle(self._held.popleft())
 
-    def _obey(self, message: _Message) -> None:
+    def _handle(self, message: _Message) -> None:
         scheduler = self._scheduler
         match message:
             case Exception():
@@ -170,7 +170,7 @@ class _Loop:
                 requests = message.unpacked()
                 self._report([error for request in requests if (error := scheduler.add(request))])
             case UseVocabulary(vocabulary):
-                scheduler.new_guide = partial(
+                scheduler.new_matcher = partial(
                     GrammarMatcher, vocabulary=vocabulary, workers=self._workers
                 )
             case Abort(request_ids):

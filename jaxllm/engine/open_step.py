@@ -17,16 +17,16 @@ class OpenStep:
         self.tiles = StepTiles()
         self.plan = StepPlan([], [], self.tiles.to_encode)
         self.runs: list[Run] = []  # one for each chunk
-        self.filling: list[Run] = []  # those that complete a page of known tokens
+        self.to_cache: list[Run] = []  # those that complete a page of known tokens
         self.filled_keys: set[bytes] = set()
-        self.turning: list[Run] = []  # those that may need a new page next
+        self.to_slide: list[Run] = []  # those that may need a new page next
         self.short_of_pages = False
 
     @property
     def spent(self) -> int:
         return self._max_tokens - self.budget
 
-    def fair_share(self, start: int) -> int:
+    def chunk_limit(self, start: int) -> int:
         """The most tokens of a chunk from `start` that the step's other sequences wait for."""
         if not self.runs or start < LONG_CONTEXT:
             return self.budget

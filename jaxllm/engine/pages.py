@@ -12,47 +12,47 @@ class PagePool:
 
     def __init__(self, num_pages: int) -> None:
         # An array, as hundreds of sequences may let go of a long prefix at once.
-        self._holders = np.zeros(num_pages, np.int32)
-        self._blank = list(reversed(range(num_pages)))  # free, and of no use to anyone
-        self._idle: OrderedDict[int, None] = OrderedDict()  # free but published, oldest first
+        self._ref_counts = np.zeros(num_pages, np.int32)
+        self._empty = list(reversed(range(num_pages)))  # free, and of no use to anyone
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free but published, oldest first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._limit = num_pages  # pages from here on are neither handed out nor published
-        self._withheld: list[int] = []  # those of them that nobody holds
+        self._reserved: list[int] = []  # those of them that nobody holds
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._empty) + len(self._evictable)
 
     @property
-    def num_withheld(self) -> int:
-        return len(self._withheld)
+    def num_reserved(self) -> int:
+        return len(self._reserved)
 
     @property
-    def num_unheld(self) -> int:
-        return self.num_free + self.num_withheld
+    def num_unreferenced(self) -> int:
+        return self.num_free + self.num_reserved
 
-    def withhold_from(self, first: int) -> None:
+    def reserve_from(self, first: int) -> None:
         """Take the last pages out of use. Those that are held follow as they are given back."""
         self._limit = first
-        self.withdraw(range(first, len(self._holders)))
-        self._withheld += [page for page in self._blank if page >= first]
-        self._blank = [page for page in self._blank if page < first]
+        self.uncache(range(first, len(self._ref_counts)))
+        self._reserved += [page for page in self._empty if page >= first]
+        self._empty = [page for page in self._empty if page < first]
 
-    def stop_withholding(self) -> int:
+    def release_reserved(self) -> int:
         """Returns how many pages that frees. They are taken after the other blank ones."""
-        freed, self._withheld, self._limit = self._withheld, [], len(self._holders)
-        self._blank[:0] = freed
+        freed, self._reserved, self._limit = self._reserved, [], len(self._ref_counts)
+        self._empty[:0] = freed
         return len(freed)
 
     def allocate(self) -> int:
         """Take a page to write to, evicting a published one only if no other is free."""
-        if self._blank:
-            page = self._blank.pop()
+        if self._empty:
+            page = self._empty.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = self._evictable.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def release(self, pages: list[int]) -> None:
@@ -60,14 +60,14 @@ class PagePool:
         if not pages:
             return
         index = _as_index(pages)
-        self._holders[index] -= 1
-        for page in reversed(self._unheld(index)):
+        self._ref_counts[index] -= 1
+        for page in reversed(self._unreferenced(index)):
             if page in self._key_of:
-                self._idle[page] = None
+                self._evictable[page] = None
             else:
-                (self._blank if page < self._limit else self._withheld).append(page)
+                (self._empty if page < self._limit else self._reserved).append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache(self, page: int, key: bytes) -> None:
         """Offer a full page, which will never be written again, to later sequences."""
         if page < self._limit and self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
@@ -84,29 +84,29 @@ class PagePool:
 
     def count_free(self, pages: list[int]) -> int:
         """How many of these published pages nobody holds."""
-        return len(self._unheld(_as_index(pages)))
+        return len(self._unreferenced(_as_index(pages)))
 
-    def share(self, pages: list[int]) -> None:
+    def acquire(self, pages: list[int]) -> None:
         """Hold published pages, to read only."""
         index = _as_index(pages)
-        for page in self._unheld(index):
-            del self._idle[page]
-        self._holders[index] += 1
+        for page in self._unreferenced(index):
+            del self._evictable[page]
+        self._ref_counts[index] += 1
 
-    def withdraw(self, pages: Iterable[int]) -> None:
+    def uncache(self, pages: Iterable[int]) -> None:
         """Stop offering these pages. Their holders keep them."""
         for page in pages:
             if page in self._key_of:
                 del self._page_of[self._key_of.pop(page)]
-            if page in self._idle:
-                del self._idle[page]
-                self._blank.append(page)
+            if page in self._evictable:
+                del self._evictable[page]
+                self._empty.append(page)
 
-    def withdraw_all(self) -> None:
-        self.withdraw(list(self._key_of))
+    def uncache_all(self) -> None:
+        self.uncache(list(self._key_of))
 
-    def _unheld(self, index: np.ndarray) -> list[int]:
-        return index[self._holders[index] == 0].tolist()
+    def _unreferenced(self, index: np.ndarray) -> list[int]:
+        return index[self._ref_counts[index] == 0].tolist()
 
 
 def _as_index(pages: list[int]) -> np.ndarray:

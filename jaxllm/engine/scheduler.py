@@ -5,12 +5,12 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from jaxllm.engine.adapter_slots import AdapterSlots
+from jaxllm.engine.drafts import DraftScheduler
 from jaxllm.engine.grammar_matcher import GrammarMatcher
-from jaxllm.engine.guesses import guess
 from jaxllm.engine.kv_cache_manager import KVCacheManager
 from jaxllm.engine.open_step import OpenStep
-from jaxllm.engine.padding import edge_below, is_worth_cutting
 from jaxllm.engine.page_keys import OpenPrompts
+from jaxllm.engine.prefill import PrefillChunker
 from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.engine.tail import TailPolicy
 from jaxllm.engine.tiles import NO_TILES, TileCache
@@ -25,7 +25,6 @@ from jaxllm.types.step import (
     Capacity,
     Chunk,
     Mask,
-    Speculation,
     StepPlan,
     StepResult,
 )
@@ -62,20 +61,23 @@ class Scheduler:
         self._capacity = capacity
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
-        self._pager = KVCacheManager(capacity)
-        self._tail = TailPolicy(capacity, self._pager.pool)
+        self._kv_cache = KVCacheManager(capacity)
+        self._tail = TailPolicy(capacity, self._kv_cache.pool)
         self._prompts = OpenPrompts(capacity.page_size)
         self._tiles = TileCache(capacity.tiles or NO_TILES)
+        self._prefill = PrefillChunker(
+            capacity, self._kv_cache, self._tiles, self._tail, prefix_caching=prefix_caching
+        )
+        self._drafts = DraftScheduler(capacity, self._kv_cache)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._waiting = WaitingQueue()
         self._running: dict[int, Run] = {}  # by request id, oldest first
         self.adapters = AdapterSlots(capacity.max_loras, self._waiting)
         self._in_flight: deque[tuple[list[Run], list[Chunk]]] = deque()
-        self.new_guide: Callable[[EngineRequest], GrammarMatcher] | None = None
-        self._guided: dict[int, Run] = {}  # the running ones with a constraint, by slot
+        self.new_matcher: Callable[[EngineRequest], GrammarMatcher] | None = None
+        self._constrained: dict[int, Run] = {}  # the running ones with a constraint, by slot
         self._num_preemptions = 0
         self._num_computed_tokens = 0
-        self._num_drafts = self._num_draft_tokens = self._num_accepted_tokens = 0
         self._steps_by_size: Counter[int] = Counter()
 
     @property
@@ -93,14 +95,14 @@ class Scheduler:
             max_num_seqs=self._capacity.max_num_seqs,
             page_size=self._page_size,
             num_pages=self._capacity.num_pages,
-            num_free_pages=self._pager.pool.num_unheld,
+            num_free_pages=self._kv_cache.pool.num_unreferenced,
             num_preemptions=self._num_preemptions,
             num_steps=self._steps_by_size.total(),
             num_computed_tokens=self._num_computed_tokens,
             steps_by_size=dict(self._steps_by_size),
-            num_drafts=self._num_drafts,
-            num_draft_tokens=self._num_draft_tokens,
-            num_accepted_tokens=self._num_accepted_tokens,
+            num_drafts=self._drafts.num_drafts,
+            num_draft_tokens=self._drafts.num_draft_tokens,
+            num_accepted_tokens=self._drafts.num_accepted_tokens,
             adapters_in_slots=self.adapters.names,
         )
 
@@ -123,8 +125,8 @@ class Scheduler:
         """Drop a request, unless it has already ended."""
         if run := self._running.get(request_id):
             self._end(run)
-            if run.sequence.guide:
-                run.sequence.guide.mask.cancel()
+            if run.sequence.matcher:
+                run.sequence.matcher.mask.cancel()
         elif sequence := self._waiting.pop(request_id):
             self.adapters.drop_if_unloaded(sequence.request.adapter)
 
@@ -138,8 +140,8 @@ class Scheduler:
         """Forget every cached page and image. Refused while sequences run: they cache theirs."""
         if self._running:
             return False
-        self._pager.pool.withdraw_all()
-        self._tail.recall()
+        self._kv_cache.pool.uncache_all()
+        self._tail.request_restore()
         self._tiles.clear()
         return True
 
@@ -147,22 +149,21 @@ class Scheduler:
         """Plan the next step, if anything can run before another step returns."""
         decodes = -(-len(self._running) // self._capacity.num_stages)
         step = OpenStep(self._capacity.max_num_batched_tokens, decodes)
-        self._tail.return_if_vacant()
+        self._tail.restore_if_vacant()
         self._advance_running(step)
         if self._waiting and not step.short_of_pages:
             self._admit_waiting(step)
         if not step.runs:
             return None
-        if (speculation := self._capacity.speculation) and not step.short_of_pages:
-            self._add_guesses(speculation, step)
+        self._drafts.add_to(step, len(self._running))
         # Only now, so that no page is read by one sequence in the step where another writes it.
-        for run in step.filling:
-            self._pager.publish(run, run.num_scheduled)
-        for run in step.turning:
-            self._pager.drop_unseen(run)
-        if self._guided:
+        for run in step.to_cache:
+            self._kv_cache.cache(run, run.num_scheduled)
+        for run in step.to_slide:
+            self._kv_cache.free_outside_windows(run)
+        if self._constrained:
             sampled = (chunk.slot for chunk in step.plan.chunks if chunk.samples)
-            step.plan.guided = [slot for slot in sampled if slot in self._guided]
+            step.plan.constrained = [slot for slot in sampled if slot in self._constrained]
         self._in_flight.append((step.runs, step.plan.chunks))
         size = sum(len(chunk.token_ids) for chunk in step.plan.chunks)
         self._num_computed_tokens += size
@@ -171,10 +172,10 @@ class Scheduler:
         step.plan.copy_is_gone = self._tail.copy_is_gone
         return step.plan
 
-    def guides(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
-        """By slot, for those of the plan's guided sequences that have not ended since."""
-        runs = filter(None, map(self._guided.get, plan.guided))
-        return {run.slot: run.sequence.guide for run in runs if run.sequence.guide}
+    def matchers(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
+        """By slot, for those of the plan's constrained sequences that have not ended since."""
+        runs = filter(None, map(self._constrained.get, plan.constrained))
+        return {run.slot: run.sequence.matcher for run in runs if run.sequence.matcher}
 
     def take_masks(
         self, plan: StepPlan, wake: Callable[[], object]
@@ -184,14 +185,14 @@ class Scheduler:
         A sequence whose mask is late sits steps out. When that comes, any thread calls `wake`.
         """
         masks, errors = {}, []
-        for slot, guide in self.guides(plan).items():
-            run = self._guided[slot]
-            run.put_off = not guide.mask.done()
-            if run.put_off:
-                guide.mask.add_done_callback(lambda _: wake())
+        for slot, matcher in self.matchers(plan).items():
+            run = self._constrained[slot]
+            run.deferred = not matcher.mask.done()
+            if run.deferred:
+                matcher.mask.add_done_callback(lambda _: wake())
                 continue
             try:
-                masks[slot] = guide.mask.result()
+                masks[slot] = matcher.mask.result()
             except GenerationError as error:
                 self._end(run)
                 errors.append(run.sequence.error(str(error)))
@@ -203,7 +204,7 @@ class Scheduler:
         for run, chunk in zip(*self._in_flight.popleft(), strict=True):
             run.steps_in_flight -= 1
             if run.ended:
-                self._vacate(run)
+                self._free_slot(run)
                 continue
             if chunk.targets:
                 scores = result.prompt_logprobs[run.slot]
@@ -211,41 +212,41 @@ class Scheduler:
                     outputs.append(self._fail(run))
                     continue
                 run.sequence.prompt_logprobs += scores
-            if not chunk.samples or run.put_off:
+            if not chunk.samples or run.deferred:
                 continue
             outputs.append(
-                self._take(run, result.token_ids[run.slot], result.logprobs.get(run.slot))
+                self._append_token(run, result.token_ids[run.slot], result.logprobs.get(run.slot))
             )
-            if chunk.guesses:
-                outputs += self._take_further(run, chunk, result)
+            if chunk.num_draft_tokens:
+                outputs += self._append_accepted(run, chunk, result)
         return outputs
 
-    def _take(self, run: Run, token_id: int, logprobs: PackedLogprobs | None) -> EngineOutput:
+    def _append_token(
+        self, run: Run, token_id: int, logprobs: PackedLogprobs | None
+    ) -> EngineOutput:
         if token_id == NON_FINITE:
             return self._fail(run)
         computed = run.sequence.length  # a LAST_SAMPLED is known by now
         if self._prefix_caching and computed % self._page_size == 0:
-            self._pager.publish(run, computed)
+            self._kv_cache.cache(run, computed)
         output = run.sequence.append(token_id, logprobs)
         if output.finish_reason:
             self._end(run)
-        elif run.sequence.guide:
-            run.sequence.guide.advance(token_id)
+        elif run.sequence.matcher:
+            run.sequence.matcher.advance(token_id)
         return output
 
-    def _take_further(self, run: Run, chunk: Chunk, result: StepResult) -> list[EngineOutput]:
+    def _append_accepted(self, run: Run, chunk: Chunk, result: StepResult) -> list[EngineOutput]:
         """A guess counts as scheduled only now, so a wrong one is neither cached nor built on."""
         outputs = []
-        for token_id, logprobs in result.further[run.slot]:
+        for token_id, logprobs in result.accepted[run.slot]:
             if not run.ended:
                 run.num_scheduled += 1
-                outputs.append(self._take(run, token_id, logprobs))
+                outputs.append(self._append_token(run, token_id, logprobs))
         if not run.ended:
-            self._pager.trim(run)
-            self._pager.drop_unseen(run)
-        self._num_drafts += 1
-        self._num_draft_tokens += chunk.guesses
-        self._num_accepted_tokens += len(outputs)
+            self._kv_cache.trim(run)
+            self._kv_cache.free_outside_windows(run)
+        self._drafts.count(chunk.num_draft_tokens, accepted=len(outputs))
         return outputs
 
     def _advance_running(self, step: OpenStep) -> None:
@@ -254,10 +255,10 @@ class Scheduler:
             if run.ended or not step.budget:  # preemption has taken all from here on
                 break
             position = run.num_scheduled
-            if run.put_off:
+            if run.deferred:
                 if via_host and run.steps_in_flight:  # that step must still be seen as put off
                     continue
-                if run.sequence.guide and run.sequence.guide.mask.done():
+                if run.sequence.matcher and run.sequence.matcher.mask.done():
                     step.include(run, Chunk(run.slot, position, [], [], True))
                 continue
             if position == run.sequence.max_computed:
@@ -270,39 +271,24 @@ class Scheduler:
             if position < run.sequence.length:
                 least = self._tiles.whole_around(run.sequence, position).stop
                 if self._make_room(run, least, step):
-                    self._include_known_tokens(run, step)
+                    self._prefill.add_chunk(run, step, is_last=self._fills_step_last(run, step))
                 continue
             offset = position % self._page_size
             if not offset:
                 if not self._make_room(run, position + 1, step):
                     continue
-                self._pager.grow(run)
+                self._kv_cache.grow(run)
             if offset + 1 == self._page_size:
-                step.turning.append(run)
+                step.to_slide.append(run)
             step.include(run, Chunk(run.slot, position, _FED_BACK, run.last_row, True))
-
-    def _add_guesses(self, speculation: Speculation, step: OpenStep) -> None:
-        """Last, so that guesses take only the tokens and pages that nobody else needs."""
-        kept_free = len(self._running) * self._page_size  # a row for each to go on with
-        for run, chunk in zip(step.runs, step.plan.chunks, strict=True):
-            sequence, start = run.sequence, run.num_scheduled
-            if not chunk.samples or chunk.start < sequence.prompt_length:
-                continue
-            room = max(self._pager.reach(run) - kept_free, start + -start % self._page_size)
-            most = min(step.budget, min(room, sequence.max_computed) - start)
-            if guesses := guess(sequence, most, speculation):
-                chunk.pages += self._pager.grow_to(run, start + len(guesses))
-                chunk.token_ids += guesses
-                chunk.guesses = len(guesses)
-                step.budget -= len(guesses)
 
     def _make_room(self, run: Run, end: int, step: OpenStep) -> bool:
         """Free pages for `end` tokens, at the cost of newer runs. If not, it sits this step out.
 
         The oldest run always gets its pages in the end, so preemption cannot go round in circles.
         """
-        while self._pager.reach(run) < end:
-            if self._tail.give_way():
+        while self._kv_cache.reach(run) < end:
+            if self._tail.evict_packed():
                 continue
             step.short_of_pages = True
             newest = next(reversed(self._running.values()))
@@ -316,7 +302,7 @@ class Scheduler:
 
     def _admit_waiting(self, step: OpenStep) -> None:
         """Only once the running prompts are all scheduled, so that none has pages yet to take."""
-        pager, width = self._pager, len(self._capacity.windows)
+        kv_cache, num_groups = self._kv_cache, len(self._capacity.windows)
         num_passed_over = 0  # each keeps its claim to a slot
         lookups = 0
         for sequence in self._waiting.in_order(self.adapters.gates()):
@@ -327,71 +313,43 @@ class Scheduler:
             length = sequence.length
             # The last token is always computed, for its logits.
             reusable = (length - 1) // self._page_size if self._reads_cache(sequence) else 0
-            cached = self._cached_prefix(sequence, reusable)
-            rows = len(cached) // width
-            lookups += reusable * width
+            cached = self._prefill.cached_prefix(sequence, reusable)
+            rows = len(cached) // num_groups
+            lookups += reusable * num_groups
             if rows < reusable and sequence.page_keys(rows, rows + 1)[0] in step.filled_keys:
                 num_passed_over += 1  # one step later, that page is a hit
                 continue
-            if self._reach(sequence, start := rows * self._page_size, step) == start:
+            if self._prefill.chunk_end(sequence, start := rows * self._page_size, step) == start:
                 break
             # With no row left for each running sequence, this one would soon be preempted.
-            if not self._tail.find_room(pager.cost(length, cached) + width * len(self._running)):
+            if not self._tail.find_room(
+                kv_cache.cost(length, cached) + num_groups * len(self._running)
+            ):
                 break
             self._admit(sequence, cached, step)
         for admission in step.plan.admissions:
             self._waiting.pop(admission.request.id)
 
-    def _cached_prefix(self, sequence: Sequence, rows: int) -> list[int]:
-        """The pages of up to `rows`, that end between tiles if those must stay whole."""
-        while True:
-            cached = self._pager.find(sequence, rows)
-            end = len(cached) // len(self._capacity.windows) * self._page_size
-            if (allowed := self._tiles.whole_around(sequence, end).start) == end:
-                return cached
-            rows = allowed // self._page_size
-
     def _reads_cache(self, sequence: Sequence) -> bool:
         return self._prefix_caching and not sequence.lacks_prompt_logprobs
 
     def _admit(self, sequence: Sequence, cached: list[int], step: OpenStep) -> None:
-        run = self._pager.start(sequence, self._free_slots.pop(), cached)
+        run = self._kv_cache.start(sequence, self._free_slots.pop(), cached)
         self._running[sequence.request.id] = run
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = run.num_scheduled
             sequence.admitted_at = time.monotonic()
         if sequence.request.constraint:
-            assert self.new_guide is not None
+            assert self.new_matcher is not None
             # Not sooner, so that a long queue holds no compiled grammars.
-            sequence.guide = sequence.guide or self.new_guide(sequence.request)
-            self._guided[run.slot] = run
+            sequence.matcher = sequence.matcher or self.new_matcher(sequence.request)
+            self._constrained[run.slot] = run
         generated = sequence.output_token_ids.copy()
         adapter_slot = self.adapters.hold(sequence.request.adapter)
         step.plan.admissions.append(
             Admission(run.slot, sequence.request, generated, cached, adapter_slot)
         )
-        self._include_known_tokens(run, step)
-
-    def _reach(self, sequence: Sequence, start: int, step: OpenStep) -> int:
-        """Where a chunk from `start` would end, if there were no lack of pages."""
-        fair = max(start + step.fair_share(start), self._tiles.whole_around(sequence, start).stop)
-        end = min(sequence.length, start + step.budget, fair)
-        return self._tiles.reach(sequence, start, end, step.tiles)
-
-    def _include_known_tokens(self, run: Run, step: OpenStep) -> None:
-        """A chunk of as many of the tokens that the host holds as the step and the pages allow."""
-        sequence, start = run.sequence, run.num_scheduled
-        wanted = self._reach(sequence, start, step)
-        if wanted == sequence.length and self._fills_step_last(run, step):
-            wanted = self._end_with_least_padding(run, step)
-        if self._pager.reach(run) < wanted:
-            self._tail.give_way()
-        end = min(wanted, self._tiles.whole_around(sequence, self._pager.reach(run)).start)
-        step.short_of_pages |= end < wanted
-        if end > start:
-            step.include(run, self._known_chunk(run, end, step))
-        if end == wanted < sequence.length:  # cut short, so no later prompt may start
-            step.budget = 0
+        self._prefill.add_chunk(run, step, is_last=self._fills_step_last(run, step))
 
     def _fills_step_last(self, run: Run, step: OpenStep) -> bool:
         """Whether no other chunk can follow this run's."""
@@ -400,37 +358,8 @@ class Scheduler:
             len(self._waiting) == len(step.plan.admissions) or not self._free_slots
         )
 
-    def _end_with_least_padding(self, run: Run, step: OpenStep) -> int:
-        """The end of a step's last chunk: at a bucket's edge, if the rest is cheaper later."""
-        sequence, start, costs = run.sequence, run.num_scheduled, self._capacity.step_costs
-        if costs is None:
-            return sequence.length
-        size = step.spent + sequence.length - start
-        if (room := edge_below(costs, size) - step.spent) <= 0:
-            return sequence.length
-        end = self._tiles.whole_around(sequence, start + room).start
-        decodes = 0  # a pipeline gives them steps of their own, and a cut takes their guesses
-        if self._capacity.feeds_back_on_devices:
-            decodes = sum(each.num_scheduled < each.sequence.max_computed for each in step.runs)
-        is_cheaper = is_worth_cutting(costs, size, sequence.length - end, end, decodes)
-        return end if end > start and is_cheaper else sequence.length
-
-    def _known_chunk(self, run: Run, end: int, step: OpenStep) -> Chunk:
-        sequence, size = run.sequence, self._page_size
-        start = run.num_scheduled
-        pages = self._pager.extend(run, end)
-        chunk = Chunk(run.slot, start, sequence.tokens(start, end), pages, end == sequence.length)
-        self._tiles.feed(sequence, chunk, step.tiles)
-        if sequence.lacks_prompt_logprobs:
-            chunk.targets = sequence.tokens(start + 1, end + 1) or None
-        step.turning.append(run)
-        if self._prefix_caching and start // size < end // size:
-            step.filling.append(run)
-            step.filled_keys.update(sequence.page_keys(start // size, end // size))
-        return chunk
-
     def _fail(self, run: Run) -> EngineOutput:
-        self._pager.withdraw(run)
+        self._kv_cache.uncache(run)
         self._end(run)
         return run.sequence.error(NON_FINITE_MESSAGE)
 
@@ -446,11 +375,11 @@ class Scheduler:
     def _end(self, run: Run) -> None:
         run.ended = True
         del self._running[run.sequence.request.id]
-        self._guided.pop(run.slot, None)
-        self._pager.release(run)  # steps run in order, so the next one may write to its pages
+        self._constrained.pop(run.slot, None)
+        self._kv_cache.release(run)  # steps run in order, so the next one may write to its pages
         self.adapters.release(run.sequence.request.adapter)
-        self._vacate(run)
+        self._free_slot(run)
 
-    def _vacate(self, run: Run) -> None:
+    def _free_slot(self, run: Run) -> None:
         if not run.steps_in_flight:
             self._free_slots.append(run.slot)

@@ -13,7 +13,7 @@ from jaxllm.types.requests import (
     FinishReason,
     Tile,
 )
-from jaxllm.types.token_ids import TokenIds
+from jaxllm.types.token_ids import ID_BYTES, TokenIds
 
 
 class Sequence:
@@ -23,15 +23,15 @@ class Sequence:
         self.request = request
         self.ticket = 0  # its place in the order of arrival, given by the queue
         self.output_token_ids: list[int] = []
-        self.token_bytes = bytearray()  # as many of all its tokens as were searched for guesses
         self.length = self.prompt_length = len(request.prompt_token_ids)
         # The last token is sampled but never fed back, so it needs neither a step nor a page.
         self.max_computed = self.prompt_length + request.max_tokens - 1
         self.prompt_logprobs: list[PackedLogprobs] = []
         self.num_cached_tokens: int | None = None  # set by the first admission
         self.admitted_at = 0.0  # likewise
-        self.guide: GrammarMatcher | None = None  # likewise, if it has a constraint
+        self.matcher: GrammarMatcher | None = None  # likewise, if it has a constraint
         self._stop_token_ids = frozenset(request.stop_token_ids)
+        self._token_bytes = bytearray()
         self._prompt_keys = prompt_keys
         self._later_keys: PageKeys | None = None  # of the pages with generated tokens
 
@@ -43,6 +43,14 @@ class Sequence:
     def tokens(self, start: int, end: int) -> list[int]:
         first, last = max(0, start - self.prompt_length), max(0, end - self.prompt_length)
         return self.request.prompt_token_ids[start:end] + self.output_token_ids[first:last]
+
+    def token_bytes(self) -> bytearray:
+        """Return all its tokens as int32 bytes. Each call converts only the new ones."""
+        raw = self._token_bytes
+        if not raw:
+            raw += self.request.prompt_token_ids.data
+        raw += TokenIds.of(self.tokens(len(raw) // ID_BYTES, self.length)).data
+        return raw
 
     def tiles_in(self, start: int, end: int, length: int = 1) -> list[Tile]:
         """Those with any of their first `length` tokens from `start` up to `end`."""
@@ -100,8 +108,8 @@ class Run:
     pages: list[int]  # in rows, up to that of the last token scheduled
     last_row: list[int]  # shared by the chunks that decode into it
     first_rows: list[int]  # for each group: before this row, it has NO_PAGE
-    num_published: int  # leading rows that the prefix cache has been offered
+    num_cached_rows: int  # leading rows that the prefix cache has been offered
     num_scheduled: int  # leading tokens that are computed, or will be by a step in flight
     steps_in_flight: int = 0
-    put_off: bool = False  # its body has run, and its sample waits for a late mask
+    deferred: bool = False  # its body has run, and its sample waits for a late mask
     ended: bool = False  # if so, what its steps in flight return is dropped

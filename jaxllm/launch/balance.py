@@ -56,14 +56,14 @@ class Balancer:
 
     def place(self, requests: Iterable[EngineRequest]) -> dict[int, list[EngineRequest]]:
         """By replica, in the order given."""
-        shares = defaultdict(list)
+        by_replica = defaultdict(list)
         backlogs = [sum(load.prefills.copy().values()) for load in self.loads]
         for _, group in groupby(requests, attrgetter("prompt_identity")):
             samples = list(group)
             blocks = blocks_of(samples[0]) if any(self._cache_tokens) else []
             for request in samples:
-                shares[self._place(request, blocks, backlogs)].append(request)
-        return shares
+                by_replica[self._place(request, blocks, backlogs)].append(request)
+        return by_replica
 
     def forget_prefixes(self, replica: int) -> None:
         self._indexes[replica] = PrefixIndex(self._cache_tokens[replica])

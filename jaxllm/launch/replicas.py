@@ -30,7 +30,7 @@ from jaxllm.launch.labels import label_of
 from jaxllm.types.step import Capacity
 
 
-class Host(Protocol):
+class EngineHandle(Protocol):
     """Where an engine runs."""
 
     def send(self, command: Command) -> None:
@@ -55,7 +55,7 @@ class Replicas:
     """
 
     def __init__(self, options: EngineOptions, emit: Emit) -> None:
-        self.hosts: list[Host] = []  # each is added as it starts
+        self.hosts: list[EngineHandle] = []  # each is added as it starts
         self._count = options.data_parallel_size
         self._prefix_caching = options.enable_prefix_caching
         self._emit = emit
@@ -87,8 +87,8 @@ class Replicas:
         match command:
             case Submit():
                 with self._in_order:
-                    for replica, share in self._balancer.place(command.unpacked()).items():
-                        self.hosts[replica].send(Submit.packed(share))
+                    for replica, assigned in self._balancer.place(command.unpacked()).items():
+                        self.hosts[replica].send(Submit.packed(assigned))
             case Abort(request_ids):
                 for host, load in zip(self.hosts, self._balancer.loads, strict=True):
                     if dropped := load.drop(request_ids):

@@ -88,12 +88,12 @@ def _deliver(mail: Iterable[tuple[Mailbox, object]]) -> None:
     by_loop = defaultdict(list)
     for mailbox, item in mail:
         by_loop[mailbox.loop].append((mailbox, item))
-    for loop, share in by_loop.items():
+    for loop, items in by_loop.items():
         if loop is None:
-            _put_all(share)
+            _put_all(items)
         else:
             with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                loop.call_soon_threadsafe(_put_all, share)
+                loop.call_soon_threadsafe(_put_all, items)
 
 
 def _put_all(mail: list[tuple[Mailbox, object]]) -> None:

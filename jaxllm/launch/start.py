@@ -8,11 +8,11 @@ from itertools import islice
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.interrupts import deferred_signals
+from jaxllm.launch.devices import assign_devices
 from jaxllm.launch.labels import label_of, labelled
 from jaxllm.launch.process import EngineProcess
 from jaxllm.launch.replicas import Replicas
 from jaxllm.launch.router import Router
-from jaxllm.launch.shares import shares_for_processes
 from jaxllm.launch.thread import EngineThread, leave_stack_on_crash
 from jaxllm.types.step import Capacity, Executor
 
@@ -43,14 +43,14 @@ def start_processes(
 ) -> list[EngineProcess]:
     """Returns at once, while they load side by side."""
     children = []
-    for replica, share in enumerate(shares_for_processes(config)):
+    for replica, assigned in enumerate(assign_devices(config)):
         with deferred_signals():  # or the caller might not know of a child to close
             child = EngineProcess(
-                partial(create, share.config),
+                partial(create, assigned.config),
                 replicas.listener(replica),
                 prefix_caching=config.options.enable_prefix_caching,
                 label=replicas.label(replica),
-                environment=share.environment,
+                environment=assigned.environment,
             )
             replicas.hosts.append(child)
         children.append(child)

@@ -11,15 +11,16 @@ import numpy as np
 
 from jaxllm.checkpoints.update import Update
 from jaxllm.runtime.adapters import AdapterLoader
+from jaxllm.runtime.attention_planner import AttentionPlanner
 from jaxllm.runtime.compile.buckets import bucket_for
 from jaxllm.runtime.compile.programs import FINISHED_ROWS
 from jaxllm.runtime.devices import allocator
+from jaxllm.runtime.heads.head import Finish, Head, NoHead, ReadResult
+from jaxllm.runtime.heads.sampling import SamplingHead
 from jaxllm.runtime.stage import Stage
 from jaxllm.runtime.step import batching, metadata
-from jaxllm.runtime.step.attention import AttentionPlanner
-from jaxllm.runtime.step.drafter import Drafter
-from jaxllm.runtime.step.head import Head, ReadSamples, ReadScores
 from jaxllm.runtime.transfer import PipelineTransfer
+from jaxllm.speculation import DraftModel, create_proposer
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
@@ -28,7 +29,7 @@ from jaxllm.types.step import NO_ADAPTER, Admission, Mask, Residuals, StepPlan, 
 
 class _Begun(NamedTuple):
     is_running: Callable[[], bool]
-    sample: Callable[[Mapping[int, Mask | None]], Callable[[], StepResult]]
+    sample: Finish
 
 
 class DeviceExecutor:
@@ -55,41 +56,32 @@ class DeviceExecutor:
         schedules = first.programs.schedules
         self._attention = schedules and AttentionPlanner(schedules, self.capacity)
         altered = adapters.alters_head if adapters else {}
-        self._head = Head(last, self._slots, altered) if last.layout.is_last else None
-        self._drafter = draft and Drafter(draft, self.capacity, first.layout.model.vocab_size)
+        self._head: Head = (
+            SamplingHead(last, self._slots, altered) if last.layout.is_last else NoHead()
+        )
+        draft_model = DraftModel(draft, first.layout.model.vocab_size) if draft else None
+        self._proposer = create_proposer(self.capacity, draft_model)
         self._draft_stages: list[Stage] = draft.stages if draft else []
         self.parts = [*route, *self._draft_stages]  # all that has programs
 
-    def dispatch(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def dispatch(self, plan: StepPlan) -> ReadResult:
         with allocator.explain_exhaustion(EngineError):
-            return self._run_head(self._forward(plan)[0])
+            return partial(_read, self._head.dispatch(self._forward(plan)[0]))
 
     def begin(self, plan: StepPlan) -> _Begun:
-        head = self._head
         with allocator.explain_exhaustion(EngineError):
-            placed, _ = self._forward(plan)
-            read_scores = head.score(placed) if head else dict
-        first_kept = self.capacity.max_num_batched_tokens
-        sampled = placed.sampled + [
-            (chunk, first_kept + chunk.slot + 1) for chunk in plan.chunks if not chunk.token_ids
-        ]
+            finish = self._head.begin(plan, self._forward(plan)[0])
 
-        def sample(masks: Mapping[int, Mask | None]) -> Callable[[], StepResult]:
-            if head is None:
-                return _no_result
-            late = set(plan.guided).difference(masks)
-            masked = {slot for slot, mask in masks.items() if mask is not None}
+        def sample(masks: Mapping[int, Mask | None]) -> ReadResult:
             with allocator.explain_exhaustion(EngineError):
-                head.set_masks(sampled, late | masked, masks)
-                on_time = [pair for pair in sampled if pair[0].slot not in late]
-                return partial(_read, head.sample(on_time, masked), read_scores)
+                return partial(_read, finish(masks))
 
         return _Begun(self.stages[0].is_running, sample)
 
     def observe(self, plan: StepPlan) -> tuple[StepResult, Residuals]:
         with allocator.explain_exhaustion(EngineError):
             placed, streams = self._forward(plan, "observe")
-            result = self._run_head(placed)()
+            result = self._head.dispatch(placed)()
         by_layer = {
             layer: np.asarray(x, np.float32)
             for stage, stream in zip(self.stages, streams, strict=True)
@@ -169,12 +161,12 @@ class DeviceExecutor:
         if (first := self.stages[0]).layout.is_first:
             for call in first.programs.encodings(plan.tiles):
                 first.run(*call)
-        chunks = self._drafter.fill(plan) if self._drafter else plan.chunks
+        chunks = self._proposer.fill(plan) if self._proposer else plan.chunks
         attention, results = self._attention, []
         placed = attention.place(chunks) if attention else batching.place(chunks)
         if placed.chunks:  # or the step only draws samples that were put off
             bucket = bucket_for(placed.ends[-1], self._token_buckets)
-            tokens = batching.token_records(placed, self._slots.adapters, self.capacity, bucket)
+            tokens = batching.token_metadata(placed, self._slots.adapters, self.capacity, bucket)
             adapted = (tokens["adapter"] != NO_ADAPTER).any()
             name = first.programs.body(kind, bucket, adapted)
             if attention:
@@ -186,7 +178,7 @@ class DeviceExecutor:
                 else:
                     part.run(f"handover_{bucket}")
             if (last := self.stages[-1]).programs.needs_finish(kind, bucket):
-                rows = batching.finish_records(placed, tokens)
+                rows = batching.finish_metadata(placed, tokens)
                 for block in metadata.in_blocks(rows, FINISHED_ROWS):
                     last.run(
                         last.programs.body("finish", len(block), adapted), metadata.pack(block)
@@ -202,11 +194,6 @@ class DeviceExecutor:
             if self._attention:  # its last schedule may be for another bucket
                 self._attention.forget()
 
-    def _run_head(self, placed: batching.Placed) -> Callable[[], StepResult]:
-        if self._head is None:
-            return _no_result
-        return partial(_read, self._head.sample(placed.sampled), self._head.score(placed))
-
     def _admit(self, admission: Admission) -> None:
         self._slots.admit(admission)
         if self._attention:
@@ -218,18 +205,11 @@ class DeviceExecutor:
             pages[:, : len(rows)] = rows.T
             for stage in self.stages:
                 stage.run("set_pages", np.array(admission.slot, np.int32), pages)
-        if self._head is not None:
-            self._head.admit(admission)
+        self._head.admit(admission)
         if self.adapters is not None and admission.request.adapter:
             self.adapters.touch(admission.request.adapter)
 
 
-def _read(read_samples: ReadSamples, read_scores: ReadScores) -> StepResult:
+def _read(read: ReadResult) -> StepResult:
     with allocator.explain_exhaustion(EngineError):
-        result = read_samples()
-        result.prompt_logprobs = read_scores()
-        return result
-
-
-def _no_result() -> StepResult:
-    return StepResult({}, {}, {})
+        return read()

@@ -1,10 +1,7 @@
 """Errors meant for users: each message names the cause and the way out."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from jaxllm.types.outputs import RequestOutput
+from typing import Any
 
 
 class JaxllmError(Exception):
@@ -33,9 +30,9 @@ class GenerationError(JaxllmError, RuntimeError):
     From `generate` and `chat`, `outputs` has each prompt's `RequestOutput`, or None if it failed.
     """
 
-    def __init__(self, message: str, outputs: Iterable["RequestOutput | None"] = ()) -> None:
+    def __init__(self, message: str, outputs: Iterable[Any] = ()) -> None:
         super().__init__(message)
-        self.outputs = list(outputs)
+        self.outputs = list(outputs)  # untyped, as the module of RequestOutput depends on this one
 
 
 class EngineError(JaxllmError, RuntimeError):

@@ -42,7 +42,7 @@ class TileCapacity(Struct, frozen=True, kw_only=True):
 
 
 class Speculation(Struct, frozen=True):
-    guesses: int  # the most for one sequence in one step
+    max_draft_tokens: int  # for one sequence in one step
     # The shortest and the longest run of last tokens to look up. None leaves it to a draft model.
     lookup: tuple[int, int] | None = None
 
@@ -57,8 +57,8 @@ class StepCosts(Struct, frozen=True):
 class Capacity(Struct, frozen=True, kw_only=True):
     """What an executor can hold.
 
-    Layers form groups by span. A page holds `page_size` tokens for the layers of any one group, so
-    a sequence's pages are listed in rows, end to end: a page for each group, then the next tokens'.
+    Layers form groups by window. A page holds `page_size` tokens for the layers of any one group.
+    A sequence's pages are listed in rows, end to end. A row has one page for each group.
     """
 
     num_pages: int
@@ -112,8 +112,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
         rows = -(-length // self.page_size)
         ahead = self.tiles.tokens - 1 if self.tiles and self.tiles.whole else 0
         return sum(
-            min(rows, span.most_pages(self.page_size, ahead)) if span else rows
-            for span in self.windows
+            min(rows, window.most_pages(self.page_size, ahead)) if window else rows
+            for window in self.windows
         )
 
     def rows_for(self, length: int) -> int:
@@ -142,7 +142,7 @@ class Chunk(Struct, gc=False):
     # For prompt logprobs: the tokens that follow the first len(targets) of `token_ids`.
     targets: list[int] | None = None
     # How many of its last tokens may be wrong. A token is sampled before each of them too.
-    guesses: int = 0
+    num_draft_tokens: int = 0
 
 
 class StepPlan(Struct):
@@ -151,7 +151,7 @@ class StepPlan(Struct):
     admissions: list[Admission]
     chunks: list[Chunk]
     tiles: dict[int, Tile] = {}  # to encode first, by the slot that their features go to
-    guided: list[int] = []  # the slots whose samples need masks
+    constrained: list[int] = []  # the slots whose samples need masks
     copy_is_gone: bool = False  # the cache has its tail, so even a small step reads plain weights
 
 
@@ -163,7 +163,7 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[PackedLogprobs]]  # for each chunk with targets
     # For a chunk with guesses, `token_ids` has the token in the place of the first. These follow
     # it, one for each guess that was right.
-    further: dict[int, list[tuple[int, PackedLogprobs | None]]] = {}
+    accepted: dict[int, list[tuple[int, PackedLogprobs | None]]] = {}
 
 
 # By slot, then by layer: the residual stream, float32 [the chunk's tokens, hidden], on its way into
@@ -180,8 +180,8 @@ class BegunStep(Protocol):
     def sample(self, masks: Mapping[int, Mask | None]) -> Callable[[], StepResult]:
         """Start the sampler, before any other step, and return as `dispatch` does.
 
-        A mask takes the place of min_tokens, and None allows all. A guided slot with no entry has
-        its sample put off.
+        A mask takes the place of min_tokens, and None allows all. The sample of a constrained slot
+        with no entry is deferred.
         """
 
 
@@ -195,7 +195,7 @@ class Executor(Protocol):
         """Start a step, once any draft model has guessed. The function returned waits for it."""
 
     def begin(self, plan: StepPlan) -> BegunStep:
-        """In place of `dispatch`, for a plan with guided slots."""
+        """In place of `dispatch`, for a plan with constrained slots."""
 
     def observe(self, plan: StepPlan) -> tuple[StepResult, Residuals]:
         """For `check`: run a step to its end, and also say what each layer was given."""

@@ -1,6 +1,6 @@
 """An executor that keeps what a device keeps, and checks the contract of every plan.
 
-Its "model" is a hash. A cell of the KV cache hashes a token with its group and with all the cells
+Its "model" is a hash. An entry of the KV cache hashes a token with its group and all entries
 that each group can see, read through its page table. So any wrong, stale or overwritten page
 changes the tokens that come out. So does a page that was computed with another adapter, and a
 feature of another tile.
@@ -29,7 +29,7 @@ from jaxllm.types.step import (
 from tests.engine import grammars
 
 VOCABULARY = 50
-POISON = VOCABULARY  # never sampled; its cell, and every later one, is NaN
+POISON = VOCABULARY  # never sampled; its entry, and every later one, is NaN
 NAN = None
 FULL = (None,)
 PACKED_TOKENS = 4
@@ -55,14 +55,14 @@ def first_visible(window, position):
 
 
 def extend(caches, windows, token_id, adapter):
-    """Add a cell to each group's list, and return the model's output."""
+    """Add an entry to each group's list, and return the model's output."""
     weights = (*adapter.name.encode(), adapter.serial) if adapter else ()
     position, seen = len(caches[0]), []
-    for cells, window in zip(caches, windows, strict=True):
-        seen += cells[first_visible(window, position) :]
+    for entries, window in zip(caches, windows, strict=True):
+        seen += entries[first_visible(window, position) :]
     output = NAN if token_id == POISON or NAN in seen else hash((*seen, token_id, weights))
-    for group, cells in enumerate(caches):
-        cells.append(NAN if output is NAN else hash((output, group, position)))
+    for group, entries in enumerate(caches):
+        entries.append(NAN if output is NAN else hash((output, group, position)))
     return output
 
 
@@ -75,8 +75,8 @@ def sample(request, output, generated, allowed):
     return draw % VOCABULARY if allowed is None else allowed[draw % len(allowed)]
 
 
-def score(cell, token_id):
-    logprob = math.nan if cell is NAN else -(hash((cell, token_id)) % 1000) / 100
+def score(entry, token_id):
+    logprob = math.nan if entry is NAN else -(hash((entry, token_id)) % 1000) / 100
     return TokenLogprobs(token_id, logprob, 1, [], []).packed()
 
 
@@ -183,7 +183,7 @@ class SimulatedExecutor:
         self.loads = []
 
     def dispatch(self, plan):
-        assert not plan.guided
+        assert not plan.constrained
         return self.begin(plan).sample({})
 
     def begin(self, plan):
@@ -227,9 +227,9 @@ class SimulatedExecutor:
             return result
 
         def finish(masks):
-            assert masks.keys() <= set(plan.guided)
+            assert masks.keys() <= set(plan.constrained)
             for chunk in plan.chunks:
-                if chunk.samples and (chunk.slot in masks or chunk.slot not in plan.guided):
+                if chunk.samples and (chunk.slot in masks or chunk.slot not in plan.constrained):
                     self._draw(chunk, masks.get(chunk.slot), result)
             self.begun = False
             return wait
@@ -270,9 +270,9 @@ class SimulatedExecutor:
         self.closed = True
 
     def _by_group(self, pages):
-        width = len(self.capacity.windows)
-        assert len(pages) % width == 0
-        return [pages[group::width] for group in range(width)]
+        num_groups = len(self.capacity.windows)
+        assert len(pages) % num_groups == 0
+        return [pages[group::num_groups] for group in range(num_groups)]
 
     def _input(self, slot, token_id):
         assert token_id != LAST_SAMPLED or self.capacity.feeds_back_on_devices
@@ -305,32 +305,34 @@ class SimulatedExecutor:
                 assert not {start, end} & {*range(tile.start + 1, tile.start + tiles.tokens)}
         token_ids = [self._input(slot, each) for each in chunk.token_ids]
         outputs = [extend(caches, windows, token_id, adapter) for token_id in token_ids]
-        for table, cells in zip(slot.tables, caches, strict=True):
+        for table, entries in zip(slot.tables, caches, strict=True):
             for at in range(start, end):
-                self.pages[table[at // size]][at % size] = cells[at]
+                self.pages[table[at // size]][at % size] = entries[at]
         if chunk.targets is not None:
             assert 0 < len(chunk.targets) <= end - start
             result.prompt_logprobs[chunk.slot] = list(map(score, outputs, chunk.targets))
         assert not slot.kept, "a sequence went on without its sample"
-        slot.kept = (*outputs[-1 - chunk.guesses :],) if chunk.samples else ()
+        slot.kept = (*outputs[-1 - chunk.num_draft_tokens :],) if chunk.samples else ()
         return used
 
     def _draw(self, chunk, mask, result):
         slot, allowed = self.slots[chunk.slot], None
-        assert len(slot.generated) + chunk.guesses < slot.request.max_tokens, "past max_tokens"
+        assert len(slot.generated) + chunk.num_draft_tokens < slot.request.max_tokens, (
+            "past max_tokens"
+        )
         assert chunk.start + len(chunk.token_ids) == slot.length
         outputs, slot.kept, drawn = slot.kept, (), []
         if mask is not None:
             allowed = [id_ for id_ in range(VOCABULARY) if mask[id_ // 8] >> id_ % 8 & 1]
-        guesses = chunk.token_ids[len(chunk.token_ids) - chunk.guesses :]
-        for output, guess in zip(outputs, [*guesses, None], strict=True):
+        drafts = chunk.token_ids[len(chunk.token_ids) - chunk.num_draft_tokens :]
+        for output, draft in zip(outputs, [*drafts, None], strict=True):
             token_id = slot.last_sampled = sample(slot.request, output, slot.generated, allowed)
             slot.generated.append(token_id)
             wanted = slot.request.sampler.logprobs is not None
             drawn.append((token_id, score(output, token_id) if wanted else None))
-            if token_id != guess:
+            if token_id != draft:
                 break
-        (result.token_ids[chunk.slot], logprobs), *result.further[chunk.slot] = drawn
+        (result.token_ids[chunk.slot], logprobs), *result.accepted[chunk.slot] = drawn
         slot.length -= len(outputs) - len(drawn)
         if logprobs is not None:
             result.logprobs[chunk.slot] = logprobs
@@ -355,7 +357,7 @@ class Rig:
         self.executor = SimulatedExecutor(**capacity)
         self.scheduler = Scheduler(self.executor.capacity, prefix_caching=prefix_caching)
         workers = Workers(self.lane, self.lane, self.lane)
-        self.scheduler.new_guide = partial(
+        self.scheduler.new_matcher = partial(
             GrammarMatcher, vocabulary=grammars.TOKENS, workers=workers
         )
         self.depth = depth
@@ -374,15 +376,17 @@ class Rig:
         busy = plan or self.in_flight or self.executor.pending or self.lane.pending
         assert busy or self.scheduler.idle, "the scheduler is stuck"
         if plan:
-            self._check_holdings(plan)
-            self.in_flight.append((self._guided if plan.guided else self.executor.dispatch)(plan))
+            self._check_page_ownership(plan)
+            self.in_flight.append(
+                (self._constrained if plan.constrained else self.executor.dispatch)(plan)
+            )
             depth = self.depth or self.executor.capacity.steps_in_flight(plan)
         else:
             depth = len(self.in_flight)
         while self.in_flight and len(self.in_flight) >= depth:
             self._record(self.scheduler.update_from_output(self.in_flight.popleft()()))
 
-    def _guided(self, plan):
+    def _constrained(self, plan):
         step = self.executor.begin(plan)
         while self.in_flight and self.executor.capacity.feeds_back_on_devices:
             self._record(self.scheduler.update_from_output(self.in_flight.popleft()()))
@@ -431,18 +435,18 @@ class Rig:
             assert slot not in {executor.slots[run.slot].adapter_slot for run in running}
             executor.load_adapter(adapter, slot)
 
-    def _check_holdings(self, plan):
-        """The executor cannot see the holders that sit this step out, nor what is kept too long."""
+    def _check_page_ownership(self, plan):
+        """The executor cannot see sequences that skip this step, nor pages kept too long."""
         runs, capacity = self.scheduler._running.values(), self.executor.capacity
         writers = {page: chunk.slot for chunk in plan.chunks for page in chunk.pages}
         if not plan.copy_is_gone:
-            found = self.scheduler._pager.pool._key_of
+            found = self.scheduler._kv_cache.pool._key_of
             named = [*found, *(page for run in runs for page in run.pages)]
             assert max(named, default=0) < capacity.num_pages - capacity.tail_pages
         for run in runs:
             held = [page for page in run.pages if page != NO_PAGE]
             assert all(writers.get(page, run.slot) == run.slot for page in held)
-            ahead = capacity.speculation.guesses if capacity.speculation else 0
+            ahead = capacity.speculation.max_draft_tokens if capacity.speculation else 0
             spare = (
                 -(-ahead // capacity.page_size) * len(capacity.windows) * bool(run.steps_in_flight)
             )

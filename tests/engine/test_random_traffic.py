@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from jaxllm.engine import scheduler
+from jaxllm.speculation.draft_model import DraftModelProposer
 from jaxllm.types.requests import EngineRequest, SamplerSettings, Tile
 from jaxllm.types.step import Speculation, StepCosts, TileCapacity
 from jaxllm.types.token_ids import TokenIds
@@ -105,13 +105,13 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
         max_num_seqs=rng.choice([1, 3, 8, 16][local:]),
         max_num_batched_tokens=max(length, rng.choice([1, 5, 16, 64])),
     )
-    choose_end, cuts = rig.scheduler._end_with_least_padding, []
+    choose_end, cuts = rig.scheduler._prefill._end_with_least_padding, []
 
     def counting_cuts(run, step):
         cuts.append((end := choose_end(run, step)) < run.sequence.length)
         return end
 
-    rig.scheduler._end_with_least_padding = counting_cuts
+    rig.scheduler._prefill._end_with_least_padding = counting_cuts
     # The longest requests need the whole pool.
     room = max(n for n in range(100) if rig.executor.capacity.pages_for(n) <= num_pages)
     stems = [rng.choices(range(VOCABULARY), k=length) for length in (3, 8, 17, 17 + 20 * local)]
@@ -150,11 +150,11 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
     assert sorted(rig.scheduler.adapters._free) == list(range(max_loras))
 
     seen = Counter(preemptions=rig.scheduler.stats().num_preemptions, cuts=sum(cuts))
-    seen["right guesses"] = rig.scheduler.stats().num_accepted_tokens
+    seen["accepted tokens"] = rig.scheduler.stats().num_accepted_tokens
     seen["swaps"] = len(rig.executor.loads) - len(set(rig.executor.loads))
     seen["late masks"] = sum(not c.token_ids for plan in rig.executor.plans for c in plan.chunks)
     changes = Counter(pairwise(plan.copy_is_gone for plan in rig.executor.plans))
-    seen["gave way"], seen["returned"] = changes[False, True], changes[True, False]
+    seen["evicted"], seen["restored"] = changes[False, True], changes[True, False]
     for request in requests:
         expected, outputs = solo(request, windows, length), rig.outputs[request.id]
         if request.id in num_outputs_at_abort:
@@ -181,9 +181,9 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
     [
         (0, False, False),
         *(pytest.param(seed, False, False, marks=pytest.mark.slow) for seed in (100, 200, 300)),
-        pytest.param(0, True, False, id="e6"),
+        pytest.param(0, True, False, id="windows"),
         *(pytest.param(seed, True, False, marks=pytest.mark.slow) for seed in (100, 200, 300)),
-        *(pytest.param(0, local, True, id=f"v6-v7-{local}") for local in (False, True)),
+        *(pytest.param(0, local, True, id=f"images-{local}") for local in (False, True)),
         *(pytest.param(seed, True, True, marks=pytest.mark.slow) for seed in (200, 400, 600)),
     ],
 )
@@ -226,18 +226,17 @@ def test_so_does_one_in_a_pipeline(count, stages):
     ("count", "stages"), [(40, 2), *(pytest.param(150, n, marks=pytest.mark.slow) for n in (1, 2))]
 )
 def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
-    """No lookup can guess a hash, so the guesses are the right answer with mistakes put in."""
-    rng, lookup = random.Random(0), scheduler.guess
+    """No lookup can predict a hash, so the drafts are the right answer with mistakes put in."""
+    rng = random.Random(0)
 
-    def guess(sequence, most, speculation):
-        most = len(lookup(sequence, most, speculation))
+    def propose(_, sequence, limit):
         coming = ANSWERS[sequence.request.id][len(sequence.output_token_ids) :]
-        guesses = [each if rng.random() < 0.8 else rng.choice([0, POISON]) for each in coming]
-        return (guesses + [1] * most)[:most]
+        drafts = [each if rng.random() < 0.8 else rng.choice([0, POISON]) for each in coming]
+        return (drafts + [1] * limit)[:limit]
 
-    monkeypatch.setattr(scheduler, "guess", guess)
+    monkeypatch.setattr(DraftModelProposer, "propose", propose)
     seen = run_scenarios(range(count), True, True, True, stages, Speculation(5))
-    for kind in ("preemptions", "aborts", "hits", "stop", "length", "right guesses", "cuts"):
+    for kind in ("preemptions", "aborts", "hits", "stop", "length", "accepted tokens", "cuts"):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 
@@ -251,10 +250,12 @@ def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
 )
 def test_so_does_one_while_the_packed_copy_comes_and_goes(monkeypatch, count, local, stages):
     monkeypatch.setattr("jaxllm.engine.tail.CALM_STEPS", 2)
-    monkeypatch.setattr("jaxllm.engine.tail.CALM_SHARE", 1.5)  # so that returns are called off too
-    guesses = Speculation(3, (1, 2)) if stages > 1 else None
-    seen = run_scenarios(range(count), local, local, local, stages, guesses, tail=True)
-    for kind in ("preemptions", "aborts", "hits", "gave way", "returned"):
+    monkeypatch.setattr(
+        "jaxllm.engine.tail.CALM_FRACTION", 1.5
+    )  # so that returns are called off too
+    speculation = Speculation(3, (1, 2)) if stages > 1 else None
+    seen = run_scenarios(range(count), local, local, local, stages, speculation, tail=True)
+    for kind in ("preemptions", "aborts", "hits", "evicted", "restored"):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 

@@ -85,7 +85,7 @@ def test_it_waits_for_the_tails_last_holder_and_a_shortage_calls_that_off(rig):
     rig.add(first, holder)
     while len(rig.outputs[holder.id]) < CALM + 10:
         rig.step()
-    assert history(rig) == [False, True] and rig.scheduler._pager.pool.num_withheld
+    assert history(rig) == [False, True] and rig.scheduler._kv_cache.pool.num_reserved
     rig.finish(request(52))
     rig.finish(request(2))
     assert history(rig) == [False, True] and not rig.scheduler.stats().num_preemptions

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from jaxllm.frontend import Prompt
-from jaxllm.launch.shares import shares_for_processes
+from jaxllm.launch.devices import assign_devices
 from jaxllm.models.resolve import resolve
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError, EngineError, RequestError
@@ -244,28 +244,28 @@ def test_each_child_sees_only_its_own_gpus(folder, gpus, monkeypatch, visible, e
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     config = resolve(fakes.options(folder, data_parallel_size=2, tensor_parallel_size=2))
-    shares = shares_for_processes(config)
-    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shares] == expected
+    assignments = assign_devices(config)
+    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in assignments] == expected
     gpus.count = 3
     with pytest.raises(ConfigError, match=r"needs 4 GPUs, 2 for each replica, but .* 3\. Lower"):
-        shares_for_processes(config)
+        assign_devices(config)
 
 
 def test_the_cpu_and_ray_need_no_gpus_here(folder, gpus, monkeypatch):
-    def shares(**options):
+    def assignments(**options):
         config = resolve(fakes.options(folder, data_parallel_size=2, **options))
         return [
             (config.replica, config.options.data_parallel_size, environment)
-            for config, environment in shares_for_processes(config)
+            for config, environment in assign_devices(config)
         ]
 
     gpus.count = 1
-    assert shares(**ON_RAY) == [(0, 2, {}), (1, 2, {})]
+    assert assignments(**ON_RAY) == [(0, 2, {}), (1, 2, {})]
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    assert shares() == [(0, 1, {})] * 2
+    assert assignments() == [(0, 1, {})] * 2
     monkeypatch.delenv("JAX_PLATFORMS")
     gpus.cuInit = lambda flags: 100  # CUDA_ERROR_NO_DEVICE
-    assert shares() == [(0, 1, {})] * 2
+    assert assignments() == [(0, 1, {})] * 2
 
 
 def test_children_serve_until_one_crashes(folder, gpus, capfd, no_child_left):

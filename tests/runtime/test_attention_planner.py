@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from jaxllm.runtime.attention_planner import AttentionPlanner
 from jaxllm.runtime.step import batching
-from jaxllm.runtime.step.attention import AttentionPlanner
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.requests import EngineRequest
 from jaxllm.types.token_ids import TokenIds
@@ -53,7 +53,7 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
         for admission in plan.admissions:
             planner.admit(admission)
         placed = planner.place(plan.chunks)
-        tokens = batching.token_records(placed, [-1] * 6, executor.capacity, BUCKET)
+        tokens = batching.token_metadata(placed, [-1] * 6, executor.capacity, BUCKET)
         planner.plan(placed, tokens)
         for group, (span, words) in enumerate(zip(spans, planner.words_for(stage), strict=True)):
 

@@ -16,7 +16,7 @@ from jaxllm.types.errors import JaxllmError
 # Bytes and count: room for the inputs and results of the steps in flight, at any batch size.
 _HOLES = ((512, 64), (4096, 32), (65536, 16), (1 << 19, 6))
 SPACER_BYTES = sum(size * count for size, count in _HOLES)  # what `steady` keeps on a GPU
-_LIMIT_MARGIN = 0.05  # JAX's limit is a little under the share that it was given
+_LIMIT_MARGIN = 0.05  # JAX's limit is a little under the fraction that it was given
 _LOWER_LIMITS = (
     "Lower --gpu-memory-utilization, which leaves more room beside the KV cache, or "
     "--max-num-batched-tokens, which makes steps smaller."
@@ -62,15 +62,15 @@ def measure_host() -> Memory:
     return Memory(host.total, min([host.available, *cgroup.room()]))
 
 
-def describe_limit(layout: Layout, wanted_share: float) -> str | None:
+def describe_limit(layout: Layout, wanted_fraction: float) -> str | None:
     """With its cure, if JAX may use much less of a GPU than is wanted."""
     for device in _gpus(layout)[:1]:
         total = cuda.free_and_total_bytes(device.local_hardware_id)[1]
-        share = ((device.memory_stats() or {}).get("bytes_limit") or total) / total
-        if share < wanted_share - _LIMIT_MARGIN:
+        fraction = ((device.memory_stats() or {}).get("bytes_limit") or total) / total
+        if fraction < wanted_fraction - _LIMIT_MARGIN:
             return (
-                f"JAX may use only {share:.0%} of each GPU, as it was started before jaxllm or was "
-                "given that limit. For more, restart the process or the notebook's kernel, and "
+                f"JAX may use only {fraction:.0%} of each GPU, as it was started before jaxllm or "
+                "was given that limit. For more, restart the process or the notebook's kernel, and "
                 "either create the LLM before any other use of JAX, or first set "
                 "XLA_PYTHON_CLIENT_PREALLOCATE=false and XLA_CLIENT_MEM_FRACTION=1.0."
             )

@@ -53,15 +53,15 @@ def place(chunks: list[Chunk], by_prefix: Callable[[Chunk], bytes] | None = None
     return Placed(ordered, ends, len(decodes))
 
 
-def before_guesses(chunk: Chunk, end: int) -> list[Sampled]:
+def before_draft_tokens(chunk: Chunk, end: int) -> list[Sampled]:
     """The chunk as if it ended before each of its guesses, to sample in that one's place."""
     return [
         (Chunk(chunk.slot, chunk.start, chunk.token_ids[:-short], [], True), end - short)
-        for short in range(chunk.guesses, 0, -1)
+        for short in range(chunk.num_draft_tokens, 0, -1)
     ]
 
 
-def token_records(
+def token_metadata(
     placed: Placed, adapters: list[int], capacity: Capacity, bucket: int
 ) -> np.ndarray:
     """`adapters` holds the adapter slot of each sequence slot."""
@@ -84,12 +84,12 @@ def token_records(
     return tokens
 
 
-def finish_records(placed: Placed, tokens: np.ndarray) -> np.ndarray:
+def finish_metadata(placed: Placed, tokens: np.ndarray) -> np.ndarray:
     """For the rows that are sampled from or scored."""
     is_read = np.zeros(len(tokens), bool)
     for chunk, end in zip(placed.chunks, placed.ends, strict=True):
         if chunk.samples:
-            is_read[end - 1 - chunk.guesses : end] = True
+            is_read[end - 1 - chunk.num_draft_tokens : end] = True
         if chunk.targets:
             is_read[end - len(chunk.token_ids) :][: len(chunk.targets)] = True
     rows = metadata.padding(metadata.FINISH, int(is_read.sum()))
@@ -99,7 +99,7 @@ def finish_records(placed: Placed, tokens: np.ndarray) -> np.ndarray:
     return rows
 
 
-def score_records(placed: Placed, adapters: list[int]) -> np.ndarray:
+def score_metadata(placed: Placed, adapters: list[int]) -> np.ndarray:
     rows = [
         (*row, adapters[chunk.slot])
         for chunk, end in zip(placed.chunks, placed.ends, strict=True)
@@ -110,12 +110,12 @@ def score_records(placed: Placed, adapters: list[int]) -> np.ndarray:
 
 
 def mask_inputs(
-    guided: list[Sampled], masks: Mapping[int, Mask | None], shape: tuple[int, int]
+    constrained: list[Sampled], masks: Mapping[int, Mask | None], shape: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """For `set_masks`, whose masks have this shape."""
     rows, bits = metadata.padding(metadata.GUIDE, shape[0]), np.zeros(shape, np.uint8)
-    rows[: len(guided)] = [(end - 1, chunk.slot) for chunk, end in guided]
-    for row, (chunk, _) in enumerate(guided):
+    rows[: len(constrained)] = [(end - 1, chunk.slot) for chunk, end in constrained]
+    for row, (chunk, _) in enumerate(constrained):
         if (mask := masks.get(chunk.slot)) is not None:
             bits[row] = np.frombuffer(mask, np.uint8)
     return metadata.pack(rows), bits
@@ -129,7 +129,7 @@ class SlotSettings:
         self.settings = [SamplerSettings()] * slots
         self.adapters = [NO_ADAPTER] * slots
         self.needs_full_sampler = np.zeros(slots, bool)
-        self._records = metadata.padding(metadata.SAMPLE, slots)
+        self._metadata = metadata.padding(metadata.SAMPLE, slots)
         self._keys = np.zeros(slots, np.uint64)
         self._first_stop = np.zeros(slots, np.int64)  # the position from which it may stop
 
@@ -139,7 +139,7 @@ class SlotSettings:
         self.needs_full_sampler[slot] = (
             penalties.are_used(settings) or settings.logprobs is not None
         )
-        record = self._records[slot]
+        record = self._metadata[slot]
         record["slot"], record["has_bias"] = slot, bool(settings.logit_bias)
         record["adapter"] = self.adapters[slot] = admission.adapter_slot
         for name in _SETTINGS:
@@ -148,12 +148,12 @@ class SlotSettings:
         self._keys[slot] = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
         self._first_stop[slot] = len(admission.request.prompt_token_ids) + settings.min_tokens
 
-    def sample_records(self, sampled: list[Sampled], bucket: int) -> np.ndarray:
+    def sample_metadata(self, sampled: list[Sampled], bucket: int) -> np.ndarray:
         slots = np.array([chunk.slot for chunk, _ in sampled])
         positions = np.array([chunk.start + len(chunk.token_ids) for chunk, _ in sampled])
         padded = metadata.padding(metadata.SAMPLE, bucket)
         rows = padded[: len(slots)]
-        rows[:] = self._records[slots]
+        rows[:] = self._metadata[slots]
         rows["index"] = [end - 1 for _, end in sampled]
         rows["bans_stops"] = positions < self._first_stop[slots]
         keys = _splitmix64(self._keys[slots], positions.astype(np.uint64))

@@ -32,15 +32,15 @@ class Actor:
 
 @pytest.fixture
 def fleet_of(monkeypatch):
-    from jaxllm.cluster import worker_group
+    from jaxllm.cluster import ray_group
 
     killed, fleets = [], []
-    monkeypatch.setattr(worker_group, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(worker_group.ray, "kill", killed.append)
+    monkeypatch.setattr(ray_group, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(ray_group.ray, "kill", killed.append)
 
     def make(*actors):
-        members = [worker_group.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
-        fleets.append(worker_group.WorkerGroup(members, timeout_seconds=0.1))
+        members = [ray_group.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
+        fleets.append(ray_group.RayWorkerGroup(members, timeout_seconds=0.1))
         fleets[-1].flush_logs()
         return fleets[-1], killed
 
@@ -50,17 +50,17 @@ def fleet_of(monkeypatch):
 
 
 def test_a_step_that_hangs_blames_the_host_that_is_behind(fleet_of):
-    fleet, killed = fleet_of(*(actors := [Actor(7), Actor(6), Actor(7)]))
+    workers, killed = fleet_of(*(actors := [Actor(7), Actor(6), Actor(7)]))
     with pytest.raises(EngineError, match=r"hung for 0\.1 s on host 1\. "):
-        fleet.results(fleet.send("dispatch"), is_step=True)
+        workers.results(workers.send("dispatch"), is_step=True)
     assert killed == actors
 
 
 def test_a_device_that_hangs_is_not_blamed_on_a_host_that_has_ended_the_step(fleet_of):
-    fleet, _ = fleet_of(done := Actor(7), Actor(7))
+    workers, _ = fleet_of(done := Actor(7), Actor(7))
     done.reply.set_result(None)
     with pytest.raises(EngineError, match=r" s on host 1\. "):
-        fleet.results(fleet.send("dispatch"), is_step=True)
+        workers.results(workers.send("dispatch"), is_step=True)
 
 
 def test_compiling_is_no_hang_and_is_announced(fleet_of):
@@ -68,16 +68,16 @@ def test_compiling_is_no_hang_and_is_announced(fleet_of):
 
     heard = []
     phase_watchers.append(watcher := lambda *news: heard.append(news))
-    fleet, killed = fleet_of(idle := Actor(7), busy := Actor(6, "Compiling forward_4"))
+    workers, killed = fleet_of(idle := Actor(7), busy := Actor(6, "Compiling forward_4"))
 
     def finish_much_later():
         wait_for(lambda: busy.reports > 50)
         idle.reply.set_result("a"), busy.reply.set_result("b")
 
     threading.Thread(target=finish_much_later).start()
-    assert fleet.results(fleet.send("dispatch"), is_step=True) == ["a", "b"]
+    assert workers.results(workers.send("dispatch"), is_step=True) == ["a", "b"]
     assert not killed
-    fleet.close()
+    workers.close()
     phase_watchers.remove(watcher)
     assert heard == [("Compiling forward_4 on host 1", ended) for ended in (False, True)]
 
@@ -114,7 +114,7 @@ def test_a_worker_makes_calls_in_their_order_and_keeps_its_nodes_settings(monkey
     ],
 )
 def test_gpus_are_taken_from_the_fewest_hosts(free, size, stages, taken):
-    from jaxllm.cluster.placement import plan_memory
+    from jaxllm.cluster.placement import choose_gpu_counts
 
     options = EngineOptions(tensor_parallel_size=size, pipeline_parallel_size=stages)
-    assert plan_memory(free, options) == taken
+    assert choose_gpu_counts(free, options) == taken

@@ -29,7 +29,7 @@ class Member:
     silent_seconds: float = 0.0  # summed from ticks, so that a pause of ours blames nobody
 
 
-class WorkerGroup:
+class RayWorkerGroup:
     """When one worker dies or hangs, all are killed, and every wait raises the same error."""
 
     def __init__(self, members: Sequence[Member], timeout_seconds: float) -> None:
@@ -46,7 +46,7 @@ class WorkerGroup:
     def names(self) -> list[str]:
         return [member.name for member in self.members]
 
-    def share(self, value: object) -> object:
+    def put_object(self, value: object) -> object:
         return ray.put(value)
 
     def send(self, method: str, *arguments: Any) -> Replies:

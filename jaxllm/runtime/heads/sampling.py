@@ -1,23 +1,24 @@
 """The host's side of the output head: draws a step's tokens and scores its prompts."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from itertools import accumulate, chain, islice
 
 import numpy as np
 
 from jaxllm.runtime.compile.buckets import bucket_for
+from jaxllm.runtime.heads.head import Finish, ReadResult
 from jaxllm.runtime.stage import Stage
 from jaxllm.runtime.step import batching, logprobs, metadata, penalties
 from jaxllm.types.logprobs import PackedLogprobs, pack_columns
-from jaxllm.types.step import Admission, Chunk, Mask, StepResult
+from jaxllm.types.step import Admission, Chunk, Mask, StepPlan, StepResult
 
 type BySlot[T] = dict[int, T]
 type Drawn = tuple[int, PackedLogprobs | None]
-type ReadSamples = Callable[[], StepResult]  # without prompt logprobs
 type ReadScores = Callable[[], BySlot[list[PackedLogprobs]]]
 
 
-class Head:
+class SamplingHead:
     """`altered` says, by adapter slot, whether that adapter has matrices for the head."""
 
     def __init__(
@@ -33,7 +34,27 @@ class Head:
             entry = penalties.of(admission, self._programs.layout.model.vocab_size)
             self._run("set_penalties", np.array(admission.slot, np.int32), entry)
 
-    def set_masks(
+    def dispatch(self, placed: batching.Placed) -> ReadResult:
+        return partial(_read, self._sample(placed.sampled), self._score(placed))
+
+    def begin(self, plan: StepPlan, placed: batching.Placed) -> Finish:
+        read_scores = self._score(placed)
+        # A deferred sample's row was kept in its slot's place, after the rows of the step's tokens.
+        first_kept = self._programs.capacity.max_num_batched_tokens
+        sampled = placed.sampled + [
+            (chunk, first_kept + chunk.slot + 1) for chunk in plan.chunks if not chunk.token_ids
+        ]
+
+        def finish(masks: Mapping[int, Mask | None]) -> ReadResult:
+            late = set(plan.constrained).difference(masks)
+            masked = {slot for slot, mask in masks.items() if mask is not None}
+            self._set_masks(sampled, late | masked, masks)
+            on_time = [pair for pair in sampled if pair[0].slot not in late]
+            return partial(_read, self._sample(on_time, masked), read_scores)
+
+        return finish
+
+    def _set_masks(
         self, sampled: list[batching.Sampled], slots: set[int], masks: Mapping[int, Mask | None]
     ) -> None:
         """Those of `slots` with no mask are late, and keep their rows of the body's output.
@@ -43,30 +64,30 @@ class Head:
         slots = {
             each for each in slots if each not in masks or masks[each] != self._masks.get(each)
         }
-        if guided := [pair for pair in sampled if pair[0].slot in slots]:
-            name = f"set_masks_{bucket_for(len(guided), self._programs.row_buckets)}"
+        if constrained := [pair for pair in sampled if pair[0].slot in slots]:
+            name = f"set_masks_{bucket_for(len(constrained), self._programs.row_buckets)}"
             shape = self._programs[name].idle_inputs[1].shape
-            self._run(name, *batching.mask_inputs(guided, masks, shape))
-            self._masks.update((chunk.slot, masks.get(chunk.slot)) for chunk, _ in guided)
+            self._run(name, *batching.mask_inputs(constrained, masks, shape))
+            self._masks.update((chunk.slot, masks.get(chunk.slot)) for chunk, _ in constrained)
 
-    def sample(self, sampled: list[batching.Sampled], masked: Collection[int] = ()) -> ReadSamples:
-        guessing = [(chunk, end) for chunk, end in sampled if chunk.guesses]
-        rows = sampled + [row for pair in guessing for row in batching.before_guesses(*pair)]
+    def _sample(self, sampled: list[batching.Sampled], masked: Collection[int] = ()) -> ReadResult:
+        drafting = [(chunk, end) for chunk, end in sampled if chunk.num_draft_tokens]
+        rows = sampled + [row for pair in drafting for row in batching.before_draft_tokens(*pair)]
         most = self._programs.row_buckets[-1]
         blocks = [self._draw(rows[at : at + most], masked) for at in range(0, len(rows), most)]
 
         def read() -> StepResult:
             drawn = chain.from_iterable(block() for block in blocks)
             last = {chunk.slot: one for (chunk, _), one in zip(sampled, drawn, strict=False)}
-            further = {}
-            for chunk, _ in guessing:
-                each = [*islice(drawn, chunk.guesses), last[chunk.slot]]
-                last[chunk.slot], *further[chunk.slot] = _while_right(each, chunk)
+            accepted = {}
+            for chunk, _ in drafting:
+                each = [*islice(drawn, chunk.num_draft_tokens), last[chunk.slot]]
+                last[chunk.slot], *accepted[chunk.slot] = _verify(each, chunk)
             return StepResult(
                 {slot: token for slot, (token, _) in last.items()},
                 {slot: entry for slot, (_, entry) in last.items() if entry is not None},
                 {},
-                further,
+                accepted,
             )
 
         return read
@@ -77,7 +98,7 @@ class Head:
         slots = [chunk.slot for chunk, _ in sampled]
         bucket = bucket_for(len(slots), self._programs.row_buckets)
         full = bool(masked) or self._slots.needs_full_sampler[slots].any()
-        rows = self._slots.sample_records(sampled, bucket)
+        rows = self._slots.sample_metadata(sampled, bucket)
         if masked:
             rows["is_masked"][: len(slots)] = [slot in masked for slot in slots]
             rows["bans_stops"] &= ~rows["is_masked"]
@@ -94,7 +115,7 @@ class Head:
 
         return read
 
-    def score(self, placed: batching.Placed) -> ReadScores:
+    def _score(self, placed: batching.Placed) -> ReadScores:
         wanted = [
             (chunk.slot, len(chunk.targets), self._slots.settings[chunk.slot].prompt_logprobs or 0)
             for chunk in placed.chunks
@@ -102,7 +123,7 @@ class Head:
         ]
         if not wanted:
             return dict
-        rows = batching.score_records(placed, self._slots.adapters)
+        rows = batching.score_metadata(placed, self._slots.adapters)
         name = "score_lora" if self._alters_head(rows) else "score"
         padded = metadata.in_blocks(rows, self._programs.scored_rows)
         blocks = [self._run(name, metadata.pack(block)) for block in padded]
@@ -122,6 +143,12 @@ class Head:
         return bool(self._altered) and any(map(self._altered.get, set(rows["adapter"].tolist())))
 
 
+def _read(read_samples: ReadResult, read_scores: ReadScores) -> StepResult:
+    result = read_samples()
+    result.prompt_logprobs = read_scores()
+    return result
+
+
 def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs | None]:
     """For each row, with as many of the likeliest tokens as it wants, if it wants logprobs."""
     by_top = {
@@ -132,10 +159,10 @@ def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs 
     return [None if top is None else by_top[top][row] for row, top in enumerate(wanted)]
 
 
-def _while_right(drawn: list[Drawn], chunk: Chunk) -> list[Drawn]:
+def _verify(drawn: list[Drawn], chunk: Chunk) -> list[Drawn]:
     """A token's random key depends only on its position. So as long as each guess is the token that
     was drawn in its place, the next draw is the very one that would be made without guesses."""
-    for index, guess in enumerate(chunk.token_ids[-chunk.guesses :]):
-        if drawn[index][0] != guess:
+    for index, draft_token in enumerate(chunk.token_ids[-chunk.num_draft_tokens :]):
+        if drawn[index][0] != draft_token:
             return drawn[: index + 1]
     return drawn

@@ -17,7 +17,7 @@ from tests.engine.grammars import EOS, TOKENS, Lane, constraint
 from tests.engine.simulator import Answer, Rig, SimulatedExecutor, solo
 
 
-def guided(id_, pattern, max_tokens=20, **others):
+def constrained(id_, pattern, max_tokens=20, **others):
     return EngineRequest(
         id=id_,
         prompt_token_ids=TokenIds.of([1, 2, 3]),
@@ -78,7 +78,7 @@ def test_only_the_sampler_waits_and_only_while_a_constrained_request_runs(monkey
         self.mask.result()
 
     monkeypatch.setattr(grammar_matcher.GrammarMatcher, "_request_mask", at_once)
-    executor, requests = Tracing(), [guided(0, "[a-f]{9}", max_tokens=3), free(1, 5)]
+    executor, requests = Tracing(), [constrained(0, "[a-f]{9}", max_tokens=3), free(1, 5)]
     assert serve(executor, requests) == list(map(solo, requests))
     assert ", ".join(executor.trace) == (
         "body 0, sample 0, body 1, read 0, sample 1, body 2, read 1, sample 2, whole, read 2, whole"
@@ -87,7 +87,7 @@ def test_only_the_sampler_waits_and_only_while_a_constrained_request_runs(monkey
 
 @pytest.mark.timeout(60)
 def test_others_finish_while_a_grammar_compiles_and_its_mask_wakes_the_loop(monkeypatch):
-    stuck, quick, plain = guided(0, "hello|help"), guided(1, "[a-f]{9}"), free(2, 30)
+    stuck, quick, plain = constrained(0, "hello|help"), constrained(1, "[a-f]{9}"), free(2, 30)
     compile_, may_compile, finished = type(TOKENS).matcher, threading.Event(), []
 
     def matcher(self, grammar):
@@ -109,7 +109,7 @@ def test_others_finish_while_a_grammar_compiles_and_its_mask_wakes_the_loop(monk
 
 @pytest.mark.timeout(60)
 def test_others_finish_while_a_mask_that_seemed_quick_is_stuck(monkeypatch):
-    requests = [guided(id_, "[a-f]{9}") for id_ in range(4)]
+    requests = [constrained(id_, "[a-f]{9}") for id_ in range(4)]
     compute, may_go_on, finished = grammar_matcher.GrammarMatcher._compute, threading.Event(), []
 
     def stuck_at_the_fourth(self, token_id):
@@ -139,7 +139,7 @@ def test_the_loop_makes_quick_masks_itself_only_with_nobody_to_hold_up(monkeypat
 
     monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", 60)
     monkeypatch.setattr(grammar_matcher.GrammarMatcher, "_compute", noting)
-    requests = [guided(0, "[a-f]{18}"), *others]
+    requests = [constrained(0, "[a-f]{18}"), *others]
     assert serve(SimulatedExecutor(), requests, finished.append) == list(map(solo, requests))
     assert not any(company)
     assert company or others
@@ -173,8 +173,8 @@ def test_a_step_waits_for_quick_masks_only_while_the_devices_are_busy():
 )
 def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, at_a_time, waits):
     clock = []
-    guides = [SimpleNamespace(is_quick=True, mask=Future()) for _ in range(40)]
-    queue = [each.mask for each in guides]
+    matchers = [SimpleNamespace(is_quick=True, mask=Future()) for _ in range(40)]
+    queue = [each.mask for each in matchers]
 
     def wait(mask, seconds):
         if not mask.done():
@@ -186,7 +186,7 @@ def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, a
 
     pool = SimpleNamespace(num_queued=40, wait=wait, start=int, start_all=int)
     monkeypatch.setattr(grammar_matcher, "time", SimpleNamespace(monotonic=lambda: sum(clock)))
-    grammar_matcher.await_quick_masks(guides, pool, devices_are_busy=lambda: False)
+    grammar_matcher.await_quick_masks(matchers, pool, devices_are_busy=lambda: False)
     assert (not queue) == waits
 
 
@@ -197,7 +197,7 @@ def test_no_work_queues_behind_a_slower_kind(monkeypatch, seconds, first, lane):
     monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", seconds)
     workers = grammar_matcher.Workers(Lane(), Lane(), Lane())
     follower = grammar_matcher.GrammarMatcher(
-        guided(0, "[ab]c", compiles_slowly=first == "slow"), TOKENS, workers
+        constrained(0, "[ab]c", compiles_slowly=first == "slow"), TOKENS, workers
     )
     getattr(workers, first).work()
     assert follower.mask.done() and not follower.is_quick
@@ -215,7 +215,7 @@ def test_a_grammar_that_runs_out_of_fuel_fails_only_its_request():
         stop_token_ids=EOS,
         constraint=Constraint(grammar=f"start: /xyz{'a?' * 2000}/"),
     )
-    rig, other = Rig(), guided(1, "[a-f]{9}")
+    rig, other = Rig(), constrained(1, "[a-f]{9}")
     rig.finish(heavy, other)
     assert "could not go on after" in rig.outputs[0][-1].error
     assert rig.answer(other) == solo(other)
@@ -223,7 +223,7 @@ def test_a_grammar_that_runs_out_of_fuel_fails_only_its_request():
 
 def test_an_aborted_request_is_not_compiled():
     rig = Rig(mask_ends=lambda: False)
-    rig.add(guided(0, "q"))
+    rig.add(constrained(0, "q"))
     rig.step()
     rig.scheduler.abort(0)
     [(future, *_)] = rig.lane.pending

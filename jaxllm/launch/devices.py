@@ -12,25 +12,25 @@ from jaxllm.types.errors import ConfigError
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Share(NamedTuple):
+class Assignment(NamedTuple):
     config: EngineConfig
     environment: dict[str, str]  # what its process gets, over ours
 
 
-def shares_for_processes(config: EngineConfig) -> list[Share]:
+def assign_devices(config: EngineConfig) -> list[Assignment]:
     """JAX takes memory on each GPU that it sees, so a child sees only its own, as if alone."""
     options = config.options
     count, size = options.data_parallel_size, options.devices_per_replica
     if count == 1 or options.distributed_executor_backend == "ray":  # each reserves its own
-        return [Share(replace(config, replica=replica), {}) for replica in range(count)]
+        return [Assignment(replace(config, replica=replica), {}) for replica in range(count)]
     alone = replace(config, options=replace(options, data_parallel_size=1))
     gpus = _visible_gpus()
     if not gpus:  # a child runs on the CPU, or says why JAX cannot start
-        return [Share(alone, {})] * count
+        return [Assignment(alone, {})] * count
     if len(gpus) < count * size:
         raise ConfigError(_too_few(options, len(gpus)))
     firsts = range(0, count * size, size)
-    return [Share(alone, {_VISIBLE: ",".join(gpus[first : first + size])}) for first in firsts]
+    return [Assignment(alone, {_VISIBLE: ",".join(gpus[first : first + size])}) for first in firsts]
 
 
 def _visible_gpus() -> list[str]:
