@@ -9,8 +9,8 @@ from safetensors.numpy import save_file
 
 from benchmarks.workloads import RANK
 from jaxllm import LoRARequest
-from jaxllm.checkpoints.dummy import WEIGHT_STD
 from jaxllm.config.model import ModelConfig
+from jaxllm.quantization.interface import DUMMY_STD
 
 
 def linear_shapes(model: ModelConfig) -> dict[str, tuple[int, int]]:
@@ -32,7 +32,7 @@ def write_adapter(root: Path, number: int, model: ModelConfig) -> LoRARequest:
     rng, shapes = np.random.default_rng(number), linear_shapes(model)
     tensors = {
         f"base_model.model.model.layers.{layer}.{name}.lora_{half}.weight": (
-            WEIGHT_STD * rng.standard_normal(shape, np.float32)
+            DUMMY_STD * rng.standard_normal(shape, np.float32)
         ).astype(ml_dtypes.bfloat16)
         for layer in range(model.num_layers)
         for name, (inputs, outputs) in shapes.items()

@@ -1,9 +1,7 @@
 """Arrays in memory, as the tensors that the readers of files take."""
 
 import math
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,18 +12,15 @@ import numpy as np
 
 from jaxllm.checkpoints.safetensors import StoredTensor
 from jaxllm.types.errors import ConfigError
-
-ORIGIN = Path("the given arrays")  # where messages would name a file
-
-_fetched = threading.local()
+from jaxllm.types.tensor import IN_MEMORY, once
 
 
 @dataclass(frozen=True, kw_only=True)
 class ArrayTensor(StoredTensor):
-    """Its `offset` counts the bytes of the array that `fetch` brings to the host."""
+    """A tensor inside the array that `fetch` brings to the host, `offset` bytes from its start."""
 
     fetch: Callable[[], np.ndarray]
-    file: Path = ORIGIN
+    file: Path = IN_MEMORY
     offset: int = 0
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
@@ -35,25 +30,8 @@ class ArrayTensor(StoredTensor):
         return flat.reshape(self.shape)[index or ...]
 
 
-@contextmanager
-def fetching_once() -> Iterator[None]:
-    """Meanwhile, this thread keeps the arrays that it reads: a loader reads each in many slices."""
-    _fetched.results = {}
-    try:
-        yield
-    finally:
-        del _fetched.results
-
-
-def once[T](fetch: Callable[[], T]) -> T:
-    results = getattr(_fetched, "results", {})
-    if fetch not in results:
-        results[fetch] = fetch()
-    return results[fetch]
-
-
 def as_tensor(name: str, array: Any) -> ArrayTensor:
-    """Checks the array, and reads none of it yet."""
+    """Check an array and wrap it as a tensor, without reading it."""
     if not isinstance(array, jax.Array | np.ndarray) or isinstance(array, jax.core.Tracer):
         raise ConfigError(
             f"{name!r} is a {type(array).__name__}. Pass a jax.Array, from outside jax.jit, or a "
@@ -75,7 +53,7 @@ def _fetch(name: str, array: jax.Array | np.ndarray) -> np.ndarray:
 
 
 def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
-    """Compiles nothing, whatever the sharding. What other hosts hold is left at zero."""
+    """Copy an array to the host without compiling. What other hosts hold is left at zero."""
     if isinstance(array, np.ndarray):
         return np.asarray(array, order="C")
     # JAX keeps a host copy for as long as the object that it was read through, so that is not the
@@ -94,5 +72,5 @@ def to_host(array: jax.Array | np.ndarray) -> np.ndarray:
 
 
 def to_devices(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    """`jax.device_put` would have every host compare its copy with the others'."""
+    """Shard a host array. With `jax.device_put`, all hosts would first compare their copies."""
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -3,48 +3,49 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from jaxllm.checkpoints.experts import FUSED, unfuse
+from jaxllm.checkpoints.experts import STACKED, unstack_experts
 from jaxllm.checkpoints.orbax.read import OrbaxTensor, converted_tensors
-from jaxllm.checkpoints.safetensors import Checkpoint, Tensor
-from jaxllm.checkpoints.scales import FP8, Scaled, largest_scale, stored_scheme
+from jaxllm.checkpoints.safetensors import Checkpoint
 from jaxllm.checkpoints.views import Flat, stack, unstack
 from jaxllm.config.files import list_folder
 from jaxllm.config.model import ModelConfig
-from jaxllm.config.names import LLAMA, TOWER
+from jaxllm.config.names import TOWER, Names
 from jaxllm.hub.manifest import is_converted
 from jaxllm.progress import log
+from jaxllm.quantization.interface import QuantizedMatrix, input_scale
+from jaxllm.quantization.registry import ALIASES, FORMATS, stored_format
+from jaxllm.quantization.scales import largest_scale
 from jaxllm.types.errors import ConfigError
+from jaxllm.types.tensor import Tensor
 
 MISMATCH = "Check that config.json and the weights come from the same model, or download it again."
 
-_SYNONYMS = {
-    "weight_scale_inv": "weight_scale",  # it multiplies too
-    "activation_scale": "input_scale",
-    "k_proj.k_scale": "k_scale",
-    "v_proj.v_scale": "v_scale",
-}
-_SYNONYM = re.compile(f"(?<=[._])({'|'.join(map(re.escape, _SYNONYMS))})$")
+_PROJECTION_OF_CACHE_SCALE = re.compile(r"(?<=\.)[qkv]+_proj\.(?=[kv]_scale$)")
 # What config.json says too, and the scales of attention's operands, which are not rounded here.
-_NEEDLESS = (".inv_freq", ".input_scale_ub", ".self_attn.q_scale", ".self_attn.prob_scale")
+_NEEDLESS = (".inv_freq", ".self_attn.q_scale", ".self_attn.prob_scale")
 _PATCH_EMBEDDING = f"{TOWER}patch_embedding.weight"
 
 type ByExpert = dict[int | None, Tensor]  # None is the key of what belongs to no expert
 
 
 class ModelCheckpoint(Checkpoint):
-    """In `tensors`, a layer's experts are stacked, and an FP8 matrix is `Scaled`."""
+    """Has `tensors` by canonical name, with a layer's experts stacked for each projection.
+
+    All tensors of a quantized module are one `QuantizedMatrix`, named `weight`.
+    """
 
     def __init__(self, folder: Path | str, model: ModelConfig) -> None:
         super().__init__(folder)
-        self.model = model  # in the end, with those modules in FP8 that are stored so
-        self.input_scales: dict[str, float] = {}  # by weight: the largest of its experts'
+        self.model = model  # in the end, with those modules quantized that are stored so
         self.cache_scales: dict[str, np.ndarray] = {}
         self.stored_cache_scales: dict[str, Tensor] = {}  # whether or not the cache is FP8
         self._found: dict[str, ByExpert] = {}
+        self._aliases_in_use: dict[str, str] = {}  # by kind
         for name, expert, tensor in self._renamed():
             other = self._found.setdefault(name, {}).setdefault(expert, tensor)
             if other is not tensor:
@@ -53,13 +54,17 @@ class ModelCheckpoint(Checkpoint):
                     "same tensor. Keep the files of only one checkpoint in the folder."
                 )
         self._take_cache_scales()
-        for name in [name for name in self._found if name.endswith(".weight")]:
-            self._take_scales(name.removesuffix(".weight"))
+        self._open_quantized()
         self.tensors = {name: self._stacked(name, each) for name, each in self._found.items()}
+        self.input_scales = {  # by weight: the largest of its experts'
+            name: scale
+            for name, tensor in self.tensors.items()
+            if (scale := input_scale(unstack(tensor))) is not None
+        }
         self._settle_quantization()
 
-    def spelling(self, name: str, expert: int | None = None) -> str:
-        """What the files would call a tensor that they lack."""
+    def stored_name(self, name: str, expert: int | None = None) -> str:
+        """Return what the files would call a tensor that they lack."""
         return self.model.names.spelled(name, expert)[0]
 
     def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
@@ -70,23 +75,41 @@ class ModelCheckpoint(Checkpoint):
     def _renamed(self) -> Iterator[tuple[str, int | None, Tensor]]:
         skipped = 0
         for stored, tensor in self.tensors.items():
-            names = LLAMA if isinstance(tensor, OrbaxTensor) else self.model.names
+            names = Names() if isinstance(tensor, OrbaxTensor) else self.model.names
             name, expert = names.canonical(stored)
             if name.startswith(TOWER) and self.model.vision is None:
                 skipped += 1
             elif name == _PATCH_EMBEDDING and self._is_convolution(tensor):
                 yield name, None, Flat(tensor)
             elif not stored.endswith(_NEEDLESS):
-                name = _SYNONYM.sub(lambda match: _SYNONYMS[match[0]], name)
-                if self.model.moe and expert is None and (fused := FUSED.fullmatch(name)):
-                    yield from unfuse(fused, tensor, self.model)
+                name = _PROJECTION_OF_CACHE_SCALE.sub("", name)
+                if self.model.moe and expert is None and (stacked := STACKED.fullmatch(name)):
+                    for each in unstack_experts(stacked, tensor, self.model):
+                        yield from self._unfused(*each)
                 else:
-                    yield name, expert, tensor
+                    yield from self._unfused(name, expert, tensor)
         if skipped:
             log.info("Skipping the %d tensors of the vision tower: images are off.", skipped)
 
+    def _unfused(
+        self, name: str, expert: int | None, tensor: Tensor
+    ) -> Iterator[tuple[str, int | None, Tensor]]:
+        """Yield a tensor under its format's name for it. An expert's gate and up are split."""
+        module, dot, alias = name.rpartition(".")
+        if (kind := ALIASES.get(alias, alias)) is None:
+            return
+        self._aliases_in_use[kind] = alias
+        if self.model.moe and module.endswith(".experts.gate_up_proj"):
+            halves = [module.replace("gate_up", half) for half in ("gate", "up")]
+            format = stored_format(self.model.quantization, halves[0])
+            views = format.split(kind, tensor, [self.model.moe.expert_width] * 2)
+            for half, view in zip(halves, views, strict=True):
+                yield f"{half}.{kind}", expert, view
+        else:
+            yield module + dot + kind, expert, tensor
+
     def _is_convolution(self, tensor: Tensor) -> bool:
-        """With channels first. Any other layout keeps its shape, and is refused for that."""
+        """Whether it is a patch convolution with channels first. Others are refused by shape."""
         vision = self.model.vision
         return vision is not None and tensor.shape[1:] == (3, vision.patch_size, vision.patch_size)
 
@@ -107,44 +130,36 @@ class ModelCheckpoint(Checkpoint):
             log.warning(
                 "The checkpoint lacks %d of the FP8 KV cache's %d scales, such as %s. They are "
                 "taken as 1, so keys and values beyond 448 are clipped.",
-                *(len(lacking), 2 * self.model.num_layers, self.spelling(lacking[0])),
+                *(len(lacking), 2 * self.model.num_layers, self.stored_name(lacking[0])),
             )
 
-    def _take_scales(self, module: str) -> None:
-        """Scales that belong to no FP8 matrix stay behind, and are refused as unused."""
-        each, quantization = self._found[f"{module}.weight"], self.model.quantization
-        narrow = {e: one for e, one in each.items() if one.dtype == FP8 and len(one.shape) == 2}
-        if not narrow:
-            return
-        if quantization is None or quantization.on_load:
-            first = next(iter(narrow.values()))
+    def _open_quantized(self) -> None:
+        """Join each quantized module's tensors. Stray scales stay, and are refused as unused."""
+        modules: dict[str, dict[int | None, dict[str, Tensor]]] = {}
+        for name, each in self._found.items():
+            module, _, kind = name.rpartition(".")
+            for expert, tensor in each.items():
+                modules.setdefault(module, {}).setdefault(expert, {})[kind] = tensor
+        for module, experts in modules.items():
+            format = stored_format(self.model.quantization, module)
+            for expert, tensors in experts.items():
+                if shown := format.recognizes(tensors):
+                    matrix = format.open(partial(self._take, module, expert, shown))
+                    self._found.setdefault(f"{module}.weight", {})[expert] = matrix
+                else:
+                    _refuse_if_quantized(tensors)
+
+    def _take(self, module: str, expert: int | None, weight: Tensor, kind: str) -> Tensor:
+        name = f"{module}.{kind}"
+        if (tensor := self._found.get(name, {}).pop(expert, None)) is None:
+            lacking = self.stored_name(f"{module}.{self._aliases_in_use.get(kind, kind)}", expert)
             raise ConfigError(
-                f"{first.name} in {first.file} is stored in FP8, but config.json has no "
-                f"quantization_config to say how it is scaled. {MISMATCH}"
+                f"The checkpoint lacks {lacking!r}, which belongs to the quantized tensor "
+                f"{weight.name}. {MISMATCH}"
             )
-        scheme = stored_scheme(quantization, module)
-
-        def take(kind: str, expert: int | None) -> Tensor:
-            name, weight = f"{module}.{kind}", narrow[expert]
-            if (scale := self._found.get(name, {}).pop(expert, None)) is None:
-                inverse = "_inv" * (kind == "weight_scale" and self._scales_end_in_inv)
-                raise ConfigError(
-                    f"The checkpoint lacks '{self.spelling(name, expert)}{inverse}', a scale of "
-                    f"the FP8 tensor {weight.name}. {MISMATCH}"
-                )
-            if not self._found[name]:
-                del self._found[name]
-            return scale
-
-        for expert, weight in narrow.items():
-            each[expert] = Scaled(weight, take("weight_scale", expert), scheme.block)
-        if scheme.activations == "static":
-            scales = [take("input_scale", expert) for expert in narrow]
-            self.input_scales[f"{module}.weight"] = largest_scale(scales)
-
-    @property
-    def _scales_end_in_inv(self) -> bool:
-        return any(stored.endswith("_scale_inv") for stored in self.tensors)
+        if not self._found[name]:
+            del self._found[name]
+        return tensor
 
     def _stacked(self, name: str, each: ByExpert) -> Tensor:
         if each.keys() == {None} and ".experts." not in name:
@@ -156,7 +171,9 @@ class ModelCheckpoint(Checkpoint):
                     f"The checkpoint holds {surplus[0]!r}, which is none of the {len(experts)} "
                     f"experts in config.json. {MISMATCH}"
                 )
-            if missing := [self.spelling(name, expert) for expert in experts if expert not in each]:
+            if missing := [
+                self.stored_name(name, expert) for expert in experts if expert not in each
+            ]:
                 raise ConfigError(f"The checkpoint lacks {missing[0]!r}. {MISMATCH}")
             return stack([each[expert] for expert in experts])
         return stack(list(each.values()))  # nothing will use it
@@ -168,8 +185,20 @@ class ModelCheckpoint(Checkpoint):
         modules = frozenset(
             name.removesuffix(".weight")
             for name, tensor in self.tensors.items()
-            if all(isinstance(one, Scaled) for one in unstack(tensor))
+            if all(isinstance(one, QuantizedMatrix) for one in unstack(tensor))
         )
         if not modules:
-            log.warning("config.json describes FP8 weights, but the checkpoint holds none.")
+            log.warning(
+                "config.json describes %s weights, but the checkpoint holds none.",
+                quantization.name,
+            )
         self.model = replace(self.model, quantization=quantization.with_stored(modules))
+
+
+def _refuse_if_quantized(tensors: dict[str, Tensor]) -> None:
+    for scheme, format in FORMATS.items():
+        if shown := format.recognizes(tensors):
+            raise ConfigError(
+                f"{shown.name} in {shown.file} is stored in {scheme.name}, but config.json has no "
+                f"quantization_config to say how it is scaled. {MISMATCH}"
+            )

@@ -6,15 +6,16 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.checkpoints.canonical import MISMATCH, ModelCheckpoint
-from jaxllm.checkpoints.safetensors import Tensor
-from jaxllm.checkpoints.scales import FLOAT_TYPES, Scaled
 from jaxllm.checkpoints.views import unstack
 from jaxllm.models.purpose import EAGLE_WAY_OUT
 from jaxllm.parallel.sharding import Layout
 from jaxllm.parallel.weight import named_weights
 from jaxllm.progress import log
+from jaxllm.quantization.formats.dense import DENSE
+from jaxllm.quantization.interface import QuantizedMatrix
+from jaxllm.quantization.registry import FORMATS, format_of
 from jaxllm.types.errors import ConfigError
-from pallas_kernels.fp8 import Fp8
+from jaxllm.types.tensor import FLOAT_TYPES, Tensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EAGLE_INPUTS = ("fc.weight", "model.fc.weight")
@@ -39,7 +40,7 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
     if layout.model.tie_word_embeddings and HEAD in stored:
         stored.setdefault(EMBEDDING, stored[HEAD])  # some tools keep this one of the tied pair
     if missing := shapes.keys() - stored.keys():
-        names = map(checkpoint.spelling, missing)
+        names = map(checkpoint.stored_name, missing)
         raise ConfigError(f"The checkpoint lacks {_listed(names)}. {MISMATCH}")
     for name, shape in shapes.items():
         for tensor in unstack(stored[name]):
@@ -59,16 +60,16 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
     widened = [
         tensor.name
         for weight, names in weights
-        if weight.sources[0].axes and not isinstance(weight.get_value(), Fp8)
+        if weight.sources[0].axes and format_of(weight, names, layout) is DENSE
         for name in names
         for tensor in unstack(stored[name])
-        if isinstance(tensor, Scaled)
+        if isinstance(tensor, QuantizedMatrix)
     ]
-    if widened:
+    if widened and (quantization := layout.model.quantization):
         log.info(
-            "Widening %s from FP8 to %s. Routers, the embedding, the head and a vision tower never "
-            "run in FP8, nor does a weight that is fused with one of another format.",
-            *(_listed(widened), layout.dtype),
+            "Widening %s from %s to %s. Routers, the embedding, the head and a vision tower never "
+            "run quantized, nor does a weight that is fused with one of another format.",
+            *(_listed(widened), quantization.name, layout.dtype),
         )
 
 
@@ -79,10 +80,12 @@ def _check_tensor(tensor: Tensor, shape: tuple[int, ...]) -> None:
             f"implies {list(shape)}. {MISMATCH}"
         )
     if tensor.dtype.name not in FLOAT_TYPES:
+        supported = " or ".join(format.stored_as for format in FORMATS.values())
+        names = " or ".join(scheme.name for scheme in FORMATS)
         raise ConfigError(
             f"{tensor.name} in {tensor.file} is stored as {tensor.dtype.name}, and the only "
-            "quantized weights that are supported are matrices in float8_e4m3fn. Use this model's "
-            "bfloat16 or FP8 checkpoint."
+            f"quantized weights that are supported are {supported}. Use this model's bfloat16 or "
+            f"{names} checkpoint."
         )
 
 

@@ -34,13 +34,12 @@ from jaxllm.models.resolve import resolve
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, muted, phase
+from jaxllm.quantization.formats.fp8_config import DEFAULT_CONFIG
 from jaxllm.types.errors import ConfigError
-
-_QUANTIZED = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
 def convert(options: EngineOptions, out: str) -> int:
-    """Return the bytes written. Whatever a start would refuse in the weights is refused here."""
+    """Convert, and return the bytes written. Refuses the same weights as a start does."""
     with staged(out) as folder:
         # Nothing runs, so these types only keep the log free of advice about others.
         config = resolve(replace(options, dtype="float32", kv_cache_dtype="bfloat16"))
@@ -82,12 +81,12 @@ def _small_files(config: EngineConfig) -> dict[str, bytes]:
 
 
 def _settings(config: EngineConfig) -> Settings:
-    """config.json, with what the options have changed."""
+    """Return config.json, with what the options have changed."""
     stored = Settings.read(config.folder / "config.json")
     with muted(log.name, lambda _: True):  # `resolve` has given these warnings
         settings = overridden(stored, config.options.hf_overrides or {})
     if (quantization := config.model.quantization) and quantization.on_load:
-        return settings.updated({"quantization_config": _QUANTIZED})
+        return settings.updated({"quantization_config": DEFAULT_CONFIG})
     return settings
 
 

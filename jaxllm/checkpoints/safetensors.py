@@ -10,7 +10,7 @@ import os
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 import ml_dtypes
 import msgspec
@@ -19,6 +19,8 @@ import numpy as np
 from jaxllm.config.files import list_folder, weight_files
 from jaxllm.config.settings import LFS_POINTER, lfs_pointer_error
 from jaxllm.types.errors import ConfigError
+from jaxllm.types.tensor import Rows
+from jaxllm.types.tensor import Tensor as Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 CHUNK_BYTES = 4 << 20  # of whole rows at a time, when only some columns are wanted
@@ -41,18 +43,6 @@ class _Entry(msgspec.Struct):
     dtype: str
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=32)]
     data_offsets: tuple[_Size, _Size]
-
-
-class Tensor(Protocol):
-    @property
-    def name(self) -> str: ...  # as the file spells it
-    @property
-    def file(self) -> Path: ...
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +111,9 @@ class StoredTensor:
 
 def read_into(out: np.ndarray, tensor: Tensor, index: tuple[slice, ...]) -> None:
     """`out[:] = tensor[index]`. A file's bytes go straight there, if they need no change."""
-    if type(tensor) is StoredTensor and tensor.dtype == out.dtype and out.flags.c_contiguous:
+    if isinstance(tensor, Rows):
+        read_into(out, tensor.stored, tensor.stored_index(index))
+    elif type(tensor) is StoredTensor and tensor.dtype == out.dtype and out.flags.c_contiguous:
         tensor._read_into(out, index)
     else:
         out[:] = tensor.read(index)

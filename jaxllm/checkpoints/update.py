@@ -5,7 +5,6 @@ apply unchanged. Where a weight fuses given tensors and blanks, `merged` puts th
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoints.arrays import ORIGIN, ArrayTensor, as_tensor, fetching_once, to_host
+from jaxllm.checkpoints.arrays import as_tensor, to_host
 from jaxllm.checkpoints.canonical import MISMATCH, ByExpert, ModelCheckpoint
 from jaxllm.checkpoints.check import EMBEDDING, HEAD, check_tensors
-from jaxllm.checkpoints.load import experts_by_device, load_weight
-from jaxllm.checkpoints.requantize import requantized
-from jaxllm.checkpoints.safetensors import Tensor
-from jaxllm.checkpoints.scales import Scaled, stored_scheme
+from jaxllm.checkpoints.load import load_weight
 from jaxllm.checkpoints.views import stack, unstack
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Weight, named_weights
+from jaxllm.quantization.interface import experts_by_device
+from jaxllm.quantization.registry import format_of
 from jaxllm.types.errors import ConfigError, RequestError
-from pallas_kernels.fp8 import Fp8
+from jaxllm.types.tensor import IN_MEMORY, Computed, Tensor, fetching_once, scalar
 
 type Piece = tuple[str, int | None]  # a canonical name, and an expert's number
 type Leaf = jax.Array | np.ndarray | None  # on the devices, on the host, or discarded
@@ -33,18 +31,16 @@ type Leaf = jax.Array | np.ndarray | None  # on the devices, on the host, or dis
 _CURE = "Use the names and shapes of the model's Hugging Face checkpoint."
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Blank(ArrayTensor):
-    pass
+class _Blank(Computed):
+    """Zeros in place of a tensor that was not given."""
 
 
 def _blank(name: str, shape: tuple[int, ...]) -> _Blank:
-    dtype = np.dtype(np.float32)
-    return _Blank(name=name, shape=shape, dtype=dtype, fetch=partial(np.zeros, shape, dtype))
+    return _Blank(shape, partial(np.zeros, shape, np.float32), name=name)
 
 
 def pieces(weight: Weight, names: list[str], layout: Layout) -> Iterator[Piece]:
-    """The tensors that a trainer has for this weight, which leaves out the KV cache's scales."""
+    """Yield the tensors that a trainer has for a weight. The KV cache's scales have none."""
     for source, name in zip(weight.sources, names, strict=True):
         if len(source.axes) == 3:
             yield from ((name, expert) for expert in range(layout.size(Axis.EXPERTS)))
@@ -53,7 +49,7 @@ def pieces(weight: Weight, names: list[str], layout: Layout) -> Iterator[Piece]:
 
 
 class Update(ModelCheckpoint):
-    """Raises RequestError for whatever the names, shapes and types show to be wrong."""
+    """New values for a running model. A wrong name, shape or type raises RequestError."""
 
     def __init__(self, arrays: Mapping[str, Any], model: nnx.Module, layout: Layout) -> None:
         self._arrays, self._layout = arrays, layout
@@ -66,7 +62,7 @@ class Update(ModelCheckpoint):
         self._kept_cache_scales: dict[str, np.ndarray] = {}
         try:
             with fetching_once():
-                super().__init__(ORIGIN, layout.model)
+                super().__init__(IN_MEMORY, layout.model)
                 self._fill_blanks()
                 check_tensors(self, model, layout)
         except ConfigError as error:
@@ -93,19 +89,24 @@ class Update(ModelCheckpoint):
         return not self.given.issuperset(pieces(weight, names, self._layout))
 
     def load(self, weight: Weight, names: list[str], old: list[Leaf]) -> list[Leaf]:
-        """The weight's new leaves. `old` has the scales of inputs, and all if it `keeps_some`."""
+        """Return a weight's new leaves. `old` has those from calibration; all if `keeps_some`."""
         abstract = weight.get_value()
         if not weight.sources[0].axes:
             assert old[0] is not None
             kept = self._kept_cache_scales[names[0]]
             return [np.where(kept, to_host(old[0]), self.cache_scales[names[0]])]
-        if isinstance(abstract, Fp8):
-            self._match_format(names, abstract, old[-1])
+        format = format_of(weight, names, self._layout)
+        spans = format.outputs_per_row(abstract)
+        calibration = [to_host(leaf) for leaf in old[len(spans) :] if leaf is not None]
+        for name in names:
+            each = unstack(self.tensors[name])
+            # Once for each object, as absent experts share one blank.
+            encoded = {id(one): format.encode(one, calibration) for one in each}
+            self.tensors[name] = stack([encoded[id(one)] for one in each])
         with fetching_once():
             new = jax.block_until_ready(load_weight(self, self._layout, weight, names))
         if not self.keeps_some(weight, names):
             return [*new]
-        spans = (1, abstract.rows) if isinstance(abstract, Fp8) else (1,)
         kept = self._kept_rows(weight, names)
         merged = [
             _merged(leaf, before, kept[..., ::span])
@@ -113,26 +114,8 @@ class Update(ModelCheckpoint):
         ]
         return [*merged, *new[len(merged) :]]
 
-    def _match_format(self, names: list[str], like: Fp8, input_scale: Leaf) -> None:
-        """A trainer has no FP8 values, nor the scale of inputs that calibration found."""
-        quantization = self.model.quantization
-        if quantization is None or quantization.on_load:
-            return
-        for name in names:
-            block = stored_scheme(quantization, name.removesuffix(".weight")).block
-            each = unstack(self.tensors[name])
-            if like.input_scale is not None and not all(isinstance(one, Scaled) for one in each):
-                assert input_scale is not None
-                before = to_host(input_scale).item()
-                self.input_scales[name] = max(before, self.input_scales.get(name, 0))
-            # Once for each object, as absent experts share one blank.
-            floats = {
-                id(one): requantized(one, block) for one in each if not isinstance(one, Scaled)
-            }
-            self.tensors[name] = stack([floats.get(id(one), one) for one in each])
-
     def _kept_rows(self, weight: Weight, names: list[str]) -> np.ndarray:
-        """Bool [devices, local experts, local outputs], without the experts if there are none."""
+        """Return the rows that are not updated: bool [devices, (local experts,) local outputs]."""
         axes = weight.sources[0].axes
         experts = experts_by_device(axes, self._layout).tolist()
         parts = []
@@ -150,7 +133,7 @@ class Update(ModelCheckpoint):
         return {name: as_tensor(name, array) for name, array in self._arrays.items()}
 
     def _take_cache_scales(self) -> None:
-        one = ArrayTensor(shape=(), dtype=np.dtype(np.float32), fetch=partial(np.ones, (), "f4"))
+        one = scalar(1)
         for layer in range(self.model.num_layers):
             owner = f"model.layers.{layer}.self_attn"
             both = self._found.setdefault(f"{owner}.kv_scale", {None: one})[None]
@@ -168,7 +151,7 @@ class Update(ModelCheckpoint):
         return super()._stacked(name, each)
 
     def _settle_quantization(self) -> None:
-        """The running model's formats stand."""
+        """Do nothing, as an update cannot change a weight's format."""
 
     def _fill_blanks(self) -> None:
         if self.model.tie_word_embeddings and HEAD in self.tensors:
@@ -181,7 +164,7 @@ class Update(ModelCheckpoint):
 
 
 def _merged(new: jax.Array, old: Leaf, kept: np.ndarray) -> Leaf:
-    """On the host, where it needs no program. `kept` is by device, as `_kept_rows` gives it."""
+    """Return `new` with the `kept` rows of `old`. This runs on the host, so it compiles nothing."""
     if old is None:
         return new
     result, before = to_host(new).copy(), to_host(old)
@@ -192,6 +175,6 @@ def _merged(new: jax.Array, old: Leaf, kept: np.ndarray) -> Leaf:
 
 
 def reworded(error: Exception) -> str:
-    """A message about a checkpoint's files, as one about the arrays."""
+    """Turn a message about a checkpoint's files into one about the arrays."""
     message = str(error).replace("The checkpoint holds", "The update holds")
     return message.replace(MISMATCH, _CURE)

@@ -1,1 +1,1 @@
-"""Weight formats."""
+"""Weight formats: the interface, the formats, and which module takes which."""

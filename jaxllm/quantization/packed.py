@@ -1,4 +1,7 @@
-"""Which of a model's weights get a packed copy, and how that is laid out and made."""
+"""Packed weights: a second, lossless device layout of dense bfloat16 matrices, for small steps.
+
+A packed copy is made on the devices from the dense weight, and is never stored or updated.
+"""
 
 from typing import Any
 
@@ -9,23 +12,25 @@ from jax.sharding import NamedSharding
 from jaxllm.config.names import TOWER
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import named_weights
+from jaxllm.quantization.formats.dense import DENSE
+from jaxllm.quantization.registry import format_of
 from pallas_kernels.packed import Packed, pack, words_for
 
 
 def abstract_packed(model: Any, layout: Layout) -> dict[int, Packed]:
-    """By the place of the weight among the model's leaves.
+    """Return the abstract packed copies, by their weights' indices among the model's leaves.
 
     Experts are read by another kernel, and a router is too small to gain.
     """
     found, place = {}, 0
     is_head = layout.is_last and layout.model.tie_word_embeddings
-    for weight, (name, *_) in named_weights(model):
-        axes, value = weight.sources[0].axes, weight.get_value()
+    for weight, names in named_weights(model):
+        name, axes, value = names[0], weight.sources[0].axes, weight.get_value()
         unread = name.startswith(TOWER) or ("embed_tokens" in name and not is_head)
-        is_plain = len(axes) == 2 and getattr(value, "dtype", None) == jnp.bfloat16
-        if is_plain and not unread and Axis.ROUTES not in axes:
+        is_matrix = len(axes) == 2 and format_of(weight, names, layout) is DENSE
+        if is_matrix and value.dtype == jnp.bfloat16 and not unread and Axis.ROUTES not in axes:
             out, inputs = value.sharding.shard_shape(value.shape)
-            # Each device packs its own share, so the rows' scales differ even if rows do not.
+            # Each device packs its own shard, so the rows' scales differ even if rows do not.
             words: Any = layout.array((words_for(out, inputs),), jnp.int16, split=0)
             found[place] = Packed(words, inputs)
         place += len(jax.tree.leaves(value))
@@ -37,7 +42,7 @@ def packed_copy(weight: jax.Array, like: Packed) -> Packed:
 
 
 def compile_packing(weight: jax.Array, like: Packed) -> None:
-    """So that `packed_copy` need not, for any weight of this shape."""
+    """Compile `packed_copy` ahead of time, for any weight of this shape."""
     _pack.lower(weight, weight.sharding, like.words.sharding).compile()
 
 

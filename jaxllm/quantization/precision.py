@@ -5,7 +5,7 @@ from dataclasses import replace
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import EngineOptions
 from jaxllm.progress import log
-from jaxllm.quantization.fp8_formats import quantize_on_load
+from jaxllm.quantization.parse import quantize_on_load
 from jaxllm.types.errors import ConfigError
 
 
@@ -62,6 +62,6 @@ def _has_fp8_cache(model: ModelConfig, options: EngineOptions) -> bool:
 
 
 def gpu_dtype(model: ModelConfig, options: EngineOptions) -> str:
-    """What --dtype means on a GPU. Elsewhere only `auto` differs."""
+    """Return what --dtype means on a GPU. Elsewhere only `auto` differs."""
     auto = "float16" if model.stored_dtype == "float16" else "bfloat16"
     return {"auto": auto, "half": "float16", "float": "float32"}.get(options.dtype, options.dtype)

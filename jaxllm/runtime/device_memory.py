@@ -51,7 +51,7 @@ class DeviceMemory:
     def update(self, update: Update) -> None:
         """`resume` must follow, even if this fails."""
         model = self._layout.model
-        # FP8 and experts need room to load, and packed copies go stale. The cache is void anyway.
+        # Quantizing and experts need room, and packed copies go stale. The cache is void anyway.
         if model.quantization or model.moe or self._abstract_packed:
             self._free_cache()
         with allocator.explain_exhaustion(RequestError, _FREE_SOME.format("update_weights")):

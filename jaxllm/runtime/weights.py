@@ -1,4 +1,4 @@
-"""A running model's weights: on its devices, lent out to host memory, or waiting for new values."""
+"""A running model's weights: on its devices, offloaded to the host, or waiting for new values."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,6 +14,7 @@ from jaxllm.checkpoints.load import weight_threads
 from jaxllm.checkpoints.update import Leaf, Piece, Update, pieces
 from jaxllm.parallel.sharding import Layout
 from jaxllm.parallel.weight import Weight, named_weights
+from jaxllm.quantization.registry import format_of
 
 
 class _Entry(NamedTuple):
@@ -34,9 +35,9 @@ class Weights:
         places = iter(range(len(self.leaves)))
         for weight, names in named_weights(model):
             own = list(islice(places, len(jax.tree.leaves(weight))))
-            self._entries.append(
-                _Entry(weight, names, own, own[:2] if weight.sources[0].axes else [])
-            )
+            spans = format_of(weight, names, layout).outputs_per_row(weight.get_value())
+            trained = own[: len(spans)] if weight.sources[0].axes else []
+            self._entries.append(_Entry(weight, names, own, trained))
 
     def install(self, leaves: Iterable[jax.Array], advance: Callable[[int], object]) -> None:
         for index, leaf in enumerate(leaves):
@@ -44,7 +45,7 @@ class Weights:
             advance(leaf.nbytes)
 
     def lacking(self) -> str | None:
-        """Names the tensors that have no values."""
+        """Return the names of the tensors that have no values, for a message."""
         if not self._lacking:
             return None
         first = self._layout.model.names.spelled(*min(self._lacking))[0]
@@ -64,7 +65,7 @@ class Weights:
             self._drop(entry.trained)
 
     def apply(self, update: Update) -> None:
-        """If it fails, all of the update is lacking, since a mix of old and new must not run."""
+        """Load an update. After a failure all of it is lacking, as old and new must not mix."""
         altered = [entry for entry in self._entries if update.alters(entry.weight, entry.names)]
         self._lacking |= update.given
         with weight_threads() as threads:

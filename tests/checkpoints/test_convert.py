@@ -16,7 +16,6 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from jaxllm import LLM, ConfigError, LoRARequest
-from jaxllm.checkpoints import export
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.convert import convert
 from jaxllm.checkpoints.load import load_weights
@@ -28,6 +27,7 @@ from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
 from jaxllm.hub.manifest import FORMAT_VERSION
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
+from jaxllm.quantization.formats import fp8
 from tests.checkpoints.test_fp8_load import assert_same, fuse, in_fp8, loaded
 from tests.config.fake_hub import REPO
 from tests.config.test_hub import hub  # noqa: F401
@@ -53,7 +53,7 @@ def converted(tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_write, "CHUNK_COLUMNS", 25)
     monkeypatch.setattr(orbax_write, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(orbax_write, "SHARD_BYTES", 70_000)
-    monkeypatch.setattr(export, "ROUNDED_ELEMENTS", 5200)
+    monkeypatch.setattr(fp8, "ROUNDED_ELEMENTS", 5200)
 
     def run(source, name="converted", **options):
         convert(EngineOptions(model=source, **options), str(tmp_path / name))

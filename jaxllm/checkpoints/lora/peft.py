@@ -12,13 +12,13 @@ from jaxllm.checkpoints.lora.peft_experts import Stack, of_expert, stacks
 from jaxllm.checkpoints.lora.peft_tables import EMBEDDING, HEAD, bits, is_tied, require_same_tables
 from jaxllm.checkpoints.lora.pickled import Tensor, read_pickled
 from jaxllm.checkpoints.safetensors import Checkpoint, read_header
-from jaxllm.checkpoints.scales import FLOAT_TYPES
-from jaxllm.config.names import LLAMA, TOWER, Names
+from jaxllm.config.names import TOWER, Names
 from jaxllm.config.settings import Settings
 from jaxllm.hub.adapter_files import ADAPTER_CONFIG, stamp, weights_file
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
+from jaxllm.types.tensor import FLOAT_TYPES
 
 _PREFIX = "base_model.model."
 _LINEAR_PAIR = ("lora_A.weight", "lora_B.weight")
@@ -39,7 +39,7 @@ class Adaptable(NamedTuple):
     """What a model offers to adapters, by canonical names with each expert's number in them."""
 
     modules: Mapping[str, tuple[int, int]]  # the (in, out) of each
-    names: Names = LLAMA
+    names: Names = Names()
     stored_inputs_first: bool = False  # a stack of experts is [experts, in, out]
     untargeted: Container[str] = ()  # modules that slots have no room for
     sees_images: bool = False  # its vision tower runs, and takes no adapter

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllm.config.names import LLAMA
+from jaxllm.config.names import Names
 
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _FIRST_EXPERT = ".0.down_proj"
@@ -48,7 +48,7 @@ class Stack(NamedTuple):
 
 
 def of_expert(module: str, expert: int | None) -> str:
-    return LLAMA.spelled(module, expert)[0]
+    return Names().spelled(module, expert)[0]
 
 
 def stacks(modules: Mapping[str, tuple[int, int]]) -> Iterator[Stack]:

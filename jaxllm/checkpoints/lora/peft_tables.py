@@ -8,10 +8,10 @@ import numpy as np
 from jaxllm.checkpoints.lora.peft_config import MERGE_IT
 from jaxllm.checkpoints.lora.pickled import Tensor
 from jaxllm.checkpoints.safetensors import Checkpoint
-from jaxllm.checkpoints.safetensors import Tensor as BaseTensor
 from jaxllm.config.names import Names
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.requests import AdapterRef
+from jaxllm.types.tensor import Tensor as BaseTensor
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 # Casts may hold the GIL, which the engine's loop needs every few milliseconds.

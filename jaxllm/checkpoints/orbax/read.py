@@ -17,8 +17,8 @@ import google_crc32c
 import ml_dtypes
 import numpy as np
 
-from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.hub.manifest import WEIGHTS, Array, Manifest, damaged, unreadable
+from jaxllm.types.tensor import Tensor
 
 _CRC_BYTES = 4
 _CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end with their own

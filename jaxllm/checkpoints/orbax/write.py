@@ -18,9 +18,9 @@ import msgspec
 import orbax.checkpoint as ocp
 import tensorstore
 
-from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.hub.manifest import Array
 from jaxllm.progress import muted
+from jaxllm.types.tensor import Tensor
 
 # A device's share of a matrix is some of its rows or some of its columns, so a chunk is a tile.
 CHUNK_COLUMNS = 256
