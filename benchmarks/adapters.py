@@ -15,17 +15,8 @@ from jaxllm.quantization.interface import DUMMY_STD
 
 def linear_shapes(model: ModelConfig) -> dict[str, tuple[int, int]]:
     """Returns the inputs and outputs of each linear layer in a block."""
-    hidden, mlp = model.hidden_size, model.intermediate_size
-    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
-    return {
-        "self_attn.q_proj": (hidden, queries),
-        "self_attn.k_proj": (hidden, keys),
-        "self_attn.v_proj": (hidden, keys),
-        "self_attn.o_proj": (queries, hidden),
-        "mlp.gate_proj": (hidden, mlp),
-        "mlp.up_proj": (hidden, mlp),
-        "mlp.down_proj": (mlp, hidden),
-    }
+    projections = model.layers[0].projections(model.hidden_size)
+    return {each.name: (each.inputs, each.outputs) for each in projections if each.matrices == 1}
 
 
 def write_adapter(root: Path, number: int, model: ModelConfig) -> LoRARequest:

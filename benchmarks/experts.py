@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.kernel_time import seconds_for_each
 from jaxllm.checkpoints.dummy import dummy_weights
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.moe import MixtureOfExperts
+from jaxllm.layers.moe import MoE
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.runtime.devices.layouts import choose_layout
@@ -30,8 +30,8 @@ def main(folder: str) -> None:
     moe, gpu = layout.model.moe, layout.gpu
     if moe is None or gpu is None:
         sys.exit("This needs a model with experts, and a GPU.")
-    mlps = [block.mlp for block in Model(layout).model.layers if block is not None]
-    layer = next(mlp for mlp in mlps if isinstance(mlp, MixtureOfExperts))
+    mlps = [vars(block)["mlp"] for block in Model(layout).model.layers if block is not None]
+    layer = next(mlp for mlp in mlps if isinstance(mlp, MoE))
     leaves = dummy_weights(layer.experts, layout, 0)
     experts = jax.tree.unflatten(jax.tree.structure(layer.experts), leaves)
     weights = experts.gate_up_proj.weight.get_value(), experts.down_proj.weight.get_value()
@@ -39,7 +39,7 @@ def main(folder: str) -> None:
     norm = jnp.ones(layout.model.hidden_size, layout.dtype)
 
     def routed(logits: jax.Array) -> Routes:
-        return route(logits, jnp.zeros(len(logits), jnp.int32), layer.routing, None, gpu=gpu)
+        return route(logits, jnp.zeros(len(logits), jnp.int32), layer.router.routing, None, gpu=gpu)
 
     def products(gated: bool, operands: Any, cases: list[Routes]) -> jax.Array:
         return jnp.stack([product(gated, operands, routes)[0, 0] for routes in cases])

@@ -19,8 +19,10 @@ from benchmarks.figures import figures
 from benchmarks.measure import Job, report
 from benchmarks.real_work import REAL_WORK, Client
 from benchmarks.workloads import RANK, Workload
+from jaxllm.config.layers import Attention
 from jaxllm.config.names import TOWER
 from jaxllm.config.options import EngineOptions
+from jaxllm.layers.attention import head_axes
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel.sharding import Axis, Layout
@@ -80,7 +82,7 @@ def least_seconds(
 ) -> float:
     """Returns a workload's floor: each step takes the slower of its bytes and its arithmetic."""
     config = layout.model
-    queries, keys = layout.size(Axis.QUERIES), layout.size(Axis.KEYS)
+    queries, keys = map(layout.size, head_axes(config.specs(Attention)[0]))
     shapes = linear_shapes(config).values()
     adapter = config.num_layers * RANK * sum(map(sum, shapes)) if work.adapters else 0
     head = config.vocab_size * config.hidden_size

@@ -19,6 +19,7 @@ from benchmarks.engines import Jaxllm
 from benchmarks.measure import run_workload, timed
 from benchmarks.workloads import CONFIG_ONLY, SETTINGS, WORKLOADS, Workload
 from jaxllm.config.options import EngineOptions
+from jaxllm.layers.kv_cache import abstract_cache
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel import mesh
@@ -88,7 +89,7 @@ def bytes_read(layout: Layout, work: Workload, hit: float) -> float:
             read += bytes_per_device(weight)
     positions = np.array(work.inputs) + work.outputs[0] // 2
     keys = sum(floor.visible_keys(layer.window, positions) for layer in model.layers)
-    return read + 2 * keys * layout.local_size(Axis.KEYS) * layout.cache_dtype.itemsize
+    return read + keys * bytes_per_device(abstract_cache(layout, num_pages=1, page_size=1))
 
 
 def measure(model: str, ranks: int, engine: dict[str, Any], work: Workload) -> dict[str, Any]:

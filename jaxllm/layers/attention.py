@@ -3,9 +3,9 @@
 import jax
 from flax import nnx
 
-from jaxllm.config.model import LayerConfig
-from jaxllm.layers.kv_cache import Paging
-from jaxllm.layers.linear import Linear
+from jaxllm.config import layers as specs
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import cache_scales, value_of
@@ -13,56 +13,65 @@ from pallas_kernels.attention import paged_attention
 from pallas_kernels.rope_cache import rotate_and_cache
 
 
+def head_axes(spec: specs.Attention) -> tuple[Axis, Axis]:
+    """Return the axis of all query heads, and that of all key heads or all value heads."""
+    dim, kv_heads = spec.head_dim, spec.num_kv_heads
+    return Axis.of_queries(spec.num_heads, kv_heads, dim), Axis.of_keys(kv_heads, dim)
+
+
 class Attention(nnx.Module):
-    def __init__(self, layout: Layout, layer: LayerConfig) -> None:
-        model = layout.model
-        parts = {"q_proj": Axis.QUERIES, "k_proj": Axis.KEYS, "v_proj": Axis.KEYS}
-        self.qkv_proj = Linear(layout, Axis.HIDDEN, parts, bias=model.qkv_bias)
-        self.o_proj = Linear(layout, Axis.QUERIES, Axis.HIDDEN, bias=model.output_bias)
-        self.q_norm = RMSNorm(layout, Axis.HEAD) if layer.qk_norm == "learned" else None
-        self.k_norm = RMSNorm(layout, Axis.HEAD) if layer.qk_norm == "learned" else None
-        self.cache_scales = cache_scales(layout) if model.fp8_cache else None
-        self.head_dim, self.head_eps = model.head_dim, model.rms_norm_eps
-        self.scale = model.attention_scale or model.head_dim**-0.5
-        self.interleaved = model.rope.interleaved and layer.rotates
-        self.layer = layer
-        self.gpu = layout.gpu
+    def __init__(self, layout: Layout, spec: specs.Attention) -> None:
+        queries, keys = head_axes(spec)
+        parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
+        self.qkv_proj = ColumnParallelLinear(layout, Axis.HIDDEN, parts, bias=spec.qkv_bias)
+        self.o_proj = RowParallelLinear(layout, queries, Axis.HIDDEN, bias=spec.output_bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm(layout, spec.qk_norm, Axis(spec.head_dim)) if spec.qk_norm else None
+            for _ in "qk"
+        )
+        self.cache_scales = cache_scales(layout) if layout.model.fp8_cache else None
+        self.spec, self.gpu = spec, layout.gpu
 
     def __call__(
         self,
         x: jax.Array,
-        norm: RMSNorm,
+        batch: Batch,
         cache: jax.Array,
-        batch: Paging,
-        cos_sin: jax.Array,
-        after: RMSNorm | None = None,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """x + after(attention(norm(x))), for x [tokens, hidden]; and the cache with x in it."""
-        span, temperature = self.layer.window, self.layer.temperature
+        spec, window, temperature = self.spec, self.spec.window, self.spec.temperature
+        assert batch.paging is not None
         queries, cache = rotate_and_cache(
-            self.qkv_proj.expand(x, norm).reshape(len(x), -1, self.head_dim),
-            cos_sin if self.layer.rotates else None,
+            self.project(x, norm).reshape(len(x), -1, spec.head_dim),
+            batch.cos_sin,
             cache,
-            batch.slot_mapping,
+            batch.paging.slot_mapping,
             gpu=self.gpu,
-            interleaved=self.interleaved,
-            query_norm=self.q_norm.weight.get_value() if self.q_norm else None,
-            key_norm=self.k_norm.weight.get_value() if self.k_norm else None,
-            unit_norm=self.layer.qk_norm == "unit",
-            eps=self.head_eps,
-            positions=batch.ragged.positions if temperature else None,
-            temperature=(temperature.gain, temperature.period) if temperature else None,
+            interleaved=spec.rope is not None and spec.rope.interleaved,
+            query_norm=self.q_norm.weight.get_value() if spec.qk_norm and self.q_norm else None,
+            key_norm=self.k_norm.weight.get_value() if spec.qk_norm and self.k_norm else None,
+            unit_norm=spec.unit_norm_eps is not None,
+            eps=spec.qk_norm.eps if spec.qk_norm else spec.unit_norm_eps or 0.0,
+            positions=batch.positions if temperature else None,
+            temperature=(temperature.scale, temperature.period) if temperature else None,
             cache_scales=value_of(self.cache_scales),
         )
         heads = paged_attention(
             queries,
             cache,
-            batch.ragged,
+            batch.paging.ragged,
             gpu=self.gpu,
-            scale=self.scale,
-            window=span.size if span else None,
-            chunked=span is not None and span.chunked,
+            scale=spec.scale,
+            window=window.size if window else None,
+            chunked=window is not None and window.chunked,
             cache_scales=value_of(self.cache_scales),
             dtype=x.dtype,
         )
-        return self.o_proj.reduce(heads.reshape(len(x), -1), x, after), cache
+        return self.o_proj(heads.reshape(len(x), -1), post_norm, residual), cache
+
+    def project(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
+        """Return this device's queries, keys and values side by side, for x [tokens, hidden]."""
+        return self.qkv_proj(x, norm)

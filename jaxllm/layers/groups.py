@@ -1,4 +1,4 @@
-"""Layers form groups by span, so that local ones can give their pages back.
+"""KV cache groups: layers grouped by the window of their state, so that local ones can free pages.
 
 All groups share the same arrays, one for each layer of a group, and have page tables of their own.
 So any page can serve any group.
@@ -22,8 +22,9 @@ class Group(NamedTuple):
 def group_layers(
     model: ModelConfig, max_model_len: int, stage_starts: Sequence[int] = (0,)
 ) -> tuple[Group, ...]:
-    """Full layers come first. A group that is short of layers leaves part of its pages unused.
+    """Return the grouping that wastes the least memory, with full-attention layers first.
 
+    A group that is short of layers leaves part of its pages unused.
     The stages of a pipeline share the page tables, so a group takes its layers from all of them.
     """
     stages = stage_layers(stage_starts, model.num_layers)
@@ -34,8 +35,8 @@ def group_layers(
 
     def split(size: int) -> tuple[Group, ...]:
         return tuple(
-            Group(span, tuple(chain(*batches)))
-            for span, layers in kinds.items()
+            Group(window, tuple(chain(*batches)))
+            for window, layers in kinds.items()
             for batches in zip_longest(
                 *(batched(filter(stage.__contains__, layers), size) for stage in stages),
                 fillvalue=(),
@@ -54,7 +55,7 @@ def group_layers(
 
 
 def one_group(model: ModelConfig) -> tuple[Group, ...]:
-    """In which local layers keep every page too."""
+    """Return a single group of all layers, in which local layers keep every page too."""
     return (Group(None, tuple(range(model.num_layers))),)
 
 
@@ -63,8 +64,8 @@ def stage_layers(stage_starts: Sequence[int], num_layers: int) -> list[range]:
 
 
 def within(groups: Sequence[Group], layers: range) -> tuple[Group, ...]:
-    """As one stage sees them. Some may be empty."""
-    return tuple(Group(span, tuple(filter(layers.__contains__, all_))) for span, all_ in groups)
+    """Return the groups with only the layers of one stage. Some may be empty."""
+    return tuple(Group(window, tuple(filter(layers.__contains__, all_))) for window, all_ in groups)
 
 
 def count_arrays(groups: Sequence[Group]) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxllm.config.layers import Mixer
 from jaxllm.layers.groups import Group
 from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.attention import RaggedBatch
@@ -47,7 +48,11 @@ class Caches:
 
 
 def abstract_cache(layout: Layout, num_pages: int, page_size: int) -> jax.ShapeDtypeStruct:
-    """One array: [pages, kv_heads, 2, page_size, head_dim], split by heads."""
-    dim = layout.model.head_dim
-    kv_heads = layout.local_size(Axis.KEYS) // dim
-    return layout.array((num_pages, kv_heads, 2, page_size, dim), layout.cache_dtype, split=1)
+    """Return one array of the cache: [pages, kv_heads, 2, page_size, head_dim], sharded by heads.
+
+    Any page can serve any layer, so all layers must declare the same heads.
+    """
+    states = (mixer.state for mixer in layout.model.specs(Mixer))
+    [(heads, dim)] = {(state.num_heads, state.head_dim) for state in states}
+    local_heads = layout.local_size(Axis.of_keys(heads, dim)) // dim
+    return layout.array((num_pages, local_heads, 2, page_size, dim), layout.cache_dtype, split=1)

@@ -1,35 +1,34 @@
-"""The one linear layer, and the two ways to split it over devices."""
+"""Linear layers, and the two ways to shard one: by its outputs, or by its inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.layers.lora_layer import LoraLayer
-from jaxllm.layers.norm import RMSNorm
+from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight, value_of
 from pallas_kernels.linear import Activation
 
+# One axis, or the checkpoint's modules that the layer merges, each with its axis.
+type Outputs = Axis | Sequence[tuple[str, Axis]]
+
 
 class Affine(nnx.Module):
-    """The weights of a linear layer."""
+    """The weights of a linear layer. `stacked` axes come before each matrix, as for experts."""
 
     def __init__(
         self,
         layout: Layout,
         inputs: Axis,
-        outputs: Axis | Mapping[str, Axis],
+        outputs: Outputs,
         *,
         bias: bool = False,
         stacked: tuple[Axis, ...] = (),
     ) -> None:
-        """With a mapping of outputs, it fuses the checkpoint's modules of those names.
-
-        `stacked` axes come before each matrix, as for the experts.
-        """
         parts = _parts(outputs)
         weights = [Source((*stacked, axis, inputs), name) for name, axis in parts]
         biases = [Source((axis,), name) for name, axis in parts]
@@ -38,13 +37,13 @@ class Affine(nnx.Module):
 
 
 class Linear(Affine):
-    """One of the language model, which adapters can alter."""
+    """A linear layer of the language model, which LoRA adapters can alter."""
 
     def __init__(
         self,
         layout: Layout,
         inputs: Axis,
-        outputs: Axis | Mapping[str, Axis],
+        outputs: Outputs,
         *,
         bias: bool = False,
         stacked: tuple[Axis, ...] = (),
@@ -52,41 +51,46 @@ class Linear(Affine):
         super().__init__(layout, inputs, outputs, bias=bias, stacked=stacked)
         self.site = nnx.data(LoraLayer(inputs, _parts(outputs), layout.gpu, bool(stacked)))
 
-    def expand(
+
+class ColumnParallelLinear(Linear):
+    """Each device has all the inputs, and computes its shard of the outputs."""
+
+    def __call__(
         self,
         x: jax.Array,
-        norm: RMSNorm,
+        norm: RMSNorm | None = None,
         *,
         gate: Activation | None = None,
         dtype: DTypeLike | None = None,
     ) -> jax.Array:
-        """The residual stream [tokens, hidden] to this device's share of the outputs."""
-        return self.site.linear(
-            x,
-            self.weight.get_value(),
-            norm=norm.weight.get_value(),
-            eps=norm.eps,
-            bias=value_of(self.bias),
-            gate=gate,
-            dtype=dtype,
-        )
-
-    def partial(self, x: jax.Array, residual: jax.Array | None) -> jax.Array:
-        """As `reduce` with no bias, for a caller that has more to add before the all-reduce."""
-        return self.site.linear(x, self.weight.get_value(), residual=residual)
-
-    def reduce(self, x: jax.Array, residual: jax.Array, norm: RMSNorm | None = None) -> jax.Array:
-        """This device's share of the inputs, added to the residual stream [tokens, hidden].
-
-        With a `norm`, the outputs go through it first.
-        """
+        """Return gate(linear(norm(x))), from [tokens, inputs] to [tokens, local outputs]."""
         weight, bias = self.weight.get_value(), value_of(self.bias)
-        if norm is None and not mesh.is_split():  # only then can the kernel add them, and just once
+        return self.site.linear(x, weight, **fused_norm(norm), bias=bias, gate=gate, dtype=dtype)
+
+
+class RowParallelLinear(Linear):
+    """Each device has a shard of the inputs, and an all-reduce sums their products."""
+
+    def __call__(
+        self, x: jax.Array, post_norm: RMSNorm | None = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        """Return residual + post_norm(linear(x)), from [tokens, local inputs]."""
+        weight, bias = self.weight.get_value(), value_of(self.bias)
+        if post_norm is None and not mesh.is_split():  # only then can the kernel add both, once
             return mesh.all_reduce(self.site.linear(x, weight, bias=bias, residual=residual))
         y = mesh.all_reduce(self.site.linear(x, weight))
-        y = y if bias is None else y + bias
-        return residual + y if norm is None else norm(y, residual)
+        return add_residual(y if bias is None else y + bias, post_norm, residual)
+
+    def partial(self, x: jax.Array, residual: jax.Array | None) -> jax.Array:
+        """Return this device's product with no bias, for a caller that adds more and reduces."""
+        return self.site.linear(x, self.weight.get_value(), residual=residual)
 
 
-def _parts(outputs: Axis | Mapping[str, Axis]) -> tuple[tuple[str | None, Axis], ...]:
-    return ((None, outputs),) if isinstance(outputs, Axis) else tuple(outputs.items())
+def add_residual(y: jax.Array, post_norm: RMSNorm | None, residual: jax.Array | None) -> jax.Array:
+    if post_norm is not None:
+        return post_norm(y, residual)
+    return y if residual is None else residual + y
+
+
+def _parts(outputs: Outputs) -> tuple[tuple[str | None, Axis], ...]:
+    return ((None, outputs),) if isinstance(outputs, Axis) else tuple(outputs)

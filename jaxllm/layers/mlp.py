@@ -1,25 +1,34 @@
-"""The gated feed-forward block."""
+"""The gated MLP."""
 
 import jax
 from flax import nnx
 
-from jaxllm.layers.linear import Linear
+from jaxllm.config import layers as specs
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.parallel.sharding import Axis, Layout
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, layout: Layout, width: Axis = Axis.MLP) -> None:
-        bias = layout.model.mlp_bias
-        halves = {"gate_proj": width, "up_proj": width}
-        self.gate_up_proj = Linear(layout, Axis.HIDDEN, halves, bias=bias)
-        self.down_proj = Linear(layout, width, Axis.HIDDEN, bias=bias)
-        self.activation = layout.model.activation
+    def __init__(self, layout: Layout, spec: specs.GatedMLP) -> None:
+        width = Axis(spec.intermediate_size, "tensor")
+        halves = [("gate_proj", width), ("up_proj", width)]
+        self.gate_up_proj = ColumnParallelLinear(layout, Axis.HIDDEN, halves, bias=spec.bias)
+        self.down_proj = RowParallelLinear(layout, width, Axis.HIDDEN, bias=spec.bias)
+        self.activation = spec.activation
 
-    def __call__(self, x: jax.Array, norm: RMSNorm, after: RMSNorm | None = None) -> jax.Array:
-        """x + after(mlp(norm(x))), for x [tokens, hidden]."""
-        return self.down_proj.reduce(self.inner(x, norm), x, after)
+    def __call__(
+        self,
+        x: jax.Array,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        return self.down_proj(self.inner(x, norm), post_norm, residual)
 
-    def inner(self, x: jax.Array, norm: RMSNorm) -> jax.Array:
-        """[tokens, hidden] to this device's share of the inputs of `down_proj`."""
-        return self.gate_up_proj.expand(x, norm, gate=self.activation)
+    def inner(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
+        """Return this device's shard of the inputs of `down_proj`, for x [tokens, hidden]."""
+        return self.gate_up_proj(x, norm, gate=self.activation)

@@ -1,7 +1,7 @@
 """A mixture of experts.
 
 Every device has every token already, so none is shuffled. A device multiplies the tokens that chose
-its experts or, without expert parallelism, every token by its share of each expert. Either way one
+its experts or, without expert parallelism, every token by its shard of each expert. Either way one
 all-reduce ends the layer, as it does a dense one.
 """
 
@@ -9,54 +9,80 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.layers.linear import Linear
+from jaxllm.config import layers as specs
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.linear import Linear, add_residual
 from jaxllm.layers.mlp import GatedMLP
-from jaxllm.layers.norm import RMSNorm
+from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.moe import Routes, Routing, route
 
 
+class Router(Linear):
+    """Every device has the whole router, and keeps the choices of its own experts."""
+
+    def __init__(self, layout: Layout, moe: specs.MoE) -> None:
+        super().__init__(layout, Axis.HIDDEN, Axis.ROUTES)
+        spec, held = moe.router, layout.local_size(Axis.EXPERTS)
+        over_chosen = spec.scoring == "softmax" and spec.renormalize
+        self.routing = nnx.static(
+            Routing(
+                moe.experts_per_token,
+                held,
+                "chosen_softmax" if over_chosen else spec.scoring,
+                spec.weights_input,
+            )
+        )
+        self.gpu = layout.gpu
+
+    def __call__(self, x: jax.Array, batch: Batch, norm: RMSNorm | None) -> Routes:
+        """Return the experts and routing weights of x [tokens, hidden]. Padding takes none."""
+        logits = self.site.linear(x, self.weight.get_value(), **fused_norm(norm), dtype=jnp.float32)
+        held = self.routing.held
+        first = (mesh.rank() * held)[None] if held < logits.shape[1] else None
+        return route(logits, batch.positions, self.routing, first, gpu=self.gpu)
+
+
 class Experts(nnx.Module):
     def __init__(self, layout: Layout) -> None:
-        halves, stacked = {"gate_proj": Axis.EXPERT, "up_proj": Axis.EXPERT}, (Axis.EXPERTS,)
+        halves, stacked = [("gate_proj", Axis.EXPERT), ("up_proj", Axis.EXPERT)], (Axis.EXPERTS,)
         self.gate_up_proj = Linear(layout, Axis.HIDDEN, halves, stacked=stacked)
         self.down_proj = Linear(layout, Axis.EXPERT, Axis.HIDDEN, stacked=stacked)
 
     def __call__(
-        self, x: jax.Array, norm: RMSNorm, routes: Routes, residual: jax.Array | None
+        self, x: jax.Array, routes: Routes, norm: RMSNorm | None, residual: jax.Array | None
     ) -> jax.Array:
-        """This device's part of the experts' sum [tokens, hidden], added to `residual`."""
+        """Return this device's part of the experts' sum [tokens, hidden], added to `residual`."""
         return self.gate_up_proj.site.experts(
             x,
             (self.gate_up_proj.weight.get_value(), self.down_proj.weight.get_value()),
             self.down_proj.site,
             routes,
-            norm=norm.weight.get_value(),
-            eps=norm.eps,
+            **fused_norm(norm),
             residual=residual,
         )
 
 
-class MixtureOfExperts(nnx.Module):
-    def __init__(self, layout: Layout) -> None:
-        moe = layout.model.moe
-        assert moe is not None
-        self.router = Linear(layout, Axis.HIDDEN, Axis.ROUTES)
+class MoE(nnx.Module):
+    def __init__(self, layout: Layout, spec: specs.MoE) -> None:
+        self.router = Router(layout, spec)
         self.experts = Experts(layout)
-        self.shared_expert = GatedMLP(layout, Axis.SHARED) if moe.shared_width else None
-        held = layout.local_size(Axis.EXPERTS)
-        self.routing = nnx.static(Routing(moe.experts_per_token, held, moe.gate, moe.gates_input))
-        self.gpu = layout.gpu
+        self.shared_expert = GatedMLP(layout, spec.shared_expert) if spec.shared_expert else None
 
-    def __call__(self, x: jax.Array, norm: RMSNorm, positions: jax.Array) -> jax.Array:
-        """x + moe(norm(x)), for x [tokens, hidden]. Padding, at position -1, takes no expert."""
-        logits = self.router.expand(x, norm, dtype=jnp.float32)
-        held = self.routing.held
-        first = (mesh.rank() * held)[None] if held < logits.shape[1] else None
-        routes = route(logits, positions, self.routing, first, gpu=self.gpu)
-        y = None if mesh.is_split() else x  # kernels add the residual only where it counts once
+    def __call__(
+        self,
+        x: jax.Array,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        routes = self.router(x, batch, norm)
+        fuses = post_norm is None and not mesh.is_split()  # kernels must add the residual only once
+        y = residual if fuses else None
         if shared := self.shared_expert:
             y = shared.down_proj.partial(shared.inner(x, norm), y)
-        y = mesh.all_reduce(self.experts(x, norm, routes, y))
-        return x + y if mesh.is_split() else y
+        y = mesh.all_reduce(self.experts(x, routes, norm, y))
+        return y if fuses else add_residual(y, post_norm, residual)

@@ -4,18 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.config.model import RopeConfig
+from jaxllm.config.layers import Rope
 from jaxllm.config.vision import VisionConfig
 
 
-def cos_sin(positions: jax.Array, rope: RopeConfig) -> jax.Array:
-    """[tokens] to float32 [tokens, head_dim]: cosines, then sines."""
+def cos_sin(positions: jax.Array, rope: Rope) -> jax.Array:
+    """Return float32 [tokens, rotary dim] for positions [tokens]: cosines, then sines."""
     angles = positions[:, None].astype(jnp.float32) * jnp.array(rope.frequencies, jnp.float32)
     return rope.magnitude * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
 
 
 def grid_angles(vision: VisionConfig) -> jax.Array:
-    """[patches, head_dim / 2]: half by a patch's column and half by its row, both from one."""
+    """Return [patches, head_dim / 2]: half by a patch's column and half by its row, from one."""
     assert vision.rope_base is not None
     count = vision.head_dim // 4
     rows, columns = np.divmod(np.arange(vision.grid**2), vision.grid)

@@ -3,7 +3,7 @@
 Every function here takes and returns [tiles, patches, width], unless it says otherwise.
 """
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxllm.config.vision import VisionConfig
 from jaxllm.layers import rope
-from jaxllm.layers.linear import Affine
+from jaxllm.layers.linear import Affine, Outputs
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight, value_of
@@ -20,11 +20,27 @@ from pallas_kernels.linear import linear
 from pallas_kernels.norm.reference import rms_norm
 
 
+class TowerAxes(NamedTuple):
+    pixels: Axis  # of one patch, by channel, row and column
+    hidden: Axis
+    heads: Axis
+    mlp: Axis
+
+
+def tower_axes(vision: VisionConfig) -> TowerAxes:
+    return TowerAxes(
+        pixels=Axis(3 * vision.patch_size**2),
+        hidden=Axis(vision.hidden_size),
+        heads=Axis(vision.hidden_size, "tensor", vision.head_dim),
+        mlp=Axis(vision.intermediate_size, "tensor"),
+    )
+
+
 class Dense(Affine):
-    """A tile has so many rows that cuBLAS is the best kernel for it."""
+    """A linear layer of the tower. A tile has so many rows that cuBLAS is the best kernel."""
 
     def __init__(
-        self, layout: Layout, inputs: Axis, outputs: Axis | Mapping[str, Axis], *, bias: bool = True
+        self, layout: Layout, inputs: Axis, outputs: Outputs, *, bias: bool = True
     ) -> None:
         super().__init__(layout, inputs, outputs, bias=bias)
         self.has_split_inputs = layout.is_split(inputs)
@@ -37,8 +53,9 @@ class Dense(Affine):
 
 class LayerNorm(nnx.Module):
     def __init__(self, layout: Layout, vision: VisionConfig) -> None:
-        self.weight = Weight.abstract(layout, Source((Axis.TOWER,)), is_scale=True)
-        self.bias = Weight.abstract(layout, Source((Axis.TOWER,)))
+        source = Source((tower_axes(vision).hidden,))
+        self.weight = Weight.abstract(layout, source, is_scale=True)
+        self.bias = Weight.abstract(layout, source)
         self.eps = vision.eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -65,9 +82,10 @@ class MLP(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, layout: Layout, vision: VisionConfig) -> None:
-        parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), Axis.TOWER_HEADS)
-        self.qkv_proj = Dense(layout, Axis.TOWER, parts)
-        self.o_proj = Dense(layout, Axis.TOWER_HEADS, Axis.TOWER)
+        axes = tower_axes(vision)
+        parts = [(name, axes.heads) for name in ("q_proj", "k_proj", "v_proj")]
+        self.qkv_proj = Dense(layout, axes.hidden, parts)
+        self.o_proj = Dense(layout, axes.heads, axes.hidden)
         self.head_dim, self.gpu = vision.head_dim, layout.gpu
 
     def __call__(self, x: jax.Array, angles: jax.Array | None) -> jax.Array:
@@ -85,8 +103,8 @@ class Block(nnx.Module):
         self.input_layernorm = LayerNorm(layout, vision)
         self.self_attn = Attention(layout, vision)
         self.post_attention_layernorm = LayerNorm(layout, vision)
-        axes = (Axis.TOWER, Axis.TOWER_MLP, Axis.TOWER)
-        self.mlp = MLP(layout, axes, exact_gelu=vision.exact_gelu, bias=True)
+        _, hidden, _, inner = tower_axes(vision)
+        self.mlp = MLP(layout, (hidden, inner, hidden), exact_gelu=vision.exact_gelu, bias=True)
 
     @jax.jit  # so that it is traced once, however many there are
     def __call__(self, x: jax.Array, angles: jax.Array | None) -> jax.Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.layers.lora_layer import LoraLayer
-from jaxllm.layers.norm import RMSNorm
+from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight
@@ -21,7 +21,7 @@ class Embedding(nnx.Module):
         self.scale = rounded / layout.model.residual_scale  # see RMSNorm
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
-        """[tokens] to [tokens, hidden]."""
+        """Return the embeddings [tokens, hidden] of token ids [tokens]."""
         table = self.weight.get_value()
         rows = token_ids - mesh.rank() * len(table)
         mine = (rows >= 0) & (rows < len(table))
@@ -30,7 +30,7 @@ class Embedding(nnx.Module):
 
 
 class Head(nnx.Module):
-    """A tied head has no weight. As in PEFT, it still has adapters of its own."""
+    """The output head. If tied it has no weight but, as in PEFT, still has its own adapters."""
 
     def __init__(self, layout: Layout) -> None:
         self.weight = None if layout.model.tie_word_embeddings else Weight.abstract(layout, _TABLE)
@@ -38,14 +38,12 @@ class Head(nnx.Module):
         self.size, self.scale = layout.model.vocab_size, layout.model.logit_scale
 
     def __call__(self, x: jax.Array, norm: RMSNorm, embedding: Embedding | None) -> jax.Array:
-        """[rows, hidden] to float32 [rows, vocabulary]. Padded tokens end here."""
+        """Return float32 logits [rows, vocabulary], without the shards' padding."""
         weight = self.weight if embedding is None or self.weight is not None else embedding.weight
         assert weight is not None
         table = weight.get_value()
-        share = self.site.linear(
-            x, table, norm=norm.weight.get_value(), eps=norm.eps, dtype=jnp.float32
-        )
-        return _scaled(mesh.gather_columns(share)[:, : self.size], self.scale)
+        shard = self.site.linear(x, table, **fused_norm(norm), dtype=jnp.float32)
+        return _scaled(mesh.gather_columns(shard)[:, : self.size], self.scale)
 
 
 def _scaled(x: jax.Array, scale: float) -> jax.Array:

@@ -1,48 +1,50 @@
-"""Llama 3 and 4, and Gemma 3 and the other families that differ from them only in their config.
+"""The decoder that all families share: it builds a family's blocks from JAX layers, and runs them.
 
-Attributes are named as in a Llama 3 checkpoint, which is how weights find their tensors.
+Attributes have the canonical names of `config.names`, which is how weights find their tensors.
 """
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxllm.config.model import LayerConfig
-from jaxllm.layers import rope
-from jaxllm.layers.attention import Attention
-from jaxllm.layers.kv_cache import Caches, Paging
-from jaxllm.layers.mlp import GatedMLP
-from jaxllm.layers.moe import MixtureOfExperts
-from jaxllm.layers.norm import RMSNorm
+from jaxllm.config import layers as specs
+from jaxllm.layers import attention, mlp, moe, norm, rope
+from jaxllm.layers.batch import Batch
+from jaxllm.layers.kv_cache import Caches
 from jaxllm.layers.vocabulary import Embedding, Head
 from jaxllm.models.vision import Tower
 from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.fp8 import quantize
 
+LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
+    specs.RMSNorm: norm.RMSNorm,
+    specs.Attention: attention.Attention,
+    specs.GatedMLP: mlp.GatedMLP,
+    specs.MoE: moe.MoE,
+}
+
 
 class Block(nnx.Module):
-    def __init__(self, layout: Layout, layer: LayerConfig) -> None:
-        self.input_layernorm = RMSNorm(layout)
-        self.self_attn = Attention(layout, layer)
-        self.post_attention_layernorm = RMSNorm(layout)
-        self.mlp = MixtureOfExperts(layout) if layer.sparse else GatedMLP(layout)
-        has_four = layout.model.branch_norms
-        self.pre_feedforward_layernorm = RMSNorm(layout) if has_four else None
-        self.post_feedforward_layernorm = RMSNorm(layout) if has_four else None
+    """A family's block with its weights. Under `jit`, equal blocks are traced only once."""
 
-    @jax.jit  # so that each kind of block is traced once, however many there are
-    def attend(
-        self, x: jax.Array, cache: jax.Array, batch: Paging, cos_sin: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        # With two more norms, this one ends attention. Without them, it starts the MLP.
-        after = self.post_attention_layernorm if self.pre_feedforward_layernorm else None
-        return self.self_attn(x, self.input_layernorm, cache, batch, cos_sin, after)
+    def __init__(self, layout: Layout, spec: specs.Block) -> None:
+        self.spec = spec
+        for name, layer in spec.layers.items():
+            setattr(self, name, LAYERS[type(layer)](layout, layer))
 
     @jax.jit
-    def feed_forward(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        norm = self.pre_feedforward_layernorm or self.post_attention_layernorm
-        if isinstance(self.mlp, MixtureOfExperts):
-            return self.mlp(x, norm, positions)
-        return self.mlp(x, norm, self.post_feedforward_layernorm)
+    def mix(self, x: jax.Array, batch: Batch, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._bound().mix(x, batch, state)
+
+    @jax.jit
+    def feed_forward(self, x: jax.Array, batch: Batch) -> jax.Array:
+        return self._bound().feed_forward(x, batch)
+
+    def _bound(self) -> specs.Block:
+        return replace(self.spec, **{name: getattr(self, name) for name in self.spec.layers})
 
 
 class Decoder(nnx.Module):
@@ -50,54 +52,65 @@ class Decoder(nnx.Module):
         embeds = layout.is_first or (layout.is_last and layout.model.tie_word_embeddings)
         self.embed_tokens = Embedding(layout) if embeds else None
         self.layers = nnx.List(
-            Block(layout, layer) if index in layout.layers else None
-            for index, layer in enumerate(layout.model.layers)
+            Block(layout, block) if index in layout.layers else None
+            for index, block in enumerate(layout.model.layers)
         )
-        self.norm = RMSNorm(layout) if layout.is_last else None
+        self.norm = norm.RMSNorm(layout, layout.model.norm) if layout.is_last else None
 
 
 class Model(nnx.Module):
-    """In a stage of a pipeline, what the other stages hold is None."""
+    """The whole model, or one stage of a pipeline, in which the other stages' modules are None."""
 
     def __init__(self, layout: Layout) -> None:
         self.model = Decoder(layout)
         self.lm_head = Head(layout) if layout.is_last else None
         vision = layout.model.vision
         self.vision = Tower(layout, vision) if vision and layout.is_first else None
-        self.ropes = tuple(map(layout.model.rope_of, layout.model.layers))
+        self.ropes = tuple(block.mixer.rope for block in layout.model.layers)
         quantize(self, layout)
 
+    @jax.named_scope("embed_tokens")
     def embed(self, token_ids: jax.Array) -> jax.Array:
-        """[tokens] to [tokens, hidden]."""
+        """Return the embeddings [tokens, hidden] of token ids [tokens]."""
         assert self.model.embed_tokens is not None
         return self.model.embed_tokens(token_ids)
 
     def __call__(
         self, x: jax.Array, positions: jax.Array, caches: Caches, *, finished: bool = True
     ) -> list[jax.Array]:
-        """x [tokens, hidden], and what each block makes of it. The tokens are added to `caches`.
+        """Return x [tokens, hidden] and each block's output. The tokens are added to `caches`.
 
-        Unless `finished`, the model's last MLP is left to `finish`.
+        Unless `finished`, the last block's feed-forward half is left to `finish`.
         """
-        cos_sins = {kind: rope.cos_sin(positions, kind) for kind in dict.fromkeys(self.ropes)}
+        cos_sins = {
+            kind: rope.cos_sin(positions, kind) if kind else None
+            for kind in dict.fromkeys(self.ropes)
+        }
         stream = [x]
         for index, block in enumerate(self.model.layers):
-            if block is not None:
-                x, cache = block.attend(x, *caches.take(index), cos_sins[self.ropes[index]])
-                caches.put(index, cache)
+            if block is None:
+                continue
+            with jax.named_scope(f"layer_{index}"):
+                state, paging = caches.take(index)
+                x, state = block.mix(
+                    x, Batch(positions, paging, cos_sins[self.ropes[index]]), state
+                )
+                caches.put(index, state)
                 if finished or block is not self.model.layers[-1]:
-                    x = block.feed_forward(x, positions)
-                stream.append(x)
+                    x = block.feed_forward(x, Batch(positions))
+            stream.append(x)
         return stream
 
     def finish(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """The last MLP, on any rows [rows, hidden]."""
+        """Run the last block's feed-forward half on any rows [rows, hidden]."""
         block = self.model.layers[-1]
         assert block is not None
-        return block.feed_forward(x, positions)
+        with jax.named_scope(f"layer_{len(self.model.layers) - 1}"):
+            return block.feed_forward(x, Batch(positions))
 
+    @jax.named_scope("lm_head")
     def logits(self, x: jax.Array) -> jax.Array:
-        """[rows, hidden] to float32 [rows, vocabulary]."""
+        """Return float32 logits [rows, vocabulary] for hidden states [rows, hidden]."""
         assert self.lm_head is not None
         assert self.model.norm is not None
         return self.lm_head(x, self.model.norm, self.model.embed_tokens)

@@ -4,14 +4,14 @@ import math
 import reprlib
 
 from jaxllm.config.declaring import INT32_MAX
-from jaxllm.config.model import RopeConfig
+from jaxllm.config.layers import Rope
 from jaxllm.config.settings import Settings
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
 
 _TRAINED = "original_max_position_embeddings"
-_SHARES_TURNED = ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "rope_dim", "use_fope", *_SHARES_TURNED}
+_PARTIAL_KEYS = ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "rope_dim", "use_fope", *_PARTIAL_KEYS}
 _KEYS_BY_TYPE = {
     "default": set(),
     "linear": {"factor"},
@@ -23,8 +23,7 @@ _KEYS_BY_TYPE = {
 }
 
 
-def parse_rope(config: Settings, head_dim: int, default_base: float) -> tuple[RopeConfig, int]:
-    """Return the embedding, and the number of positions that the model handles with it."""
+def read_rope(config: Settings, head_dim: int, default_base: float) -> Rope:
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     _refuse_other_embeddings(config, rope, head_dim)
     # A `rope_scaling` added by hand to a newer file leaves the base in `rope_parameters`.
@@ -46,7 +45,7 @@ def parse_rope(config: Settings, head_dim: int, default_base: float) -> tuple[Ro
 
     match kind:
         case "default":
-            return RopeConfig(frequencies=tuple(plain)), positions
+            return Rope(frequencies=tuple(plain), max_length=positions)
         case "linear":
             factor = _factor(rope)
             slowed, magnitude, limit = [1.0] * len(plain), 1.0, positions * factor
@@ -61,22 +60,22 @@ def parse_rope(config: Settings, head_dim: int, default_base: float) -> tuple[Ro
             raise config.unsupported(
                 f"RoPE scaling of type {kind!r}", "It runs default, linear, llama3 and yarn."
             )
-    # Each kind blends a frequency with its slowed-down self, by its own share for each pair.
+    # Each kind blends a frequency with its slowed-down self, by its own weight for each pair.
     frequencies = tuple(
-        frequency * (1 - share + share / factor)
-        for frequency, share in zip(plain, slowed, strict=True)
+        frequency * (1 - weight + weight / factor)
+        for frequency, weight in zip(plain, slowed, strict=True)
     )
-    return RopeConfig(frequencies=frequencies, magnitude=magnitude), int(min(limit, INT32_MAX))
+    return Rope(frequencies=frequencies, magnitude=magnitude, max_length=int(min(limit, INT32_MAX)))
 
 
-def split_by_layer(config: Settings) -> tuple[Settings, Settings]:
-    """The settings as the full layers see them, and as the sliding ones do, which never scale."""
+def split_by_layer_type(config: Settings, sliding_base: float) -> tuple[Settings, Settings]:
+    """Return the settings for full layers, and for sliding ones, which `rope_scaling` skips."""
     kinds = config.section("rope_parameters")
     full = kinds.section("full_attention").values
     if not kinds.values.keys() & {"full_attention", "sliding_attention"}:
         full = kinds.values
     full = full | config.section("rope_scaling").values
-    sliding = {"rope_theta": config.positive("rope_local_base_freq")}
+    sliding = {"rope_theta": sliding_base}
     sliding |= kinds.section("sliding_attention").values
     config = config.updated({_TRAINED: None})  # here transformers and vLLM read only the inner one
     return (
@@ -89,7 +88,7 @@ def _refuse_other_embeddings(config: Settings, rope: Settings, head_dim: int) ->
     way_out = "Use another model."
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise config.unsupported("RoPE settings that differ by layer", way_out)
-    for key, whole in (dict.fromkeys(_SHARES_TURNED, 1) | {"rope_dim": head_dim}).items():
+    for key, whole in (dict.fromkeys(_PARTIAL_KEYS, 1) | {"rope_dim": head_dim}).items():
         if rope.get(key, config.get(key, whole)) != whole:
             raise config.unsupported(f"a partial rotary embedding ({key})", way_out)
     if rope.get("use_fope"):

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.config import layers as specs
 from jaxllm.config.vision import VisionConfig
 from jaxllm.layers import rope
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.layers.tower import MLP, Block, Dense, LayerNorm
+from jaxllm.layers.tower import MLP, Block, Dense, LayerNorm, tower_axes
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight
 from pallas_kernels.linear import linear
@@ -19,31 +20,37 @@ from pallas_kernels.linear import linear
 
 class AveragingProjector(nnx.Module):
     def __init__(self, layout: Layout, vision: VisionConfig) -> None:
-        self.norm = RMSNorm(layout, Axis.TOWER, vision.eps)
-        self.weight = Weight.abstract(layout, Source((Axis.TOWER, Axis.HIDDEN)))
+        width = tower_axes(vision).hidden
+        self.norm = RMSNorm(layout, specs.RMSNorm(eps=vision.eps, offset=1.0), width)
+        self.weight = Weight.abstract(layout, Source((width, Axis.HIDDEN)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[tokens, patches of a token, tower] to [tokens, hidden]."""
+        """Project [tokens, patches of a token, tower] to [tokens, hidden]."""
         return linear(self.norm(x.mean(axis=1)), self.weight.get_value().T, gpu=None)
 
 
 class ShufflingProjector(nnx.Module):
     def __init__(self, layout: Layout, vision: VisionConfig) -> None:
-        axes = (Axis.MERGED, Axis.PROJECTOR_MLP, Axis.PROJECTOR)
+        assert vision.shuffle is not None
+        merged = Axis(vision.merged**2 * vision.hidden_size)  # a token's patches, side by side
+        outputs = Axis(vision.shuffle.output_width)
+        axes = (merged, Axis(vision.shuffle.inner_width, "tensor"), outputs)
         self.mlp = MLP(layout, axes, exact_gelu=vision.exact_gelu, bias=False)
-        self.out = Dense(layout, Axis.PROJECTOR, Axis.HIDDEN, bias=False)
+        self.out = Dense(layout, outputs, Axis.HIDDEN, bias=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[tokens, patches of a token, tower] to [tokens, hidden]."""
+        """Project [tokens, patches of a token, tower] to [tokens, hidden]."""
         return self.out(self.mlp.gelu(self.mlp(x.reshape(len(x), -1))))
 
 
 class Tower(nnx.Module):
     def __init__(self, layout: Layout, vision: VisionConfig) -> None:
+        pixels, width, *_ = tower_axes(vision)
+        patches = Axis(vision.num_patches)
         has_class = vision.class_token  # and with it, a first norm in place of a first bias
-        self.patch_embedding = Dense(layout, Axis.PIXELS, Axis.TOWER, bias=not has_class)
-        self.class_embedding = Weight.abstract(layout, Source((Axis.TOWER,))) if has_class else None
-        self.position_embedding = Weight.abstract(layout, Source((Axis.PATCHES, Axis.TOWER)))
+        self.patch_embedding = Dense(layout, pixels, width, bias=not has_class)
+        self.class_embedding = Weight.abstract(layout, Source((width,))) if has_class else None
+        self.position_embedding = Weight.abstract(layout, Source((patches, width)))
         self.pre_layernorm = LayerNorm(layout, vision) if has_class else None
         self.layers = nnx.List([Block(layout, vision) for _ in range(vision.num_layers)])
         self.post_layernorm = LayerNorm(layout, vision)
@@ -51,8 +58,9 @@ class Tower(nnx.Module):
         self.projector = projector(layout, vision)
         self.config, self.dtype = vision, layout.dtype
 
+    @jax.named_scope("vision")
     def __call__(self, pixels: jax.Array) -> jax.Array:
-        """Uint8 [tiles, tile_size, tile_size, 3] to [tiles, tokens_per_tile, hidden]."""
+        """Encode uint8 [tiles, tile_size, tile_size, 3] to [tiles, tokens_per_tile, hidden]."""
         config, tiles = self.config, len(pixels)
         x = self._embed(pixels)
         angles = rope.grid_angles(config) if config.rope_base else None
@@ -63,7 +71,7 @@ class Tower(nnx.Module):
         return self.projector(tokens).reshape(tiles, config.tokens_per_tile, -1)
 
     def _embed(self, pixels: jax.Array) -> jax.Array:
-        """To [tiles, patches, tower], with the class token last."""
+        """Return [tiles, patches, tower], with the class token last."""
         patches = _squares(pixels, self.config.patch_size)
         levels = jnp.array(self.config.pixel_levels, self.dtype)[jnp.arange(3), patches]
         x = self.patch_embedding(levels.swapaxes(2, 3).reshape(*patches.shape[:2], -1))
@@ -75,7 +83,7 @@ class Tower(nnx.Module):
 
 
 def _squares(x: jax.Array, side: int) -> jax.Array:
-    """[tiles, size, size, width] to [tiles, squares, side², width], less any ragged edge."""
+    """Cut [tiles, size, size, width] into [tiles, squares, side², width], less any ragged edge."""
     tiles, count = len(x), x.shape[1] // side
     cut = x[:, : count * side, : count * side].reshape(tiles, count, side, count, side, -1)
     return cut.swapaxes(2, 3).reshape(tiles, count**2, side**2, -1)

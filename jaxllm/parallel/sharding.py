@@ -1,9 +1,9 @@
-"""The one sharding table: which part of each logical axis each device holds."""
+"""Axes of weights, and which part of each axis each device holds."""
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any
+from operator import attrgetter
+from typing import Any, ClassVar, Literal
 
 import jax
 import numpy as np
@@ -11,38 +11,46 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxllm.config.lora import LoraConfig
-from jaxllm.config.model import ModelConfig, MoeConfig
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.model import ModelConfig
 from jaxllm.parallel.mesh import TENSOR
 from pallas_kernels.target import Gpu
 
 PADDING = -1
 
 
-class Axis(Enum):
-    HIDDEN = auto()
-    HEAD = auto()  # the elements of one head
-    QUERIES = auto()  # of all query heads
-    KEYS = auto()  # of all key heads, or all value heads
-    MLP = auto()
-    VOCAB = auto()
-    EXPERTS = auto()  # the routed experts
-    EXPERT = auto()  # the width of one
-    SHARED = auto()  # the width of the shared expert
-    ROUTES = auto()  # the router's outputs, one for each expert
-    PIXELS = auto()  # of one patch of an image, by channel, row and column
-    PATCHES = auto()  # of a tile
-    TOWER = auto()  # a vision tower's hidden width
-    TOWER_HEADS = auto()
-    TOWER_MLP = auto()
-    MERGED = auto()  # the patches of one token, side by side
-    PROJECTOR_MLP = auto()
-    PROJECTOR = auto()  # what that MLP gives
+@dataclass(frozen=True)
+class Axis:
+    """One axis of a checkpoint's tensor, and how devices shard it. Padding allows any count."""
+
+    size: int | str  # or the attribute of `ModelConfig` that holds it
+    # Devices shard either whole experts, under expert parallelism, or else the width of each.
+    sharding: Literal["tensor", "experts", "expert_width"] | None = None
+    unit: int | None = None  # the elements that are never cut apart, such as those of a head
+    # With more devices than KV heads, each KV head is copied, and its queries are divided.
+    kv_heads: int | None = None
+    copied: bool = False
+
+    # The axes that all layers of a model share.
+    HIDDEN: ClassVar["Axis"]
+    VOCAB: ClassVar["Axis"]
+    EXPERTS: ClassVar["Axis"]  # the routed experts
+    EXPERT: ClassVar["Axis"]  # the width of one
+    ROUTES: ClassVar["Axis"]  # the router's outputs, one for each expert
+
+    @staticmethod
+    def of_queries(heads: int, kv_heads: int, head_dim: int) -> "Axis":
+        return Axis(heads * head_dim, "tensor", head_dim, kv_heads)
+
+    @staticmethod
+    def of_keys(kv_heads: int, head_dim: int) -> "Axis":
+        return Axis(kv_heads * head_dim, "tensor", head_dim, kv_heads, copied=True)
 
 
-_ALWAYS_SPLIT = frozenset({Axis.QUERIES, Axis.KEYS, Axis.MLP, Axis.VOCAB, Axis.SHARED})
-_ALWAYS_SPLIT |= {Axis.TOWER_HEADS, Axis.TOWER_MLP, Axis.PROJECTOR_MLP}
-_NO_EXPERTS = MoeConfig(num_experts=1, experts_per_token=1, expert_width=1)
+Axis.HIDDEN = Axis("hidden_size")
+Axis.VOCAB = Axis("vocab_size", "tensor")
+Axis.EXPERTS = Axis("moe.num_experts", "experts", unit=1)
+Axis.EXPERT = Axis("moe.expert_width", "expert_width")
+Axis.ROUTES = Axis("moe.num_experts")
 
 
 @dataclass(frozen=True)
@@ -72,53 +80,44 @@ class Layout:
 
     @property
     def cache_dtype(self) -> np.dtype:
-        """FP8 is held as bytes: an A100 has no such type, and a CPU would copy it at each write."""
+        """The KV cache's type. FP8 is held as bytes: an A100 has no such type, and a CPU would
+        copy it at each write."""
         return np.dtype(np.uint8) if self.model.fp8_cache else self.dtype
 
     def is_split(self, axis: Axis) -> bool:
-        """Devices share out either whole experts or the width of each."""
-        return axis in _ALWAYS_SPLIT | {Axis.EXPERTS if self.expert_parallel else Axis.EXPERT}
+        return axis.sharding in ("tensor", "experts" if self.expert_parallel else "expert_width")
 
     def size(self, axis: Axis) -> int:
-        """The length of an axis in the checkpoint."""
-        model, moe = self.model, self.model.moe or _NO_EXPERTS
-        return {
-            Axis.HIDDEN: model.hidden_size,
-            Axis.HEAD: model.head_dim,
-            Axis.QUERIES: model.num_heads * model.head_dim,
-            Axis.KEYS: model.num_kv_heads * model.head_dim,
-            Axis.MLP: model.intermediate_size,
-            Axis.VOCAB: model.vocab_size,
-            Axis.EXPERTS: moe.num_experts,
-            Axis.EXPERT: moe.expert_width,
-            Axis.SHARED: moe.shared_width or 1,
-            Axis.ROUTES: moe.num_experts,
-            **(_tower_sizes(model.vision) if model.vision else {}),
-        }[axis]
+        """Return the length of an axis in the checkpoint."""
+        return attrgetter(axis.size)(self.model) if isinstance(axis.size, str) else axis.size
 
     def indices(self, axis: Axis) -> np.ndarray:
-        """[devices, local size]: each element's index in the checkpoint, or PADDING for a zero."""
-        devices, size = self.mesh.shape[TENSOR], self.size(axis)
+        """Return each element's index in the checkpoint, or PADDING: [devices, local size]."""
+        devices, whole = self.mesh.shape[TENSOR], np.arange(self.size(axis))
         if not self.is_split(axis) or devices == 1:
-            return np.broadcast_to(np.arange(size), (devices, size))
-        if axis in (Axis.QUERIES, Axis.KEYS):
-            return self._head_indices(axis).reshape(devices, -1)
-        if axis is Axis.TOWER_HEADS and (vision := self.model.vision):
-            heads = np.arange(size).reshape(vision.num_heads, -1)
-            return _pad(heads, 0, devices).reshape(devices, -1)
-        share = -(-size // devices) if axis is Axis.EXPERTS else _share(size, devices)
-        return _pad(np.arange(size), 0, devices * share).reshape(devices, share)
+            return np.broadcast_to(whole, (devices, len(whole)))
+        if axis.unit is None:
+            return _pad(whole, 0, devices * _shard_size(len(whole), devices)).reshape(devices, -1)
+        units: np.ndarray = whole.reshape(-1, axis.unit)
+        if axis.kv_heads:
+            # To [groups, heads in a group, head_dim], where a group is one copy of one KV head.
+            # Padding goes inside each group: at the end it would shift the grouping.
+            copies = max(1, devices // axis.kv_heads)
+            units = units.reshape(axis.kv_heads, -1, axis.unit)
+            units = units.repeat(copies, axis=0) if axis.copied else _pad(units, 1, copies)
+            units = units.reshape(axis.kv_heads * copies, -1, axis.unit)
+        return _pad(units, 0, devices).reshape(devices, -1)
 
     def windows(self, axis: Axis) -> tuple[np.ndarray, np.ndarray]:
-        """Shares out an axis that every device holds whole: each one's start, and its `indices`.
+        """Divide an axis that every device holds whole. Return each one's start and `indices`.
 
         A window that would pass the end moves back, and is padding where it then overlaps.
         """
         devices, size = self.mesh.shape[TENSOR], self.size(axis)
-        share = min(size, _share(size, devices))
-        owned = share * np.arange(devices)[:, None]
-        starts = np.minimum(owned, size - share)
-        covered = starts + np.arange(share)
+        shard = min(size, _shard_size(size, devices))
+        owned = shard * np.arange(devices)[:, None]
+        starts = np.minimum(owned, size - shard)
+        covered = starts + np.arange(shard)
         return starts[:, 0], np.where(covered >= owned, covered, PADDING)
 
     def local_size(self, axis: Axis) -> int:
@@ -127,31 +126,12 @@ class Layout:
     def array(
         self, local_shape: tuple[int, ...], dtype: DTypeLike, split: int | None = None
     ) -> jax.ShapeDtypeStruct:
-        """An abstract array of which each device holds `local_shape`: a copy, or its share."""
+        """Return an abstract array of which each device holds `local_shape`: a copy or a shard."""
         shape, spec = list(local_shape), PartitionSpec()
         if split is not None:
             shape[split] *= self.mesh.shape[TENSOR]
             spec = PartitionSpec(*[None] * split, TENSOR)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
-
-    def _head_indices(self, axis: Axis) -> np.ndarray:
-        """[groups, heads in a group, head_dim], where a group is one copy of one KV head.
-
-        With more devices than KV heads, each KV head is copied and its query heads are dealt out
-        among the copies. Padding goes inside each group: at the end it would shift the grouping.
-        """
-        devices, kv_heads, dim = (
-            self.mesh.shape[TENSOR],
-            self.model.num_kv_heads,
-            self.model.head_dim,
-        )
-        copies = max(1, devices // kv_heads)
-        groups = np.arange(self.size(axis)).reshape(kv_heads, -1, dim)
-        if axis is Axis.KEYS:
-            groups = groups.repeat(copies, axis=0)
-        else:
-            groups = _pad(groups, 1, copies).reshape(kv_heads * copies, -1, dim)
-        return _pad(groups, 0, devices)
 
 
 def bytes_per_device(arrays: Any) -> int:
@@ -161,23 +141,9 @@ def bytes_per_device(arrays: Any) -> int:
     )
 
 
-def _tower_sizes(vision: VisionConfig) -> dict[Axis, int]:
-    sizes = {
-        Axis.PIXELS: 3 * vision.patch_size**2,
-        Axis.PATCHES: vision.num_patches,
-        Axis.TOWER: vision.hidden_size,
-        Axis.TOWER_HEADS: vision.hidden_size,
-        Axis.TOWER_MLP: vision.intermediate_size,
-        Axis.MERGED: vision.merged**2 * vision.hidden_size,
-    }
-    if shuffle := vision.shuffle:
-        sizes |= {Axis.PROJECTOR_MLP: shuffle.inner_width, Axis.PROJECTOR: shuffle.output_width}
-    return sizes
-
-
-def _share(size: int, devices: int) -> int:
-    share = -(-size // devices)
-    return share + -share % (64 if share > 1024 else 8)  # aligned rows load faster
+def _shard_size(size: int, devices: int) -> int:
+    shard = -(-size // devices)
+    return shard + -shard % (64 if shard > 1024 else 8)  # aligned rows load faster
 
 
 def _pad(indices: np.ndarray, axis: int, multiple: int) -> np.ndarray:

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxllm.types.requests import TokenLogprobs
 from jaxllm.verify.deployment import Answer, Trace
-from jaxllm.verify.reference.decoder import Decoder, Text
+from jaxllm.verify.reference.decoder import Decoder
+from jaxllm.verify.reference.layers import Text
 from jaxllm.verify.reference.tower import Tower
 from jaxllm.verify.reference.weights import Weights
 from jaxllm.verify.verdicts import Distances, Label, Part, Verdict, judge, of_logprobs, of_stream

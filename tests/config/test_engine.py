@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxllm.config import engine
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.quantization import Fp8Scheme
 from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
+from jaxllm.models import resolve as resolving
 from jaxllm.progress import log, show_log
 from jaxllm.types.errors import ConfigError
 from tests.tiny_models import SHAPE
@@ -33,7 +33,7 @@ def logged(caplog, monkeypatch):
 
 
 def resolve(model, **options):
-    return engine.resolve(EngineOptions(model=model, **options))
+    return resolving.resolve(EngineOptions(model=model, **options))
 
 
 def test_config_survives_pickling(folder):
@@ -69,7 +69,7 @@ def test_bad_sampling_default_is_refused_with_a_way_out(folder):
 def test_e1_prerelease_python_gets_a_warning(folder, logged, monkeypatch):
     for level, warnings in (("final", 0), ("candidate", 1)):
         version = SimpleNamespace(version_info=SimpleNamespace(releaselevel=level))
-        monkeypatch.setattr(engine, "sys", version)
+        monkeypatch.setattr(resolving, "sys", version)
         resolve(folder)
         assert logged.text.count("pre-release") == warnings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxllm.config.model import LayerConfig, QueryTemperature
+from jaxllm.config.layers import Attention, GatedMLP, QueryTemperature
 from jaxllm.config.settings import Settings
 from jaxllm.models.families import parse_model_config
 from jaxllm.types.errors import ConfigError
@@ -37,6 +37,10 @@ def parse(**values):
     return parse_model_config(Settings(BASE | values, Path("config.json")))
 
 
+def rope_of(model):
+    return next(spec.rope for spec in model.specs(Attention) if spec.rope)
+
+
 def assert_matches_transformers(folder):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -48,19 +52,20 @@ def assert_matches_transformers(folder):
     layers = model.model.layers
     attention, mlp = layers[0].self_attn, layers[0].mlp
     rotary = type(model.model.rotary_emb)(config)
-    np.testing.assert_allclose(ours.rope.frequencies, rotary.inv_freq, rtol=1e-6)
-    assert ours.rope.magnitude == pytest.approx(rotary.attention_scaling)
+    np.testing.assert_allclose(rope_of(ours).frequencies, rotary.inv_freq, rtol=1e-6)
+    assert rope_of(ours).magnitude == pytest.approx(rotary.attention_scaling)
     assert (ours.vocab_size, ours.hidden_size) == model.lm_head.weight.shape
-    assert ours.head_dim == attention.head_dim
-    assert ours.num_heads * ours.head_dim == attention.q_proj.out_features
-    assert ours.num_kv_heads * ours.head_dim == attention.k_proj.out_features
-    assert ours.intermediate_size == mlp.up_proj.out_features
-    assert ours.rms_norm_eps == model.model.norm.variance_epsilon
+    spec, our_mlp = ours.layers[0].self_attn, ours.layers[0].mlp
+    assert spec.head_dim == attention.head_dim
+    assert spec.num_heads * spec.head_dim == attention.q_proj.out_features
+    assert spec.num_kv_heads * spec.head_dim == attention.k_proj.out_features
+    assert our_mlp.intermediate_size == mlp.up_proj.out_features
+    assert ours.norm.eps == model.model.norm.variance_epsilon
     assert ours.tie_word_embeddings == (model.lm_head.weight is model.model.embed_tokens.weight)
-    assert ours.qkv_bias == (attention.q_proj.bias is not None)
-    assert ours.output_bias == (attention.o_proj.bias is not None)
-    assert ours.mlp_bias == (mlp.up_proj.bias is not None)
-    assert bool(ours.layers[0].qk_norm) == hasattr(attention, "q_norm")
+    assert spec.qkv_bias == (attention.q_proj.bias is not None)
+    assert spec.output_bias == (attention.o_proj.bias is not None)
+    assert our_mlp.bias == (mlp.up_proj.bias is not None)
+    assert bool(spec.qk_norm) == hasattr(attention, "q_norm")
     everywhere = config.sliding_window if config.model_type == "mistral" else None
     assert tuple(layer.window and layer.window.size for layer in ours.layers) == tuple(
         getattr(layer.self_attn, "sliding_window", everywhere) for layer in layers
@@ -137,8 +142,14 @@ def test_context_limit(scaling, limit):
     assert parse(max_position_embeddings=1000, rope_scaling=scaling).max_length == limit
 
 
+def described(block):
+    spec = block.self_attn
+    norms = bool(spec.qk_norm), bool(spec.unit_norm_eps)
+    return spec.window, bool(spec.rope), *norms, spec.temperature, block.sparse
+
+
 def expert_layers(folder):
-    """What transformers builds for each layer, in the terms of `LayerConfig`."""
+    """What transformers builds for each layer, in the terms of `described`."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -154,34 +165,26 @@ def expert_layers(folder):
             span = AttentionWindow(config.attention_chunk_size, chunked=True)
         temperature = None
         if not rotates and attention.attn_temperature_tuning:
-            temperature = QueryTemperature(gain=attention.attn_scale, period=attention.floor_scale)
-        norms = {"q_norm": "learned", "qk_norm": "unit"}
-        layers.append(
-            LayerConfig(
-                window=span,
-                rotates=rotates,
-                qk_norm=next(
-                    (kind for key, kind in norms.items() if hasattr(attention, key)), None
-                ),
-                temperature=temperature,
-                sparse=any(".experts." in name for name, _ in layer.named_parameters()),
-            )
-        )
+            temperature = QueryTemperature(scale=attention.attn_scale, period=attention.floor_scale)
+        norms = hasattr(attention, "q_norm"), hasattr(attention, "qk_norm")
+        sparse = any(".experts." in name for name, _ in layer.named_parameters())
+        layers.append((span, rotates, *norms, temperature, sparse))
     return config, model, tuple(layers)
 
 
 def assert_experts_match_transformers(folder):
     ours = parse_model_config(Settings.read(folder / "config.json"))
     config, model, layers = expert_layers(folder)
-    assert ours.layers == layers
+    assert tuple(map(described, ours.layers)) == layers
+    spec = ours.layers[0].self_attn
     rotary = type(model.rotary_emb)(config)
-    np.testing.assert_allclose(ours.rope.frequencies, rotary.inv_freq, rtol=1e-6)
-    assert (ours.max_length, ours.rms_norm_eps, ours.num_kv_heads) == (
+    np.testing.assert_allclose(rope_of(ours).frequencies, rotary.inv_freq, rtol=1e-6)
+    assert (ours.max_length, ours.norm.eps, spec.num_kv_heads) == (
         config.max_position_embeddings,
         config.rms_norm_eps,
         config.num_key_value_heads,
     )
-    assert (ours.attention_scale or ours.head_dim**-0.5) == model.layers[0].self_attn.scaling
+    assert spec.scale == model.layers[0].self_attn.scaling
     assert ours.moe.experts_per_token == config.num_experts_per_tok
     for name, weight in model.named_parameters():
         if name.endswith("experts.down_proj"):
@@ -189,8 +192,8 @@ def assert_experts_match_transformers(folder):
             sides = sides[::-1] if ours.moe.stored_inputs_first else sides
             assert weight.shape == (ours.moe.num_experts, *sides)
         elif name.endswith("down_proj.weight"):
-            shared = "shared_expert" in name
-            assert weight.shape[1] == (ours.moe.shared_width if shared else ours.intermediate_size)
+            mlp = ours.moe.shared_expert if "shared_expert" in name else ours.specs(GatedMLP)[0]
+            assert weight.shape[1] == mlp.intermediate_size
     return ours, config
 
 
@@ -289,6 +292,6 @@ def test_damaged_values_give_a_usable_model_or_a_config_error():
         except ConfigError:
             continue
         accepted += 1
-        assert np.isfinite([*model.rope.frequencies, model.rope.magnitude]).all()
+        assert np.isfinite([*rope_of(model).frequencies, rope_of(model).magnitude]).all()
         assert model.max_length > 0
     assert accepted > 100

@@ -30,11 +30,12 @@ def test_real_configs_read_as_in_transformers(configs, size):
     for layer, theirs, kind in zip(ours.layers, model.layers, config.layer_types, strict=True):
         attention = theirs.self_attn
         assert (layer.window and layer.window.size) == attention.sliding_window
-        assert (ours.attention_scale, ours.head_dim) == (attention.scaling, attention.head_dim)
-        assert ours.num_heads * ours.head_dim == attention.q_proj.out_features
-        assert ours.num_kv_heads * ours.head_dim == attention.k_proj.out_features
+        spec = layer.self_attn
+        assert (spec.scale, spec.head_dim) == (attention.scaling, attention.head_dim)
+        assert spec.num_heads * spec.head_dim == attention.q_proj.out_features
+        assert spec.num_kv_heads * spec.head_dim == attention.k_proj.out_features
         expected = getattr(rotary, f"{kind}_inv_freq")
-        np.testing.assert_allclose(ours.rope_of(layer).frequencies, expected, rtol=1e-6)
+        np.testing.assert_allclose(spec.rope.frequencies, expected, rtol=1e-6)
     if size != "1b":
         assert (ours.vision.tokens_per_tile, ours.vision.num_patches) == (256, 4096)
         assert ours.vision.token_id == whole.image_token_id

@@ -11,7 +11,7 @@ from jaxllm.hub.fetch import fetch_weights
 from jaxllm.types.errors import ConfigError
 from tests.config.fake_hub import REPO
 from tests.config.test_engine import describe, folder, logged, resolve  # noqa: F401
-from tests.config.test_families import ALTERNATING, BASE, LLAMA3, YARN, parse
+from tests.config.test_families import ALTERNATING, BASE, LLAMA3, YARN, parse, rope_of
 from tests.config.test_hub import NEEDED, SHARDS, hub  # noqa: F401
 
 # ruff: noqa: F811
@@ -36,15 +36,15 @@ POOLING = [
     ids=json.dumps,
 )
 def test_yarn_has_the_magnitude_that_vllm_gives(keys, magnitude, logged):
-    assert parse(rope_scaling=YARN | keys).rope.magnitude == pytest.approx(magnitude)
+    assert rope_of(parse(rope_scaling=YARN | keys)).magnitude == pytest.approx(magnitude)
     assert not logged.messages
 
 
 @pytest.mark.parametrize("share", [0, 0.25])
 def test_extrapolation_factor_blends_yarn_with_linear_scaling(share):
-    yarn = np.array(parse(rope_scaling=YARN).rope.frequencies)
-    linear = np.array(parse(rope_scaling={"type": "linear", "factor": 4}).rope.frequencies)
-    blended = parse(rope_scaling=YARN | {"extrapolation_factor": share}).rope.frequencies
+    yarn = np.array(rope_of(parse(rope_scaling=YARN)).frequencies)
+    linear = np.array(rope_of(parse(rope_scaling={"type": "linear", "factor": 4})).frequencies)
+    blended = rope_of(parse(rope_scaling=YARN | {"extrapolation_factor": share})).frequencies
     np.testing.assert_allclose(blended, share * yarn + (1 - share) * linear)
 
 
@@ -92,7 +92,7 @@ def test_a_llama_has_a_window_in_the_layers_that_it_lists(logged):
 
 
 def test_a_window_of_zero_is_no_window():
-    assert parse(model_type="mistral", sliding_window=0).layers == parse().layers
+    assert not any(layer.window for layer in parse(model_type="mistral", sliding_window=0).layers)
 
 
 def test_dual_chunk_attention_runs_only_as_far_as_it_is_plain_attention():

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from jaxllm import LLM, ConfigError
-from jaxllm.config.model import LayerConfig
 from jaxllm.layers.groups import group_layers
 from jaxllm.models.decoder import Model
 from jaxllm.runtime.devices.allocator import Memory
@@ -75,8 +74,10 @@ def test_more_pages_than_fit_are_refused(capacity):
     ],
 )
 def test_layers_form_groups_that_waste_little(tiny, pattern, length, expected):
-    kinds = {"F": LayerConfig(), "L": LayerConfig(window=AttentionWindow(8192))}
-    model = replace(config_of(tiny()).model, layers=tuple(map(kinds.get, pattern)))
+    model = config_of(tiny()).model
+    full = model.layers[0]
+    local = replace(full, self_attn=replace(full.self_attn, window=AttentionWindow(8192)))
+    model = replace(model, layers=tuple(map({"F": full, "L": local}.get, pattern)))
     groups = group_layers(model, length)
     assert [("L" if span else "F") * len(layers) for span, layers in groups] == expected
     assert sorted(layer for group in groups for layer in group.layers) == [*range(len(pattern))]

@@ -11,7 +11,8 @@ from jaxllm.hub.adapter_files import stamp
 from jaxllm.models.resolve import resolve
 from jaxllm.types.requests import AdapterRef, Tile
 from jaxllm.verify.reference import experts
-from jaxllm.verify.reference.decoder import Decoder, Text
+from jaxllm.verify.reference.decoder import Decoder
+from jaxllm.verify.reference.layers import Text
 from jaxllm.verify.reference.rounding import BITS, to_bits
 from jaxllm.verify.reference.tower import Tower
 from jaxllm.verify.reference.weights import Weights

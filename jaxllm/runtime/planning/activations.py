@@ -1,5 +1,8 @@
 """How much memory a program needs beside the weights and the state."""
 
+from jaxllm.config.layers import Attention, GatedMLP
+from jaxllm.layers.attention import head_axes
+from jaxllm.layers.tower import tower_axes
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.runtime.compile.buckets import tile_buckets
 from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
@@ -15,22 +18,23 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     """An upper bound on a program's temporaries. They cannot be measured first, because the size
     of the cache is compiled into the programs."""
     model, size = layout.model, layout.local_size
-    inner = size(Axis.SHARED) if model.moe else 0
-    if not all(layer.sparse for layer in model.layers):
-        inner = max(inner, size(Axis.MLP))
-    width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * size(Axis.QUERIES) + 2 * size(Axis.KEYS)
+    mlps = [*model.specs(GatedMLP), model.moe and model.moe.shared_expert]
+    inner = max((size(Axis(mlp.intermediate_size, "tensor")) for mlp in mlps if mlp), default=0)
+    heads = heads_of(layout)
+    queries, keys = map(size, head_axes(model.specs(Attention)[0]))
+    width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
     itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic
     body = capacity.max_num_batched_tokens * (width * itemsize + _expert_bytes(layout, itemsize))
     if not layout.gpu:  # it copies out an expert, and widens every layer's FP8 matrices at once
         rows = 3 * size(Axis.EXPERT) if model.moe else 0
         if model.quantization:
-            dense = 3 * inner + 2 * size(Axis.QUERIES) + 2 * size(Axis.KEYS)
+            dense = 3 * inner + 2 * queries + 2 * keys
             rows = 2 * (rows + dense) + model.num_layers * dense
         body += rows * size(Axis.HIDDEN) * itemsize
     else:  # attention's partial results, and its copy of an FP8 cache's contexts
         tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
         mosaic = layout.gpu.mosaic and tokens >= MOSAIC_TOKENS
-        form = ScheduleFormat(tokens, sequences, heads_of(layout), layout.gpu, mosaic=mosaic)
+        form = ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic)
         body += form.scratch_bytes
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
     head = 4 * logits
@@ -45,9 +49,8 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
 def _tower_bytes(layout: Layout, itemsize: int) -> int:
     if (vision := layout.model.vision) is None:
         return 0
-    size, patches = layout.local_size, vision.num_patches
-    width = 4 * size(Axis.TOWER) + 8 * size(Axis.TOWER_HEADS) + 3 * size(Axis.TOWER_MLP)
-    row = width * itemsize + 16 * size(Axis.PIXELS)
+    pixels, hidden, heads, mlp = map(layout.local_size, tower_axes(vision))
+    row, patches = (4 * hidden + 8 * heads + 3 * mlp) * itemsize + 16 * pixels, vision.num_patches
     scores = 0 if layout.gpu else 3 * patches**2 * 4  # of one head
     return tile_buckets(patches, layout.gpu is not None)[-1] * patches * row + scores
 

@@ -74,19 +74,11 @@ def _step_costs(layout: Layout, tokens: int) -> StepCosts:
 
 
 def _count_weights(model: ModelConfig) -> tuple[int, int]:
-    """Those that a step reads, and those that each token of a prompt is multiplied by."""
-    read = multiplied = (
-        2 * (model.num_heads + model.num_kv_heads) * model.head_dim * model.num_layers
-    )
-    for layer in model.layers:
-        if layer.sparse and (moe := model.moe):
-            shared = moe.shared_width or 0
-            read += 3 * (shared + moe.num_experts * moe.expert_width)
-            multiplied += 3 * (shared + moe.experts_per_token * moe.expert_width)
-        else:
-            read += 3 * model.intermediate_size
-            multiplied += 3 * model.intermediate_size
-    return (read + model.vocab_size) * model.hidden_size, multiplied * model.hidden_size
+    """Count the weights that a step reads, and those that multiply each token of a prompt."""
+    every = [each for block in model.layers for each in block.projections(model.hidden_size)]
+    read = sum(each.matrices * each.inputs * each.outputs for each in every)
+    multiplied = sum(each.active * each.inputs * each.outputs for each in every)
+    return read + model.vocab_size * model.hidden_size, multiplied
 
 
 def _tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:

@@ -3,7 +3,9 @@
 import jax
 import numpy as np
 
-from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.config.layers import Attention
+from jaxllm.layers.attention import head_axes
+from jaxllm.parallel.sharding import Layout
 from jaxllm.types.step import Capacity
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.attention.schedule import Schedule, ScheduleFormat, schedule_format
@@ -55,6 +57,9 @@ class Schedules:
 
 
 def heads_of(layout: Layout) -> Heads:
-    dim = layout.model.head_dim
-    queries, keys = (layout.local_size(axis) // dim for axis in (Axis.QUERIES, Axis.KEYS))
-    return Heads(keys, queries // keys, dim, layout.dtype.itemsize, layout.model.fp8_cache)
+    """Return the attention heads on one device, which must be the same in all layers."""
+    [(queries, keys)] = {head_axes(spec) for spec in layout.model.specs(Attention)}
+    assert keys.unit is not None
+    kv_heads = layout.local_size(keys) // keys.unit
+    group = layout.local_size(queries) // layout.local_size(keys)
+    return Heads(kv_heads, group, keys.unit, layout.dtype.itemsize, layout.model.fp8_cache)

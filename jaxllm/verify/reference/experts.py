@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from jaxllm.config.model import MoeConfig
+from jaxllm.config.layers import MoE, Router
 from jaxllm.verify.reference.functions import sigmoid, softmax
 
 # Two experts are tied if their logits are within this many times what rounding moves a logit by.
@@ -20,11 +20,11 @@ def candidates(logits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return logits >= last_in - margin, logits > first_out + margin
 
 
-def routing_weights(logits: np.ndarray, taken: np.ndarray, moe: MoeConfig) -> np.ndarray:
-    """Of each expert, given which are taken. Both are [..., experts]."""
-    if moe.gate == "chosen_softmax":
+def routing_weights(logits: np.ndarray, taken: np.ndarray, router: Router) -> np.ndarray:
+    """Return each expert's weight, given which are taken. Both are [..., experts]."""
+    if router.scoring == "softmax" and router.renormalize:
         return softmax(np.where(taken, logits, -np.inf))
-    return taken * (sigmoid(logits) if moe.gate == "sigmoid" else softmax(logits))
+    return taken * (sigmoid(logits) if router.scoring == "sigmoid" else softmax(logits))
 
 
 def mix(
@@ -33,7 +33,7 @@ def mix(
     must: np.ndarray,
     outputs: dict[int, np.ndarray],
     hint: np.ndarray,
-    moe: MoeConfig,
+    moe: MoE,
 ) -> np.ndarray:
     """One token's sum [hidden] of its experts' outputs. Ties are settled to be nearest `hint`."""
     experts = np.flatnonzero(may)
@@ -45,8 +45,9 @@ def mix(
         choices = np.tile(taken, (1 + len(exchanges), 1))
         for choice, (dropped, added) in zip(choices[1:], exchanges, strict=True):
             choice[dropped], choice[added] = False, True
-        shares = choices if moe.gates_input else routing_weights(logits, choices, moe)
-        sums = shares[:, experts].astype(np.float32) @ rows
+        router = moe.router
+        weights = choices if router.weights_input else routing_weights(logits, choices, router)
+        sums = weights[:, experts].astype(np.float32) @ rows
         best = np.linalg.norm(sums - hint, axis=1).argmin()
         if best == 0:
             break

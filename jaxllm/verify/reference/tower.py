@@ -66,7 +66,8 @@ class Tower:
         if config.shuffle:
             x = self._mlp("projector.mlp", x.reshape(len(x), side**2, -1))
             return self._linear("projector.out", weights.round(self._gelu(x)))
-        x = weights.rms_norm(f"{TOWER}projector.norm", weights.round(x.mean(axis=2)), config.eps)
+        x = weights.round(x.mean(axis=2))
+        x = weights.rms_norm(f"{TOWER}projector.norm", x, config.eps, offset=1.0)
         return weights.round(x @ weights.read(f"{TOWER}projector.weight"))
 
     def _mlp(self, module: str, x: np.ndarray) -> np.ndarray:
@@ -74,9 +75,11 @@ class Tower:
         return self._linear(f"{module}.fc2", inner)
 
     def _norm(self, module: str, x: np.ndarray) -> np.ndarray:
-        gain, bias = (self._weights.read(f"{TOWER}{module}.{name}") for name in ("weight", "bias"))
+        weight, bias = (
+            self._weights.read(f"{TOWER}{module}.{name}") for name in ("weight", "bias")
+        )
         deviation = np.sqrt(x.var(axis=-1, keepdims=True) + self._config.eps)
-        return self._weights.round((x - x.mean(axis=-1, keepdims=True)) / deviation * gain + bias)
+        return self._weights.round((x - x.mean(axis=-1, keepdims=True)) / deviation * weight + bias)
 
     def _linear(self, module: str, x: np.ndarray) -> np.ndarray:
         return self._weights.linear(f"{TOWER}{module}", x)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.views import unstack
 from jaxllm.config.model import ModelConfig
-from jaxllm.config.names import LLAMA
+from jaxllm.config.names import Names
 from jaxllm.verify.reference.rounding import FP8_BITS, measured_scales, to_bits, to_fp8
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -51,12 +51,12 @@ class Weights:
     def read(self, name: str) -> np.ndarray:
         return self.stored.tensors[name].read().astype(np.float32)
 
-    def rms_norm(self, module: str | None, x: np.ndarray, eps: float | None = None) -> np.ndarray:
-        """With no module, it has no weight."""
-        model = self.stored.model
-        gain = self.read(f"{module}.weight") + model.norm_offset if module else 1
-        mean_square = np.mean(x * x, axis=-1, keepdims=True)
-        return self.round(x / np.sqrt(mean_square + (eps or model.rms_norm_eps)) * gain)
+    def rms_norm(
+        self, module: str | None, x: np.ndarray, eps: float, offset: float = 0.0
+    ) -> np.ndarray:
+        """Normalize x over its last axis. With no module, the norm has no weight."""
+        weight = self.read(f"{module}.weight") + offset if module else 1
+        return self.round(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight)
 
     def look_up(self, token_ids: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """[tokens] to [tokens, hidden], with no lanes."""
@@ -78,7 +78,7 @@ class Weights:
         y = self._product(module, matrix_of(self.stored, module, expert), x)
         if f"{module}.bias" in self.stored.tensors:
             y += self.read(f"{module}.bias")
-        own_name = module if expert is None else LLAMA.spelled(module, expert)[0]
+        own_name = module if expert is None else Names().spelled(module, expert)[0]
         for mine, a, b in self._updates(own_name, owners):
             y[:, mine] += self.round(self.round(x[:, mine] @ a.T) @ b.T)
         return y if module == HEAD else self.round(y)

@@ -1,0 +1,221 @@
+"""Layer specs: the plain data from which a family builds its blocks.
+
+A spec holds a layer's sizes and options, and needs no JAX. Before a block runs, each spec in it is
+replaced by an implementation that is called the same way: from `jaxllm.layers` in the engine, and
+from `jaxllm.verify.reference` in `check`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from jaxllm.types.window import AttentionWindow
+
+# A block hands these from layer to layer, and each implementation has its own types for them.
+type Array = Any  # [tokens, hidden]. A block may add two of them, or multiply one by a number.
+type Batch = Any  # the tokens' positions, and where their state lies
+type State = Any  # what a mixer keeps for sequences
+
+
+class Projection(NamedTuple):
+    """A linear module of a layer, under its canonical name."""
+
+    name: str
+    inputs: int
+    outputs: int
+    matrices: int = 1  # one for each expert
+    active: int = 1  # how many of those a token is multiplied by
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """State that grows with a sequence: each token's keys and values, in pages."""
+
+    num_heads: int
+    head_dim: int
+    window: AttentionWindow | None  # pages outside it are freed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        """Yield the linear modules that may be quantized."""
+        yield from ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSNorm(Layer):
+    eps: float
+    offset: float = 0.0  # added to the stored weight
+
+    def __call__(self, x: Array) -> Array:
+        """Normalize x. Handing a norm to the next layer is faster, as its kernel applies it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixer(Layer):
+    """A layer that mixes tokens, and so keeps state for each sequence."""
+
+    rope: "Rope | None"  # the decoder computes cos and sin once, for all layers with the same one
+
+    @property
+    def state(self) -> PagedKV:
+        """The state that it keeps. The cache and the memory plan follow from this."""
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        x: Array,
+        batch: Batch,
+        state: State,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: Array | None = None,
+    ) -> tuple[Array, State]:
+        """Return `residual + post_norm(layer(norm(x)))`, and the state with x's tokens in it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Layer):
+    """A layer that treats each token alone."""
+
+    def __call__(
+        self,
+        x: Array,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        """Return `residual + post_norm(layer(norm(x)))`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """Rotary position embedding, with any scaling already applied."""
+
+    frequencies: tuple[float, ...]  # radians per position, for each pair of elements
+    max_length: int  # the positions that a model handles with it
+    magnitude: float = 1.0  # multiplies cos and sin (YaRN's attention factor)
+    interleaved: bool = False  # a pair is elements 2i and 2i + 1, not one from each half
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryTemperature:
+    """Multiplies the query at position p by 1 + scale * ln(1 + (p + 1) // period)."""
+
+    scale: float
+    period: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Mixer):
+    """Causal grouped-query attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float  # of the scores
+    window: AttentionWindow | None = None  # None sees every earlier key
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: RMSNorm | None = None  # `q_norm` and `k_norm`: on each head, before RoPE
+    unit_norm_eps: float | None = None  # or else a norm with no weight, after RoPE
+    temperature: QueryTemperature | None = None
+
+    @property
+    def state(self) -> PagedKV:
+        return PagedKV(self.num_kv_heads, self.head_dim, self.window)
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        yield from (Projection(name, hidden_size, size) for name, size in parts.items())
+        yield Projection("o_proj", queries, hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedMLP(FeedForward):
+    """down_proj(activation(gate_proj(x)) * up_proj(x))."""
+
+    intermediate_size: int
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    bias: bool = False
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        parts = dict.fromkeys(("gate_proj", "up_proj"), self.intermediate_size)
+        yield from (Projection(name, hidden_size, size) for name, size in parts.items())
+        yield Projection("down_proj", self.intermediate_size, hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    """Chooses each token's experts by their scores, which then weight them."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True  # the chosen experts' weights add up to one
+    weights_input: bool = False  # a weight multiplies the expert's input, not its output
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoE(FeedForward):
+    """A mixture of experts, each a gated MLP with SiLU."""
+
+    num_experts: int
+    experts_per_token: int
+    expert_width: int
+    router: Router = field(default_factory=Router)
+    shared_width: int | None = None  # of an expert that every token also takes
+    stored_inputs_first: bool = False  # stacked tensors are [experts, in, out] in the checkpoint
+
+    @property
+    def shared_expert(self) -> GatedMLP | None:
+        return GatedMLP(intermediate_size=self.shared_width) if self.shared_width else None
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        counts = self.num_experts, self.experts_per_token
+        for each in GatedMLP(intermediate_size=self.expert_width).projections(hidden_size):
+            yield Projection(f"experts.{each.name}", each.inputs, each.outputs, *counts)
+        for each in self.shared_expert.projections(hidden_size) if self.shared_expert else ():
+            yield each._replace(name=f"shared_expert.{each.name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """One layer of the decoder. A family's subclass has a field for each of its layers, named as
+    in the checkpoint, and wires them together in the two methods."""
+
+    def mix(self, x: Array, batch: Batch, state: State) -> tuple[Array, State]:
+        """Run the half of the block in which tokens see each other."""
+        raise NotImplementedError
+
+    def feed_forward(self, x: Array, batch: Batch) -> Array:
+        """Run the other half. It treats each token alone, so it can run on sampled rows only."""
+        raise NotImplementedError
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        return {name: layer for name, layer in vars(self).items() if isinstance(layer, Layer)}
+
+    @property
+    def mixer(self) -> Mixer:
+        [mixer] = (layer for layer in self.layers.values() if isinstance(layer, Mixer))
+        return mixer
+
+    @property
+    def window(self) -> AttentionWindow | None:
+        return self.mixer.state.window
+
+    @property
+    def sparse(self) -> bool:
+        return any(isinstance(layer, MoE) for layer in self.layers.values())
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        for name, layer in self.layers.items():
+            for each in layer.projections(hidden_size):
+                yield each._replace(name=f"{name}.{each.name}")

@@ -1,0 +1,115 @@
+"""The registry of model families, and config.json turned into a `ModelConfig` by one of them.
+
+No family imports JAX, so a config is parsed, or refused, at once and in any process.
+"""
+
+from dataclasses import replace
+from importlib import import_module
+
+from jaxllm.config.declaring import INT32_MAX
+from jaxllm.config.model import ModelConfig
+from jaxllm.config.settings import Settings
+from jaxllm.models.family import Family, refuse_keys
+from jaxllm.models.purpose import refuse_eagle_draft
+from jaxllm.progress import log
+from jaxllm.quantization.fp8_formats import parse_quantization
+
+# The files of this folder. Each has a dict FAMILIES, by `model_type`.
+_REGISTRY = (
+    "llama",
+    "llama4",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "gemma3",
+    "granite",
+)
+
+FAMILIES: dict[str, Family] = {
+    model_type: family
+    for module in _REGISTRY
+    for model_type, family in import_module(f"{__name__}.{module}").FAMILIES.items()
+}
+
+# Where a file has these beside its `text_config`, they hold for the text.
+_OUTER_KEYS = (
+    *("model_type", "quantization_config", "compression_config", "quantization"),
+    *("eos_token_id", "logit_scale"),
+)
+# Keys with which transformers or vLLM computes something that no family here does.
+_REFUSED_KEYS = {
+    "per_layer_config": "settings that differ by layer",
+    "llama_4_scaling": "queries that are scaled by their position",
+    "ada_rms_norm_t_cond": "norms that are conditioned on time",
+    "shared_expert_intermediate_size": "a shared expert with a gate",
+}
+
+
+def text_settings(config: Settings) -> Settings:
+    """Return the language model's settings, which a multimodal file nests."""
+    if config.get("text_config") is None:
+        return config
+    text = config.section("text_config")
+    outer = {key: config.get(key) for key in _OUTER_KEYS if config.get(key) is not None}
+    if dtype := config.get("dtype", config.get("torch_dtype")):
+        outer["dtype"] = dtype
+    return text.updated(outer)
+
+
+def parse_model_config(config: Settings) -> ModelConfig:
+    refuse_eagle_draft(config)
+    family = _family(config)
+    has_tower = config.get("vision_config") is not None
+    tower = family.tower(config) if family.tower and has_tower else None
+    may_tie = config.flag("tie_word_embeddings", True)  # transformers 5 also reads it out here
+    config = text_settings(config)
+    config = config.updated(family.defaults | config.values)
+    refuse_keys(config, _REFUSED_KEYS)
+    for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
+        if config.flag(key, causal) != causal:
+            raise config.unsupported(f"attention in both directions ({key})", "Use another model.")
+    model = family.parse(config)
+    model = replace(
+        model,
+        names=family.names,
+        vision=tower,
+        max_length=min(model.max_length, _dual_chunk_limit(config)),
+        tie_word_embeddings=may_tie and model.tie_word_embeddings,
+    )
+    if "sliding_window" not in family.defaults:
+        _warn_of_idle_window(model, config)
+    return replace(model, quantization=parse_quantization(config, model))
+
+
+def _family(config: Settings) -> Family:
+    supported = ", ".join(f"{each.architecture} ({name})" for name, each in FAMILIES.items())
+    model_type = config.text("model_type", "")
+    if not model_type:
+        raise config.invalid("model_type", "one of " + ", ".join(FAMILIES))
+    architectures = config.names("architectures")
+    # Old Llama files spell it LLaMA, and some conversions name a sibling family.
+    known = {each.architecture.lower() for each in FAMILIES.values()}
+    generates = not architectures or any(name.lower() in known for name in architectures)
+    if model_type not in FAMILIES or not generates:
+        named = f"the architecture {architectures[0]!r}" if architectures else "a model"
+        raise config.unsupported(f"{named} of type {model_type!r}", f"It runs {supported}.")
+    return FAMILIES[model_type]
+
+
+def _warn_of_idle_window(model: ModelConfig, config: Settings) -> None:
+    """Warn of an unused `sliding_window`, which vLLM would apply to every layer."""
+    window = config.get("sliding_window")
+    is_idle = not config.get("layer_types") and not any(layer.window for layer in model.layers)
+    if is_idle and type(window) is int and 0 < window < model.max_length:
+        log.warning(
+            "%s: sliding_window has no effect on a %s model, as in transformers.",
+            *(config.file, model.model_type),
+        )
+
+
+def _dual_chunk_limit(config: Settings) -> int:
+    """Return the length up to which dual chunk attention is plain attention."""
+    chunks = config.section("dual_chunk_attention_config")
+    keys = ("chunk_size", "original_max_position_embeddings")
+    return min(chunks.count(key, INT32_MAX, most=INT32_MAX) for key in keys)

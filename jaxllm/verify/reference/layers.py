@@ -1,0 +1,191 @@
+"""The NumPy twin of each layer in `config.layers`. `x` is [lanes, tokens, hidden]."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxllm.config import layers as specs
+from jaxllm.types.requests import Tile
+from jaxllm.verify.reference import experts
+from jaxllm.verify.reference.functions import attend, gelu_tanh, rotate, silu
+from jaxllm.verify.reference.weights import Weights
+
+
+class Text(NamedTuple):
+    token_ids: Sequence[int]
+    adapter: str = ""
+    tiles: Sequence[Tile] = ()
+
+
+class Batch(NamedTuple):
+    """Whole texts, end to end, so that no layer needs any state."""
+
+    texts: Sequence[Text]
+    rows: list[slice]  # of each text
+    positions: np.ndarray  # [tokens]
+    adapters: np.ndarray  # [tokens]: each one's adapter, by name
+    hint: np.ndarray  # [tokens, hidden]: the deployment's output, which settles a router's ties
+    experts_reached: list[float]  # each router appends the fraction of its experts that it chose
+
+
+@dataclass(frozen=True)
+class Twin[Spec]:
+    weights: Weights
+    module: str  # its canonical name
+    spec: Spec
+
+    def linear(self, name: str, x: np.ndarray, batch: Batch) -> np.ndarray:
+        return self.weights.linear(f"{self.module}.{name}", x, batch.adapters)
+
+    def add_residual(
+        self, y: np.ndarray, post_norm: "RMSNorm | None", residual: np.ndarray | None
+    ) -> np.ndarray:
+        y = self.weights.stored.model.residual_scale * (post_norm(y) if post_norm else y)
+        return self.weights.round(y if residual is None else residual + y)
+
+
+class RMSNorm(Twin[specs.RMSNorm]):
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.weights.rms_norm(self.module, x, self.spec.eps, self.spec.offset)
+
+
+class Attention(Twin[specs.Attention]):
+    def __call__(
+        self,
+        x: np.ndarray,
+        batch: Batch,
+        state: None,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, None]:
+        weights, spec = self.weights, self.spec
+        queries, keys, values = (
+            y.reshape(*x.shape[:2], -1, spec.head_dim)
+            for y in self.project(norm(x) if norm else x, batch)
+        )
+        queries, keys = (
+            self._rotated(queries, "q_norm", batch),
+            self._rotated(keys, "k_norm", batch),
+        )
+        weights.through_cache(self.module, keys, values)
+        queries *= spec.scale
+        if temperature := spec.temperature:
+            periods = (batch.positions[:, None, None] + 1) // temperature.period
+            queries *= 1 + temperature.scale * np.log(1 + periods)
+        each = [
+            attend(queries[:, rows], keys[:, rows], values[:, rows], weights.map, self._mask(text))
+            for text, rows in zip(batch.texts, batch.rows, strict=True)
+        ]
+        y = self.linear("o_proj", weights.round(np.concatenate(each, axis=1)), batch)
+        return self.add_residual(y, post_norm, residual), state
+
+    def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
+        """Return the queries, the keys and the values, each [lanes, tokens, heads * head_dim]."""
+        return [self.linear(f"{name}_proj", x, batch) for name in "qkv"]
+
+    def _rotated(self, heads: np.ndarray, norm: str, batch: Batch) -> np.ndarray:
+        spec = self.spec
+        if spec.qk_norm:
+            heads = RMSNorm(self.weights, f"{self.module}.{norm}", spec.qk_norm)(heads)
+        if rope := spec.rope:
+            angles = np.outer(batch.positions.astype("f4"), np.array(rope.frequencies, "f4"))
+            heads = rope.magnitude * rotate(heads, angles, interleaved=rope.interleaved)
+        if spec.unit_norm_eps:
+            return self.weights.rms_norm(None, heads, spec.unit_norm_eps)
+        return self.weights.round(heads)
+
+    def _mask(self, text: Text) -> np.ndarray:
+        """Return which keys each query sees: bool [queries, keys]."""
+        key = np.arange(len(text.token_ids))
+        query, vision = key[:, None], self.weights.stored.model.vision
+        visible = key <= query
+        if vision and vision.bidirectional:
+            for tile in text.tiles:
+                own = slice(tile.start, tile.start + vision.tokens_per_tile)
+                visible[own, own] = True
+        if window := self.spec.window:
+            size = window.size
+            visible &= key // size == query // size if window.chunked else key > query - size
+        return visible
+
+
+class GatedMLP(Twin[specs.GatedMLP]):
+    def __call__(
+        self,
+        x: np.ndarray,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: np.ndarray | None = None,
+    ) -> np.ndarray:
+        y = self.branch(norm(x) if norm else x, batch.adapters)
+        return self.add_residual(y, post_norm, residual)
+
+    def branch(self, x: np.ndarray, adapters: np.ndarray, expert: int | None = None) -> np.ndarray:
+        def linear(name: str, x: np.ndarray) -> np.ndarray:
+            return self.weights.linear(f"{self.module}.{name}_proj", x, adapters, expert)
+
+        gate, up = linear("gate", x), linear("up", x)
+        activation = silu if self.spec.activation == "silu" else gelu_tanh
+        return linear("down", self.weights.round(activation(gate) * up))
+
+
+class MoE(Twin[specs.MoE]):
+    def __call__(
+        self,
+        x: np.ndarray,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: np.ndarray | None = None,
+    ) -> np.ndarray:
+        hint = np.full_like(x, np.nan)  # which leaves ties as they fall here
+        if residual is not None and post_norm is None:
+            hint = (batch.hint - residual) / self.weights.stored.model.residual_scale
+        y = self._branch(norm(x) if norm else x, batch, hint)
+        return self.add_residual(y, post_norm, residual)
+
+    def _branch(self, x: np.ndarray, batch: Batch, hint: np.ndarray) -> np.ndarray:
+        weights, moe, y = self.weights, self.spec, 0 * x
+        if shared := moe.shared_expert:
+            y = GatedMLP(weights, f"{self.module}.shared_expert", shared).branch(x, batch.adapters)
+        logits = self.linear("router", x, batch)
+        logits[~np.isfinite(logits)] = 0  # damaged weights are to be reported, not to stop this
+        may, must = experts.candidates(logits, moe.experts_per_token)
+        chosen = np.argsort(-logits[0])[:, : moe.experts_per_token]
+        batch.experts_reached.append(len(np.unique(chosen)) / moe.num_experts)
+
+        alone = replace(weights, threads=None)  # an expert is too small to split among threads
+        spec = specs.GatedMLP(intermediate_size=moe.expert_width)
+        mlp = GatedMLP(alone, f"{self.module}.experts", spec)
+
+        def run(expert: int) -> tuple[int, np.ndarray, np.ndarray]:
+            tokens = np.flatnonzero(may[:, :, expert].any(axis=0))
+            inputs = x[:, tokens]
+            if moe.router.weights_input:
+                scores = experts.routing_weights(logits[:, tokens], np.array(True), moe.router)
+                inputs = alone.round(inputs * scores[:, :, expert, None])
+            return expert, tokens, mlp.branch(inputs, batch.adapters[tokens], expert)
+
+        outputs: list[dict[int, np.ndarray]] = [{} for _ in x[0]]  # by expert: [lanes, hidden]
+        for expert, tokens, results in weights.map(run, np.flatnonzero(may.any((0, 1))).tolist()):
+            for token, result in zip(tokens, results.swapaxes(0, 1), strict=True):
+                outputs[token][expert] = result
+        for lane, token in np.ndindex(x.shape[:2]):
+            own, at = {e: result[lane] for e, result in outputs[token].items()}, (lane, token)
+            y[at] += experts.mix(logits[at], may[at], must[at], own, hint[at] - y[at], moe)
+        return weights.round(y)
+
+
+TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
+    specs.RMSNorm: RMSNorm,
+    specs.Attention: Attention,
+    specs.GatedMLP: GatedMLP,
+    specs.MoE: MoE,
+}
