@@ -79,8 +79,8 @@ def record(engine, case, **figures):
     )
 
 
-def cells(printed):
-    """Each table's rows, by case and unit."""
+def parse_tables(printed):
+    """Return each printed table's rows, by case and unit."""
     blocks = [block.splitlines()[2:] for block in printed.split("\n\n") if block.startswith("|")]
     rows = ([[cell.strip() for cell in line.split("|")[2:-1]] for line in each] for each in blocks)
     return [{(case, unit): rest for case, unit, *rest in each} for each in rows]
@@ -93,7 +93,7 @@ def test_a_log_gives_medians_ratios_and_targets_for_each_peer():
     log += [record("jaxllm", "capacity", held_tokens=3000), record("vllm", "long", alone_ms=7)]
     log += [record("vllm", "capacity", held_tokens=4000), record("jaxllm", "long", error="Oops")]
     printed = tables(read(log))
-    vllm, checkout = cells(printed)
+    vllm, checkout = parse_tables(printed)
     assert vllm == {
         ("long", "ms per step, alone"): ["", "7.00", "", "", ""],
         ("agents", "s"): ["4.00", "2.00", "0.50x", "1.35x", "1.00"],
@@ -103,14 +103,14 @@ def test_a_log_gives_medians_ratios_and_targets_for_each_peer():
     assert "jaxllm failed in long: Oops" in printed
 
 
-def test_every_target_is_of_a_row():
+def test_every_target_names_a_row_of_the_table():
     rows = {f"{row.case}.{row.key}" for row in ROWS}
     assert {name for targets in TARGETS.values() for name in targets} <= rows
 
 
 @pytest.fixture
 def with_vllm(tmp_path):
-    """The flags that run the stand-in."""
+    """Return the flags that make the benchmark run a stand-in for vLLM."""
     (tmp_path / "vllm").mkdir()
     shutil.copy(Path(__file__).with_name("stand_in_vllm.py"), tmp_path / "vllm/__init__.py")
     return ["--vllm", sys.executable, "--vllm-path", tmp_path]
@@ -132,7 +132,7 @@ def test_vllm_runs_every_case_in_four_engines_and_goes_on_after_a_failure(
     assert re.findall("failed in .*", run.stdout) == [
         "failed in scoring: ValueError('The stand-in scores nothing.')"
     ], run.stderr
-    [table] = cells(run.stdout)
+    [table] = parse_tables(run.stdout)
     assert list(table) == [(row.case, row.unit) for row in ROWS if row.case != "scoring"]
     assert table["capacity", "tokens, when filled"][1] == "1,024"
     # startup, restart, lora with the user's own cache, and coldstart
@@ -146,7 +146,7 @@ def test_a_run_that_is_stopped_prints_what_it_has_and_leaves_no_engine(tiny, tmp
     model = tiny(max_position_embeddings=512)
     run = bench(tmp_path, model, "agents", "scoring", *with_vllm, "--peer-only")
     assert run.returncode == 1
-    assert list(cells(run.stdout)[0]) == [("agents", "s")]
+    assert list(parse_tables(run.stdout)[0]) == [("agents", "s")]
     engine = int(re.search(r"Hanging in (\d+)", run.stderr)[1])
     assert not psutil.pid_exists(engine)
 
@@ -165,7 +165,7 @@ LLM._answer = _answer
 
 
 @pytest.mark.slow
-def test_vllms_weights_get_the_size_of_ours(tmp_path, with_vllm):
+def test_vllms_dummy_weights_get_the_same_scale_as_ours(tmp_path, with_vllm):
     program = """
 from benchmarks.engines import Vllm
 model = Vllm({"model": "", "load_format": "dummy", "max_model_len": 1}).llm.model
@@ -190,7 +190,7 @@ def test_real_work_runs_beside_another_checkout_with_floors(tiny, tmp_path):
     run = bench(tmp_path, tiny(max_position_embeddings=512), *REAL_WORK, *flags)
     assert run.returncode == 0, run.stderr
     assert re.search(f"checkout is version .*, from {tmp_path}/jaxllm", run.stdout)
-    [table] = cells(run.stdout)
+    [table] = parse_tables(run.stdout)
     assert list(table) == [(row.case, row.unit) for row in ROWS if row.case in REAL_WORK]
     for (case, _), (ours, theirs, _, _, floor) in table.items():
         assert ours and theirs and (floor or case == "capacity")

@@ -1,4 +1,4 @@
-"""That one rank's benchmark holds and reads one rank's share. No test looks at a time."""
+"""The benchmark of one rank holds and reads only that rank's shard. No test looks at a time."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def test_a_rank_of_llama_70b_reads_an_eighth(configs):
 
 
 @pytest.mark.slow
-def test_it_counts_the_experts_that_its_rank_is_asked_for(tiny):
+def test_only_the_experts_on_the_measured_rank_are_counted(tiny):
     engine = {"enable_expert_parallel": True, "max_num_seqs": 4, "max_num_batched_tokens": 16}
     result = measure(str(tiny("mixtral")), 2, engine, Workload([4] * 4, [12] * 4))
     assert 1 < result["experts_hit"] < 4  # eight choices among eight experts, of which it has four

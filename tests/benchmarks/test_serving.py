@@ -8,7 +8,7 @@ from benchmarks.workloads import Workload
 
 
 @pytest.mark.slow
-def test_it_prints_both_protocols_and_three_rates(tmp_path, monkeypatch, capsys):
+def test_the_serving_benchmark_prints_both_protocols_and_three_rates(tmp_path, monkeypatch, capsys):
     (tmp_path / "config.json").write_text(json.dumps(soak.CONFIG))
     monkeypatch.setitem(serving.WORKLOADS, "throughput", Workload([5, 9, 20], [10, 30, 20]))
     settings = {"max_num_seqs": 4, "max_num_batched_tokens": 4, "enable_prefix_caching": False}

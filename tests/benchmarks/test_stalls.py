@@ -6,7 +6,7 @@ from benchmarks import large_requests, stalls
 
 
 @pytest.mark.slow
-def test_it_prints_a_gap_for_each_large_request(tmp_path, monkeypatch, capsys):
+def test_the_stall_benchmark_prints_a_gap_for_each_large_request(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(large_requests, "STALL_SECONDS", 0.1)
     model = stalls.write_tiny_model(tmp_path / "model")
     settings = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 1024}

@@ -22,7 +22,7 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 500, "max_window_layers
 
 @pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("qwen2", WINDOWS)])
 def test_requests_that_share_prefixes_match_transformers(tiny, monkeypatch, family, shape):
-    """All share a system prompt, and some a conversation. They decode past the end of a tile."""
+    """All requests share a system prompt, and some a conversation. Decoding crosses a tile."""
     folder, common, plan = (
         tiny(family, max_position_embeddings=2048, **shape),
         [0],
@@ -58,7 +58,7 @@ def test_requests_that_share_prefixes_match_transformers(tiny, monkeypatch, fami
     ids=["beside short ones", "a turn", "a shared prefix"],
 )
 def test_splitting_128k_keys_adds_no_error(runs, parts):
-    """Against float32, beside the batch-invariant kernel, which sums each context in one go."""
+    """Compare its error from float32 with the batch-invariant kernel's, which never splits."""
     tokens = sum(run[1] for run in runs)
     arrays, options = attention_case(
         runs, tokens, 4, 1, 128, "float16" if parts else "bfloat16", parts

@@ -18,7 +18,7 @@ LIMITS = {"max_num_batched_tokens": 64, "max_num_seqs": 2, "num_gpu_blocks_overr
     ("family", "weights", "cache"),
     [("llama4", "channel", "fp8"), ("llama", "channel", "auto"), ("qwen3_moe", (32, 32), "auto")],
 )
-def test_q1_prompts_and_answers_are_close(
+def test_fp8_logprobs_are_close_to_the_dequantized_models(
     tiny, tmp_path, unlimited_logprobs, family, weights, cache
 ):
     from tests.tiny_fp8 import calm, write_fp8, write_fp8_maverick

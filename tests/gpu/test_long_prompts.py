@@ -27,7 +27,7 @@ def logprobs(folder, step_tokens):
 
 
 @pytest.mark.gpu
-def test_they_agree_with_small_steps_and_load_from_the_cache(configs):
+def test_large_steps_agree_with_small_ones_and_load_from_the_cache(configs):
     folder = configs / "llama-3.1-8b"
     large, again, small = (logprobs(folder, tokens) for tokens in (8192, 8192, 2048))
     np.testing.assert_array_equal(again, large)

@@ -1,6 +1,6 @@
-"""Split models against transformers and peft, with a process for each rank on one GPU.
+"""Sharded models against transformers and peft, with a process for each rank on one GPU.
 
-The collectives are NCCL's, inside CUDA graphs. This shows numbers, and nothing of speed or NVLink.
+The collectives are NCCL's, inside CUDA graphs. These tests check results, not speed or NVLink.
 """
 
 import numpy as np
@@ -36,7 +36,7 @@ each_size = pytest.mark.parametrize("ranks", [pytest.param(n, marks=gpu_or_slow)
 
 
 def write_adapters(folder, base):
-    """Two, of which one has a rank that no mesh divides, and None for the base model."""
+    """Return two adapters and None, the base model. No mesh divides the second adapter's rank."""
     return [
         LoRARequest(name, seed, str(write_adapter(folder / name, base, seed=seed, r=rank)))
         for name, seed, rank in (("first", 1, 8), ("second", 2, 5))

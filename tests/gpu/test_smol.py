@@ -73,7 +73,7 @@ def test_grpc_streams(smol, tmp_path):
     assert text == whole.choices[0].text
 
 
-def test_a_nearly_full_gpu_survives_a_full_batch_and_is_given_back(smol):
+def test_a_nearly_full_gpu_survives_a_full_batch_and_is_freed_on_close(smol):
     prompts = [random_prompt(8000, seed) for seed in range(2)]
     prompts += [random_prompt(8, seed) for seed in range(1022)]
     params = SamplingParams(
