@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_executable_cache(tmp_path_factory):
-    """One for the run, which its workers share."""
+    """Give the run an executable cache of its own, which its workers share."""
     base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXLLM_CACHE_DIR", str((base.parent if IN_A_WORKER else base) / "cache"))
@@ -63,10 +63,29 @@ def private_executable_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def only_used_programs():
-    """An engine compiles the plain sampler as it starts, and a test of logprobs never runs it."""
+    """Compile nothing ahead of use: a test of logprobs never runs the plain sampler."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxllm.runtime.compile.programs.Programs.first_needed", [])
         yield
+
+
+@pytest.fixture(autouse=True)
+def unoptimized_tiny_models(request):
+    """Under `--all`, the sweeps over tiny models skip LLVM's passes, a third of their CPU time.
+
+    These are the tests that also use `only_used_programs`. Real models, and engines that a whole
+    module shares, stay optimized.
+    """
+    is_sweep = {"tiny", "only_used_programs"} <= set(request.fixturenames)
+    if is_sweep and request.config.getoption("--all") and not ON_GPU:
+        from jaxllm.runtime.compile import compiler
+
+        usual = compiler.xla_options
+
+        def options(on_gpu, *rest):  # they are part of the executable cache's key
+            return usual(on_gpu, *rest) or {"xla_backend_optimization_level": 0}
+
+        request.getfixturevalue("monkeypatch").setattr(compiler, "xla_options", options)
 
 
 @pytest.fixture
