@@ -1,20 +1,21 @@
 """Reads slices of the tensors in a folder of safetensors files.
 
-The safetensors library maps a whole file and copies from it under the GIL. Positioned reads let
-threads load in parallel, and leave nothing mapped.
+The safetensors library parses and checks the headers. The data is read here, with positioned reads
+that release the GIL and go straight into a shard's buffer, so that threads load in parallel.
 """
 
+import json
 import math
 import mmap
 import os
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import ml_dtypes
-import msgspec
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from jaxllm.config.files import list_folder, weight_files
 from jaxllm.config.settings import LFS_POINTER, lfs_pointer_error
@@ -35,14 +36,6 @@ _DTYPES: dict[str, Any] = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\n")  # torch.save, in its zip and older forms
-
-_Size = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=32)]
-    data_offsets: tuple[_Size, _Size]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +103,7 @@ class StoredTensor:
 
 
 def read_into(out: np.ndarray, tensor: Tensor, index: tuple[slice, ...]) -> None:
-    """`out[:] = tensor[index]`. A file's bytes go straight there, if they need no change."""
+    """Do `out[:] = tensor[index]`. A file's bytes go straight there if they need no change."""
     if isinstance(tensor, Rows):
         read_into(out, tensor.stored, tensor.stored_index(index))
     elif type(tensor) is StoredTensor and tensor.dtype == out.dtype and out.flags.c_contiguous:
@@ -120,7 +113,7 @@ def read_into(out: np.ndarray, tensor: Tensor, index: tuple[slice, ...]) -> None
 
 
 def _map(file: FileIO, offset: int, length: int) -> mmap.mmap | None:
-    """A part of a file, unless it is better read: the disk fetches whole rows either way."""
+    """Map a part of a file, or return None if it is better read or cannot be mapped."""
     if _is_only_on_disk(file, offset + length - 1):  # page faults would fetch it more slowly
         return None
     try:
@@ -159,40 +152,49 @@ class Checkpoint:
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Return a file's tensors by name, or raise ConfigError if it is not whole and well formed."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file:  # the library calls any file that it cannot open missing
             file_size = os.fstat(file.fileno()).st_size
-            data_start = 8 + _header_size(path, file.read(32), file_size)
-            file.seek(8)
-            header = file.read(data_start - 8)
+            offset = 8 + _header_size(path, file.read(32), file_size)
+            try:
+                with safe_open(path, "numpy") as header:
+                    slices = {name: header.get_slice(name) for name in header.offset_keys()}
+                    entries = [(name, s.get_dtype(), s.get_shape()) for name, s in slices.items()]
+            except SafetensorError as error:
+                fault = _wrong_size(os.pread(file.fileno(), offset - 8, 8), file_size)
+                raise _damaged(path, fault or f"has a damaged header ({error!s:.200})") from None
     except OSError as error:
         raise _unreadable(path, error) from None
-    try:
-        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        raw.pop("__metadata__", None)
-        entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise _damaged(path, f"has a damaged header ({error})") from None
 
     tensors = {}
-    end = 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.dtype not in _DTYPES:
+    for name, code, shape in entries:  # the library has checked that they lie end to end
+        if code not in _DTYPES:
             raise ConfigError(
-                f"{path} stores {name!r} as {entry.dtype!r}, which jaxllm does not read. "
+                f"{path} stores {name!r} as {code!r}, which jaxllm does not read. "
                 "Use the model's bfloat16, float16 or float32 weights."
             )
-        dtype = np.dtype(_DTYPES[entry.dtype])
-        start, end = end, end + math.prod(entry.shape) * dtype.itemsize
-        if entry.data_offsets != (start, end):
-            raise _damaged(path, f"has a damaged header (the place of {name!r} is wrong)")
+        dtype = np.dtype(_DTYPES[code])
         tensors[name] = StoredTensor(
-            name=name, shape=entry.shape, dtype=dtype, file=path, offset=data_start + start
+            name=name, shape=(*shape,), dtype=dtype, file=path, offset=offset
         )
-    if file_size != (expected := data_start + end):
-        state = "is truncated" if file_size < expected else "is too long"
-        raise _damaged(path, f"{state}: it has {file_size} bytes instead of {expected}")
+        offset += math.prod(shape) * dtype.itemsize
     return tensors
+
+
+def _wrong_size(header: bytes, file_size: int) -> str | None:
+    """Say how a file's size differs from its header's, which the library's error leaves out."""
+    try:
+        entries = (entry for name, entry in json.loads(header).items() if name != "__metadata__")
+        expected = 8 + len(header) + max(entry["data_offsets"][1] for entry in entries)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    state = "is truncated" if file_size < expected else "is too long"
+    return (
+        f"{state}: it has {file_size} bytes instead of {expected}"
+        if file_size != expected
+        else None
+    )
 
 
 def _header_size(path: Path, first_bytes: bytes, file_size: int) -> int:
@@ -214,7 +216,7 @@ def _header_size(path: Path, first_bytes: bytes, file_size: int) -> int:
 def _unreadable(path: Path, error: OSError) -> ConfigError:
     if isinstance(error, FileNotFoundError):
         return ConfigError(f"The weights file {path} is missing. Download or copy it again.")
-    return ConfigError(f"Cannot read {path}: {error.strerror}.")
+    return ConfigError(f"Cannot read {path}: {error.strerror or error}.")
 
 
 def _damaged(path: Path, fault: str) -> ConfigError:

@@ -123,13 +123,17 @@ def test_without_an_index_other_copies_are_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data[:-1], "truncated.*download"),
+        (lambda data: data[:-1], r"truncated: it has 167 bytes instead of 168.*download"),
         (lambda data: data[:20], "truncated.*header"),
         (lambda data: b"", "truncated"),
         (lambda data: data + b"more", "too long"),
         (lambda data: data.replace(b'"shape"', b'"shope"'), "damaged header"),
-        (lambda data: data.replace(b"[4,6]", b"[4,5]"), "damaged header.*'weight'"),
-        (lambda data: data.replace(b"F32", b"C64"), "'weight' as 'C64'"),
+        (lambda data: data.replace(b"[4,6]", b"[4,5]"), "damaged header.*shape"),
+        (lambda data: data.replace(b"[0,96]", b"[9,96]"), "damaged header.*`weight`"),
+        (
+            lambda data: data.replace(b"F32", b"C64").replace(b"[4,6]", b"[4,3]"),
+            "'weight' as 'C64'",
+        ),
         (lambda data: b"<!DOCTYPE html><title>Sign in</title>", "not a safetensors file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
