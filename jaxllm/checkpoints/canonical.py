@@ -1,6 +1,7 @@
 """A checkpoint under the model's own names, whatever its family and its format call them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -73,12 +74,15 @@ class ModelCheckpoint(Checkpoint):
         return super()._find_tensors(folder)
 
     def _renamed(self) -> Iterator[tuple[str, int | None, Tensor]]:
-        skipped = 0
+        """Yield each tensor that the model may use, with its canonical name and its expert."""
+        skipped: Counter[str] = Counter()  # by what they belong to, and why
         for stored, tensor in self.tensors.items():
             names = Names() if isinstance(tensor, OrbaxTensor) else self.model.names
             name, expert = names.canonical(stored)
             if name.startswith(TOWER) and self.model.vision is None:
-                skipped += 1
+                skipped["the vision tower: images are off"] += 1
+            elif prefix := next(filter(name.startswith, self.model.skipped_prefixes), None):
+                skipped[f"{prefix.removesuffix('.')}, which the model does not run"] += 1
             elif name == _PATCH_EMBEDDING and self._is_convolution(tensor):
                 yield name, None, Flat(tensor)
             elif not stored.endswith(_NEEDLESS):
@@ -88,8 +92,8 @@ class ModelCheckpoint(Checkpoint):
                         yield from self._unfused(*each)
                 else:
                     yield from self._unfused(name, expert, tensor)
-        if skipped:
-            log.info("Skipping the %d tensors of the vision tower: images are off.", skipped)
+        for owner, count in skipped.items():
+            log.info("Skipping the %d tensors of %s.", count, owner)
 
     def _unfused(
         self, name: str, expert: int | None, tensor: Tensor

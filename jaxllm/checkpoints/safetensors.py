@@ -20,8 +20,7 @@ from safetensors import SafetensorError, safe_open
 from jaxllm.config.files import list_folder, weight_files
 from jaxllm.config.settings import LFS_POINTER, lfs_pointer_error
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.tensor import Rows
-from jaxllm.types.tensor import Tensor as Tensor
+from jaxllm.types.tensor import Rows, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 CHUNK_BYTES = 4 << 20  # of whole rows at a time, when only some columns are wanted

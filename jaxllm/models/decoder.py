@@ -17,7 +17,7 @@ from jaxllm.layers.kv_cache import Caches
 from jaxllm.layers.vocabulary import Embedding, Head
 from jaxllm.models.vision import Tower
 from jaxllm.parallel.sharding import Layout
-from jaxllm.quantization.fp8 import quantize
+from jaxllm.quantization.registry import quantize
 
 LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.RMSNorm: norm.RMSNorm,

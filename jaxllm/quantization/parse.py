@@ -39,19 +39,8 @@ def parse_quantization(config: Settings, model: ModelConfig) -> Quantization | N
 
 def quantize_on_load(model: ModelConfig) -> Quantization:
     return Quantization(
-        method="fp8", modules=_projections(model), usual=DEFAULT_SCHEME, on_load=True
+        method="fp8", modules=model.linear_modules, usual=DEFAULT_SCHEME, on_load=True
     )
-
-
-def _projections(model: ModelConfig) -> tuple[str, ...]:
-    """Return the linear modules, but for routers and the head, which few checkpoints quantize."""
-    modules = []
-    shared = ["mlp.shared_expert"] if model.moe and model.moe.shared_width else []
-    for index, layer in enumerate(model.layers):
-        mlps = ["mlp.experts", *shared] if layer.sparse else ["mlp"]
-        modules += [f"model.layers.{index}.self_attn.{each}_proj" for each in "qkvo"]
-        modules += [f"model.layers.{index}.{mlp}.{each}" for mlp in mlps for each in _PROJECTIONS]
-    return tuple(sorted(modules))
 
 
 def _assign(settings: Settings, groups: Groups, model: ModelConfig, method: str) -> Quantization:
@@ -76,7 +65,7 @@ def _assign(settings: Settings, groups: Groups, model: ModelConfig, method: str)
         return all(any(each.match(name) for each in exemptions) for name in together or [module])
 
     modules, exceptions, usual = [], [], groups[0][1]
-    for module in _projections(model):
+    for module in model.linear_modules:
         matches = [(listed.match(module), scheme) for listed, scheme in targets]
         match, scheme = max(matches, key=lambda each: each[0])
         if match and not is_exempt(module):

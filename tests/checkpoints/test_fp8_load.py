@@ -185,6 +185,12 @@ def test_fused_experts_equal_separate_ones(fp8, monkeypatch, family, weights, sc
     assert_same(loaded(wide, 3), separate)
 
 
+def test_stacked_experts_may_have_one_scale_for_each_projection(fp8):
+    folder, wide = fp8("mixtral", "tensor", None)
+    alter_tensors(folder, fuse({"weight": "", "weight_scale": "_scale"}, inputs_first=False))
+    assert_same(loaded(folder), loaded(wide))
+
+
 def test_a_block_across_fused_projections_is_refused(fp8):
     folder, _ = fp8("mixtral", (32, 16), None)
     alter_tensors(folder, fuse({"weight": "", "weight_scale": "_scale_inv"}, inputs_first=False))
@@ -308,6 +314,19 @@ def test_q4_cache_scales_in_every_spelling(tiny, tmp_path, messages, stored, sca
     weights = loaded(folder, 2, kv_cache_dtype="fp8")
     assert shares(weights[f"{ATTENTION}.cache_scales"]).tolist() == [scales] * 2
     assert len(messages("taken as 1")) == (1 in scales)
+
+
+def test_tensors_under_a_skipped_prefix_are_left_out_and_logged(fp8, messages):
+    folder, _ = fp8("mixtral", "tensor", "static")
+    model = layout_of(folder).model
+    expected = ModelCheckpoint(folder, model).tensors.keys()
+    extra = {"model.layers.2.enorm.weight", "model.layers.2.mlp.experts.5.up_proj.weight"}
+    alter_tensors(folder, lambda tensors: dict.fromkeys(extra, tensors[f"{EXPERT}.weight"]))
+    with pytest.raises(ConfigError, match=r"layers\.2\."):
+        ModelCheckpoint(folder, model)
+    skipping = replace(model, skipped_prefixes=("model.layers.2.",))
+    assert ModelCheckpoint(folder, skipping).tensors.keys() == expected
+    assert messages("Skipping the 2 tensors of model.layers.2,")
 
 
 def with_last(name, value):

@@ -12,7 +12,7 @@ from jaxllm.config.settings import Settings
 from jaxllm.models.family import Family, refuse_keys
 from jaxllm.models.purpose import refuse_eagle_draft
 from jaxllm.progress import log
-from jaxllm.quantization.fp8_formats import parse_quantization
+from jaxllm.quantization.parse import parse_quantization
 
 # The files of this folder. Each has a dict FAMILIES, by `model_type`.
 _REGISTRY = (

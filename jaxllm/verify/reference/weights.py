@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxllm.checkpoints.safetensors import Tensor
 from jaxllm.checkpoints.views import unstack
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names
+from jaxllm.types.tensor import Tensor
 from jaxllm.verify.reference.rounding import FP8_BITS, measured_scales, to_bits, to_fp8
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"

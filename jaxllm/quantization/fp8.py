@@ -1,1 +1,0 @@
-from jaxllm.quantization.registry import quantize as quantize

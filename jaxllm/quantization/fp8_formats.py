@@ -1,1 +1,0 @@
-from jaxllm.quantization.parse import parse_quantization as parse_quantization
