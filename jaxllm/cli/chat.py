@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from jaxllm.cli import flags, images, inputs, lora, sampling
+from jaxllm.cli import flags, inputs
+from jaxllm.cli.flags import images, lora, sampling
 from jaxllm.cli.parser import UsageError
 from jaxllm.cli.printing import report, report_error, stream_answer
 from jaxllm.interrupts import ended_by_signals
@@ -45,7 +46,7 @@ def run(args: Namespace) -> int:
     from jaxllm.launch import Client
     from jaxllm.models.resolve import resolve
 
-    config = resolve(lora.with_room(options, args))
+    config = resolve(lora.with_adapter(options, args))
     frontend = Frontend(config, trusted=True)
     if not frontend.has_chat_template:
         raise ConfigError(

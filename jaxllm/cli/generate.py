@@ -7,14 +7,15 @@ from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
-from jaxllm.cli import flags, images, inputs, lora, sampling
-from jaxllm.cli.answers import Job, OrderedPrinter, Writer
-from jaxllm.cli.batch import run_batch
+from jaxllm.cli import flags, inputs
+from jaxllm.cli.batch.jobs import Job, OrderedPrinter, Writer
+from jaxllm.cli.batch.output_file import OutputFile
+from jaxllm.cli.batch.request_hashes import request_hashes
+from jaxllm.cli.batch.runner import run_batch
+from jaxllm.cli.flags import images, lora, sampling
 from jaxllm.cli.inputs import Entry
-from jaxllm.cli.output_file import OutputFile
 from jaxllm.cli.parser import UsageError
 from jaxllm.cli.printing import stream_answer
-from jaxllm.cli.request_hashes import request_hashes
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.types.errors import RequestError
 
@@ -80,7 +81,7 @@ def _answer(entries: list[Entry], writer: Writer, options: EngineOptions, args: 
     from jaxllm.launch import Client
     from jaxllm.models.resolve import resolve
 
-    frontend = Frontend(resolve(lora.with_room(options, args)), trusted=True)
+    frontend = Frontend(resolve(lora.with_adapter(options, args)), trusted=True)
     with ExitStack() as stack:
         engine = cache(lambda: stack.enter_context(Client.in_thread(frontend, warm_up=False)))
         # Every prompt is checked before any weight is downloaded, if the context's length is known.

@@ -57,12 +57,12 @@ def read_stdin() -> str:
 
 
 def stdin_lines() -> Iterator[str]:
-    """Each line as soon as it arrives, for a program that waits for an answer between them."""
+    """Yield each line as soon as it arrives, for a program that waits for each answer."""
     return decode_lines(sys.stdin.buffer, "Standard input")
 
 
 def read_entries(path: str) -> list[Entry]:
-    """One entry for each line that is not blank. `-` is standard input."""
+    """Read an entry from each line that is not blank. `-` is standard input."""
     suffix = Path(path).suffix.lower()
     if suffix in (".xlsx", ".parquet"):
         raise _table_error(path)
@@ -151,7 +151,7 @@ def _json_object(line: str) -> dict[str, Any]:
 
 
 def _setting(name: str, value: Any) -> Any:
-    """A value as tables hold it, in its own type. One that has none is left to be refused."""
+    """Convert a value from a table to its setting's type, or leave it to be refused later."""
     kind = _SETTINGS[name]
     if isinstance(value, str) and kind in (int, float, bool):
         with suppress(msgspec.MsgspecError):

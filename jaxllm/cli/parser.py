@@ -1,4 +1,4 @@
-"""An argument parser that takes flags as vLLM's users spell them."""
+"""An argument parser that takes flags in all the forms that vLLM's does."""
 
 import argparse
 import difflib
@@ -17,14 +17,14 @@ class UsageError(JaxllmError):
 
 
 def explain_joined(flag: str) -> str:
-    """For `"--port 80"` as one of a container's arguments, which argparse takes for a value."""
+    """Return the error for a flag and its value in one word, such as `"--port 80"`."""
     return (
         f"{flag} shares its word with a space. A flag and its value are two words, or joined by ="
     )
 
 
 class Parser(argparse.ArgumentParser):
-    """Adds underscores and dotted keys to argparse's spellings, and raises one short error."""
+    """Adds underscores and dotted keys to argparse's forms, and raises one short error."""
 
     def parse_known_args(
         self, args: Iterable[str] | None = None, namespace: Any = None
@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
         return namespace, extras
 
     def flag_named(self, key: str) -> tuple[str, argparse.Action]:
-        """The flag that a config file's key stands for, with any dotted keys, and its action."""
+        """Return the flag that a config file's key stands for, with dotted keys, and its action."""
         name, dot, keys = key.partition(".")
         flag = self._in_full(f"--{name.lstrip('-')}")
         action = self._option_string_actions.get(flag)
@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
     def _without_dots(self, words: Iterator[str]) -> Iterator[str]:
-        """`--flag.a.b 1` is `--flag={"a": {"b": 1}}`, and `--flag.a+ x,y` adds to a list."""
+        """Rewrite `--flag.a.b 1` as `--flag={"a": {"b": 1}}`. `--flag.a+ x,y` adds to a list."""
         lists: dict[str, list[str]] = {}
         for word in words:
             name, equals, text = word.partition("=")
@@ -73,7 +73,7 @@ class Parser(argparse.ArgumentParser):
             yield f"{flag}={json.dumps(value)}"
 
     def _in_full(self, word: str) -> str:
-        """Respell the name of one of our flags. Any other word, and a flag's value, is kept."""
+        """Expand a flag's abbreviation and underscores. Other words, and values, are kept."""
         name, equals, value = word.partition("=")
         if not name.startswith("--") or name == "--" or self._subparsers:
             return word

@@ -24,7 +24,7 @@ def write(text: str) -> None:
 
 
 def write_whole(file: IO[bytes], data: bytes) -> None:
-    """An unbuffered file, such as `python -u` has, takes only a part if a signal arrives."""
+    """Write all of `data`. An unbuffered file takes only a part if a signal arrives."""
     rest = memoryview(data)
     while rest:
         rest = rest[file.write(rest) :]
@@ -56,7 +56,7 @@ def stream_answer(client: Client, generation: Generation) -> None:
 
 @dataclass
 class Speedometer:
-    """The wait for the first tokens may include compiling, so the rate leaves it out."""
+    """Measures tokens a second, leaving out the wait for the first, which may include compiling."""
 
     start: float = field(default_factory=time.monotonic)
     tokens: int = 0

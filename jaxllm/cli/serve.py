@@ -55,7 +55,7 @@ _EPILOG = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """Every flag of `serve`. `plan` and `check` take them too."""
+    """Add every flag of `serve`. `plan` and `check` take them too."""
     parser.epilog = _EPILOG
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="The same as --model.")
     parser.add_argument(
@@ -68,7 +68,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
-    """What the flags say, checked without reading any file but that of --config."""
+    """Build and check the options, without reading any file but that of --config."""
     _check_no_flag_is_swallowed(args)
     if args.named_model is not None:
         if getattr(args, "model", args.named_model) != args.named_model:
@@ -120,7 +120,7 @@ def _fill_from_config(args: Namespace) -> None:
     if len(args.config) > 1:
         raise UsageError("--config was given twice. Keep one file.")
 
-    from jaxllm.cli import config_file
+    from jaxllm.cli.flags import config_file
 
     parser = Parser(prog="jaxllm serve")
     _add_flags(parser)
@@ -134,7 +134,7 @@ def _taking_several() -> list[str]:
 
 
 def _check_no_flag_is_swallowed(args: Namespace) -> None:
-    """Or `"--api-key KEY"` could become one more name of the model, on a server with no key."""
+    """Refuse a flag among a list's values: `"--api-key KEY"` would leave the server open."""
     words = [word for name in _taking_several() for word in getattr(args, name, ())]
     for word in (args.named_model, *words):
         if isinstance(word, str) and (joined := re.match(r"\s+--[\w-]+|--[\w-]+\s", word)):

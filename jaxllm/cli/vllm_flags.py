@@ -29,7 +29,10 @@ def taking_several() -> list[str]:
 
 
 def review(args: Namespace) -> None:
-    """One error names all that is refused. No value is repeated, as it may hold a secret."""
+    """Log the vLLM flags that are ignored, and name all that are refused in one error.
+
+    No value is repeated, as it may hold a secret.
+    """
     given = [(group, flag) for group in GROUPS for flag in group.flags if flag.name in args]
     refusals = [
         f"{flag.spellings[0]} {_limit(flag)}. {group.reason}"
@@ -40,9 +43,9 @@ def review(args: Namespace) -> None:
         raise ConfigError("\n".join(refusals))
     for group, flag in given:
         switched_off = getattr(args, flag.name) is False
-        spelling = flag.spellings[0].replace("--", "--no-") if switched_off else flag.spellings[0]
+        name = flag.spellings[0].replace("--", "--no-") if switched_off else flag.spellings[0]
         reason = "It asks for what jaxllm does anyway." if group.refused else group.reason
-        log.info("%s has no effect. %s", spelling, reason)
+        log.info("%s has no effect. %s", name, reason)
 
 
 def _limit(flag: VllmFlag) -> str:

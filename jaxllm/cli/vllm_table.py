@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Values:
-    """Those with which a flag asks for nothing that jaxllm lacks."""
+    """The values with which a flag asks for nothing that jaxllm lacks."""
 
     described: str
     hold: Callable[[Any], bool]
@@ -71,7 +71,7 @@ def _flags(switches: str, values: str, lists: str, *, refused: bool) -> list[Vll
     ]
 
 
-def _idle(reason: str, *, switches: str = "", values: str = "", lists: str = "") -> Group:
+def _ignored(reason: str, *, switches: str = "", values: str = "", lists: str = "") -> Group:
     return Group(reason, _flags(switches, values, lists, refused=False), refused=False)
 
 
@@ -83,7 +83,7 @@ def _refused(
 
 
 GROUPS = [
-    _idle(
+    _ignored(
         "XLA compiles every step, and jaxllm chooses its own kernels and CUDA graphs.",
         switches="""disable_cascade_attn disable_custom_all_reduce enable_flashinfer_autotune
             enable_bf16x3_router_gemm specialize_active_lora use_fp64_gumbel jit_monitor_verbose
@@ -94,7 +94,7 @@ GROUPS = [
             jit_monitor_mode ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold""",
         lists="cudagraph_capture_sizes cuda_graph_sizes",
     ),
-    _idle(
+    _ignored(
         "The scheduler always cuts prompts into chunks, and overlaps steps where it can. Tune it "
         "with --max-num-batched-tokens and --max-num-seqs.",
         switches="""enable_chunked_prefill async_scheduling disable_chunked_mm_input
@@ -103,12 +103,12 @@ GROUPS = [
             long_prefill_token_threshold watermark prefill_schedule_interval stream_interval
             num_scheduler_steps""",
     ),
-    _idle(
+    _ignored(
         "The KV cache has one layout and one hash, and a preempted request is computed again.",
         switches="disable_hybrid_kv_cache_manager kv_sharing_fast_prefill use_v2_block_manager",
         values="swap_space preemption_mode prefix_caching_hash_algo prefix_match_unit",
     ),
-    _idle(
+    _ignored(
         "Weights have one loader, which fetches and reads only what a device needs.",
         switches="use_tqdm_on_load enable_ep_weight_filter allow_deprecated_quantization",
         values="""safetensors_load_strategy safetensors_prefetch_num_threads
@@ -116,17 +116,17 @@ GROUPS = [
             max_parallel_loading_workers""",
         lists="ignore_patterns",
     ),
-    _idle("Code in a model's repository is never run.", values="code_revision"),
-    _idle(
-        "Each device keeps a fixed share of the experts.",
+    _ignored("Code in a model's repository is never run.", values="code_revision"),
+    _ignored(
+        "Each device keeps a fixed shard of the experts.",
         switches="enable_eplb",
         values="eplb_config expert_placement_strategy",
     ),
-    _idle(
+    _ignored(
         "An adapter's own tensors show how it is laid out.",
         switches="enable_mixed_moe_lora_format enable_moe_shared_loras",
     ),
-    _idle(
+    _ignored(
         "Images have one path to the vision tower, with no settings.",
         switches="skip_mm_profiling disable_mm_preprocessor_cache",
         values="""mm_processor_cache_gb mm_processor_cache_type mm_shm_cache_max_object_size_mb
@@ -134,29 +134,29 @@ GROUPS = [
             mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path mm_ipc_gpu_memory_gb
             mm_encoder_fp8_scale_save_margin""",
     ),
-    _idle(
+    _ignored(
         "One process serves clients and one runs each engine, on any core.",
         switches="numa_bind disable_frontend_multiprocessing",
         values="api_server_count renderer_num_workers",
         lists="numa_bind_nodes numa_bind_cpus",
     ),
-    _idle(
+    _ignored(
         "The HTTP server is aiohttp, with fixed limits, no access log and no API browser.",
         switches="disable_uvicorn_access_log disable_fastapi_docs enable_offline_docs",
         values="""uvicorn_log_level disable_access_log_for_endpoints h11_max_header_count
             h11_max_incomplete_event_size""",
     ),
-    _idle(
+    _ignored(
         "No client certificate is asked for, and --ssl-certfile holds the server's whole chain.",
         values="ssl_ca_certs",
     ),
-    _idle(
+    _ignored(
         "The log has a fixed form and never holds answers. JAXLLM_LOGGING_LEVEL sets its level.",
         switches="""enable_log_outputs enable_log_deltas log_error_stack aggregate_engine_logging
             enable_logging_iteration_details fail_on_environ_validation""",
         values="log_config_file",
     ),
-    _idle(
+    _ignored(
         "/metrics has a fixed set of metrics, and nothing else is measured or traced.",
         switches="""kv_cache_metrics cudagraph_metrics enable_mfu_metrics
             enable_layerwise_nvtx_tracing""",
@@ -164,7 +164,7 @@ GROUPS = [
             profiler_config""",
         lists="collect_detailed_traces",
     ),
-    _idle(
+    _ignored(
         "It tunes a part of vLLM that jaxllm lacks, or sets up by itself.",
         switches="""ray_workers_use_nsight disable_nccl_for_dp_synchronization
             enable_mamba_cache_stochastic_rounding enable_flash_late_interaction
@@ -297,7 +297,7 @@ GROUPS = [
             enable_per_request_metrics enable_return_routed_experts""",
         values="fingerprint_value tool_server",
     ),
-    _idle(
+    _ignored(
         "`LLM.sleep` always works, and the server has no route for it.",
         switches="enable_sleep_mode",
     ),

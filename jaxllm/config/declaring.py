@@ -80,12 +80,13 @@ def check_fields(options: Any) -> None:
         object.__setattr__(options, described.name, value)
 
 
-def spelled(name: str) -> str:
+def with_flag(name: str) -> str:
+    """Return an option's name for an error message, as `block_size (--block-size)`."""
     return f"{name} (--{name.replace('_', '-')})"
 
 
 def _checked(option: OptionField, given: Any) -> Any:
-    """The value as a plain Python object of the option's type."""
+    """Return the value as a plain Python object of the option's type, or raise."""
     if given is None and option.default is None:
         return None
     value = _plain(option, given)
@@ -99,7 +100,7 @@ def _checked(option: OptionField, given: Any) -> Any:
         wanted = "text that is not blank and has no NUL character"
     else:
         return value
-    raise ConfigError(f"{spelled(option.name)} must be {wanted}, not {reprlib.repr(given)}.")
+    raise ConfigError(f"{with_flag(option.name)} must be {wanted}, not {reprlib.repr(given)}.")
 
 
 def _plain(option: OptionField, value: Any) -> Any:

@@ -32,14 +32,14 @@ GPUS = {
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether this host has one that it may use, whatever JAX makes of it."""
+    """Return whether this host has an NVIDIA GPU that it may use, whether or not JAX finds it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
 
 
 def count_gpus() -> int:
-    """The driver is asked, not JAX: this makes no context, and so takes no memory on a GPU."""
+    """Count GPUs through the driver, which unlike JAX takes no memory on them."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

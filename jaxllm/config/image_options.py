@@ -17,13 +17,13 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII | re.IGN
 
 
 def image_limit(limits: Mapping[str, Any] | None) -> int:
-    """The most images in a prompt, from `limit_mm_per_prompt`."""
+    """Return the most images in a prompt, from `limit_mm_per_prompt`."""
     counts = {name: _count(name, limit) for name, limit in (limits or {}).items()}
     return counts.get("image", DEFAULT_IMAGE_LIMIT)
 
 
 def idle_limits(limits: Mapping[str, Any] | None) -> list[str]:
-    """The entries of `limit_mm_per_prompt` that change nothing here."""
+    """Return the entries of `limit_mm_per_prompt` that have no effect here."""
     idle = []
     for name, limit in (limits or {}).items():
         if name != "image" and _count(name, limit):

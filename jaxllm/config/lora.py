@@ -1,4 +1,4 @@
-"""The room that an engine keeps for LoRA adapters."""
+"""The sizes of an engine's LoRA pool."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from jaxllm.config.options import EngineOptions
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
-    """All that compiled programs know of adapters."""
+    """The LoRA settings that compiled programs depend on."""
 
     slots: int
     max_rank: int

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from jaxllm import environment
 from jaxllm.config import image_options, speculation
-from jaxllm.config.declaring import check_fields, option, spelled
+from jaxllm.config.declaring import check_fields, option, with_flag
 from jaxllm.types import neutral
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.sampling import MAX_LOGPROBS
@@ -19,7 +19,7 @@ FIT_MEMORY = -1  # as max_model_len
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """Names follow vLLM's. `None` means that the model or the device decides."""
+    """The engine's options, under vLLM's names. With `None`, the model or the device decides."""
 
     model: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face model id, or a folder."
@@ -79,7 +79,7 @@ class EngineOptions:
         "GPU of 70 GiB or more, 2048 on a smaller one and 256 on a CPU.",
     )
     gpu_memory_utilization: float = option(
-        0.92, "The share of each GPU's memory for weights, working memory and the KV cache."
+        0.92, "The fraction of each GPU's memory for weights, activations and the KV cache."
     )
     enable_prefix_caching: bool = option(
         True, "Reuse the KV cache of prompts that start with the same tokens."
@@ -92,7 +92,7 @@ class EngineOptions:
         1, "The number of devices to split each layer over.", short="-tp"
     )
     pipeline_parallel_size: int = option(
-        1, "The number of stages to share the layers among. Each has its own devices.", short="-pp"
+        1, "The number of stages to split the layers among. Each has its own devices.", short="-pp"
     )
     data_parallel_size: int = option(
         1,
@@ -154,7 +154,7 @@ class EngineOptions:
     )
     speculative_config: dict[str, Any] | None = option(
         None,
-        'Guess several tokens and verify them in one step, as `{"method": "ngram", '
+        'Propose draft tokens and verify them in one step, as `{"method": "ngram", '
         '"num_speculative_tokens": 4}`, or with a draft `"model"`. Answers stay the same.',
         short="-sc",
     )
@@ -204,22 +204,23 @@ class EngineOptions:
         check_fields(self)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(
-                f"{spelled('gpu_memory_utilization')} must be above 0 and at most 1, such as "
+                f"{with_flag('gpu_memory_utilization')} must be above 0 and at most 1, such as "
                 f"0.9, not {self.gpu_memory_utilization}."
             )
         if self.block_size > 256 or self.block_size.bit_count() != 1:
             raise ConfigError(
-                f"{spelled('block_size')} must be a power of two up to 256, not {self.block_size}."
+                f"{with_flag('block_size')} must be a power of two up to 256, "
+                f"not {self.block_size}."
             )
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             raise ConfigError(
-                f"{spelled('max_cpu_loras')} is {self.max_cpu_loras}, but must be at least "
-                f"{spelled('max_loras')}, which is {self.max_loras}. Raise it, or leave it out."
+                f"{with_flag('max_cpu_loras')} is {self.max_cpu_loras}, but must be at least "
+                f"{with_flag('max_loras')}, which is {self.max_loras}. Raise it, or leave it out."
             )
         if self.batch_invariant and self.packed_weights == "on":
             raise ConfigError(
-                f"{spelled('batch_invariant')} needs one form of the weights at every batch size. "
-                f"Turn {spelled('packed_weights')} off, or leave out that option and "
+                f"{with_flag('batch_invariant')} needs one form of the weights at every batch "
+                f"size. Turn {with_flag('packed_weights')} off, or leave out that option and "
                 f"the variable {' or '.join(environment.BATCH_INVARIANT.names)}."
             )
         _ = self.speculative  # which checks it
@@ -228,7 +229,7 @@ class EngineOptions:
         for name in ("tokenizer", "tokenizer_revision", "chat_template"):
             if self.skip_tokenizer_init and getattr(self, name) is not None:
                 raise ConfigError(
-                    f"{spelled(name)} has no use with {spelled('skip_tokenizer_init')}, which "
+                    f"{with_flag(name)} has no use with {with_flag('skip_tokenizer_init')}, which "
                     "loads no tokenizer. Leave one of them out."
                 )
 
@@ -248,7 +249,7 @@ class EngineOptions:
         return self.devices_per_replica * self.data_parallel_size
 
     def describe_devices(self) -> str:
-        """The flags that ask for `num_devices`, as the start of a sentence."""
+        """Name the flags that ask for `num_devices`, as the start of a sentence."""
         kinds = ("tensor", "pipeline", "data")
         flags = [f"--{k}-parallel-size" for k in kinds if getattr(self, f"{k}_parallel_size") > 1]
         return f"{' times '.join(flags) or '--tensor-parallel-size'} is {self.num_devices}"
@@ -260,8 +261,8 @@ class EngineOptions:
         names = [each.name for each in fields(cls)]
         for name in arguments:
             if name not in names:
-                nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
-                hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+                close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
+                hint = f"Did you mean {close[0]!r}? " if close else ""
                 raise ConfigError(
                     f"Unknown option {name!r}. {hint}The options are: {', '.join(sorted(names))}."
                 )

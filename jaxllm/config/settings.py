@@ -19,7 +19,7 @@ type PairsHook = Callable[[list[tuple[str, Any]]], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Settings:
-    """A key that is absent or null takes the default; with no default, it is an error."""
+    """A JSON object with typed getters. An absent or null key takes the default, or raises."""
 
     values: dict[str, Any]
     file: Path

@@ -1,4 +1,4 @@
-"""vLLM's `speculative_config`, checked."""
+"""Parses and checks vLLM's `speculative_config`."""
 
 import reprlib
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Speculation
 
-MAX_GUESSES = 32
+MAX_SPECULATIVE_TOKENS = 32
 MAX_LOOKUP = 64
 DEFAULT_LOOKUP = 5
 
@@ -31,7 +31,7 @@ def parse(given: dict[str, Any], tensor_size: int, stages: int) -> SpeculativeOp
         raise _error(f"its method must be ngram or draft_model, not {reprlib.repr(method)}")
     if looks_up != (method == "ngram"):
         raise _error("draft_model needs a model" if looks_up else "ngram takes no model")
-    guesses = _count(values, "num_speculative_tokens", MAX_GUESSES)
+    num_tokens = _count(values, "num_speculative_tokens", MAX_SPECULATIVE_TOKENS)
     if unknown := values.keys() - {"num_speculative_tokens", *_KEYS[method]}:
         others = ", ".join(_KEYS[method])
         raise _error(f"{method} may also have {others}, but not {min(unknown)[:100]!r}")
@@ -40,13 +40,13 @@ def parse(given: dict[str, Any], tensor_size: int, stages: int) -> SpeculativeOp
         values = dict.fromkeys(_KEYS[method], either) | values
         longest = _count(values, "prompt_lookup_max", MAX_LOOKUP)
         lookup = (_count(values, "prompt_lookup_min", longest), longest)
-        return SpeculativeOptions(Speculation(guesses, lookup), None)
+        return SpeculativeOptions(Speculation(num_tokens, lookup), None)
     if values.get("draft_tensor_parallel_size", tensor_size) != tensor_size:
         raise _error("the draft model is split as the main one is: drop draft_tensor_parallel_size")
     if stages > 1:
         raise _error("a draft model cannot run in a pipeline. Use ngram, or only one stage")
     draft = {key: values.get(key) for key in ("revision", "quantization")}
-    return SpeculativeOptions(Speculation(guesses), draft | {"model": model})
+    return SpeculativeOptions(Speculation(num_tokens), draft | {"model": model})
 
 
 def _count(values: dict[str, Any], key: str, most: int) -> int:

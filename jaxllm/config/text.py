@@ -1,4 +1,4 @@
-"""Text as people save it: UTF-8, UTF-16 or UTF-32, with any line ending."""
+"""Reads text files in UTF-8, UTF-16 or UTF-32, with any line ending."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""Says with whom the request that is being prepared shares caches.
+"""The cache scope: which other requests the one being prepared may share caches with.
 
 A hit shows, in counts or in time, that someone has sent the same prompt, image, schema or tools
 before. So whatever is cached of a request is found only from within the same scope.
@@ -24,7 +24,7 @@ def current() -> bytes:
 
 @contextmanager
 def narrowed(name: str) -> Iterator[None]:
-    """Within the current scope, share only with those who give the same name."""
+    """Narrow the current scope to the requests that give the same name."""
     outer = sha256(current()).digest()
     token = _scope.set(sha256(outer + name.encode(errors="surrogatepass")).digest())
     try:
@@ -34,7 +34,7 @@ def narrowed(name: str) -> Iterator[None]:
 
 
 def salted(salt: object) -> AbstractContextManager[None]:
-    """For a request's `cache_salt`, which may be None."""
+    """Narrow the current scope by a request's `cache_salt`, unless that is None."""
     if salt is None:
         return nullcontext()
     if not isinstance(salt, str) or not 1 <= len(salt) <= MAX_SALT_CHARACTERS:
@@ -45,7 +45,7 @@ def salted(salt: object) -> AbstractContextManager[None]:
 
 
 class ScopedCache[**P, T]:
-    """As `lru_cache(size)(function)`, for a function of what users send."""
+    """An `lru_cache` whose entries are found only from the scope that made them."""
 
     def __init__(self, size: int, function: Callable[P, T]) -> None:
         def in_scope(scope: bytes, /, *args: Any, **kwargs: Any) -> T:

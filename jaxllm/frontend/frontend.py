@@ -15,12 +15,10 @@ from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import image_limit
 from jaxllm.frontend import cache_scope
 from jaxllm.frontend.chat import ChatTemplate
-from jaxllm.frontend.detokenizer import Pieces
-from jaxllm.frontend.encoding import Overflow, TextEncoder
+from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
 from jaxllm.frontend.images.prompts import ImagePrompts
-from jaxllm.frontend.messages import checked_messages
 from jaxllm.frontend.prompt import (
     Prompt,
     StartedPrompt,
@@ -30,6 +28,8 @@ from jaxllm.frontend.prompt import (
     split_prompt,
 )
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.frontend.tokenizer.detokenizer import Pieces
+from jaxllm.frontend.tokenizer.encoding import Overflow, TextEncoder
 from jaxllm.progress import phase
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
@@ -47,7 +47,7 @@ MAX_PROMPT_TOKENS_OF_ALL_SAMPLES = 2**25
 
 
 class Frontend:
-    """Safe to use from several threads.
+    """Turns prompts and chats into engine requests. It is thread-safe.
 
     `trusted` says that requests are the operator's own, so their images may be on any host.
     """
@@ -89,7 +89,7 @@ class Frontend:
 
     @property
     def pieces(self) -> Pieces | None:
-        """Each token's own text or bytes. None if there is no tokenizer."""
+        """The text or bytes of each token id, or None if there is no tokenizer."""
         return self._tokenizer.pieces if self._tokenizer else None
 
     @property
@@ -101,7 +101,7 @@ class Frontend:
             self._chat.checked_extras(variables)
 
     def shorten_context(self, max_model_len: int) -> None:
-        """To what the engine has found room for, before any request is started."""
+        """Lower `max_model_len` to what fits in memory. Call it before any request starts."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)
         for part in (self._encoder, self._images):
             if part is not None:
@@ -117,19 +117,19 @@ class Frontend:
         return encoder.encode(text, add_special_tokens=add_special_tokens, overflow=overflow)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """The text of these tokens, special ones included."""
+        """Return the text of these tokens, special ones included."""
         tokenizer = _needed_for("Decoding", self._tokenizer)
         if self._images:
             return tokenizer.decode(self._images.checked_token_ids("token_ids", token_ids))
         return tokenizer.decode(checked_token_ids("token_ids", token_ids, self._vocab_size))
 
     def token_names(self, token_ids: Sequence[int]) -> list[str | None]:
-        """As the vocabulary spells them. `tokenizer` would be copied first, with the GIL held."""
+        """Return the vocabulary's own strings for these ids, without copying the tokenizer."""
         backend = _needed_for("Naming tokens", self._tokenizer).pretrained.backend_tokenizer
         return list(map(backend.id_to_token, token_ids))
 
     def prompt(self, prompt: Any, mm_processor_kwargs: Any = None) -> Prompt:
-        """Any of vLLM's prompt forms, as token ids. Its own `mm_processor_kwargs` come first."""
+        """Tokenize any of vLLM's prompt forms. Its own `mm_processor_kwargs` take precedence."""
         text, token_ids = split_prompt(prompt)
         extras = prompt if isinstance(prompt, Mapping) else {}
         images = images_of(extras.get("multi_modal_data"))
@@ -150,7 +150,7 @@ class Frontend:
         add_special_tokens: bool = True,
         overflow: Overflow = Overflow.REFUSE,
     ) -> Prompt:
-        """An image is a PIL image, an array, a file's bytes, a `Path` or a URL."""
+        """Tokenize a text with its images: PIL images, arrays, files' bytes, `Path`s or URLs."""
         _needed_for("A text prompt", self._tokenizer)
         if images and overflow is not Overflow.KEEP_ALL:  # a prompt with images is never cut
             overflow = Overflow.REFUSE
@@ -163,7 +163,7 @@ class Frontend:
     def from_token_ids(
         self, prompt: Prompt, images: Sequence[Any], mm_processor_kwargs: Any
     ) -> Prompt:
-        """With no images, any id of the vocabulary is just a token."""
+        """Add images to a tokenized prompt. With none, an image token is an ordinary token."""
         if not images and not mm_processor_kwargs:
             return prompt
         prompts = self._image_prompts(len(images))
@@ -171,7 +171,7 @@ class Frontend:
         return prompts.from_token_ids(prompt, images, cutting) if images else prompt
 
     def read_images(self, sources: Sequence[str | Path]) -> list[bytes]:
-        """The files at these URLs and paths, for a caller that will send them more than once."""
+        """Read the files at these URLs and paths, for a caller that will use them repeatedly."""
         return [self._image_prompts(len(sources)).urls.read(source) for source in sources]
 
     def render_chat(
@@ -187,7 +187,7 @@ class Frontend:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         overflow: Overflow = Overflow.REFUSE,
     ) -> Prompt:
-        """A conversation as a prompt. `chat_template` is never taken for a file's name."""
+        """Render and tokenize a conversation. `chat_template` is text, never a file's name."""
         chat = _needed_for("Chat", self._chat)
         conversation, images = checked_messages(messages)
         if images:
@@ -216,16 +216,16 @@ class Frontend:
         params = params.clone()
         token_ids = self._engine_token_ids(prompt, params.n)
         shown = TokenIds.of(prompt.token_ids) if prompt.tiles else token_ids
-        endings = self._endings(params)
+        ending_ids = self._stop_token_ids(params)
         with cache_scope.salted(prompt.cache_salt):
             scope, constraint = cache_scope.current(), self._constraint(params)
         passes_eos = params.ignore_eos and constraint is None  # a finished grammar must end
-        stop_token_ids = sorted(set(params.stop_token_ids or ())) if passes_eos else endings
+        stop_token_ids = sorted(set(params.stop_token_ids or ())) if passes_eos else ending_ids
         if params.stop:
             _needed_for("A stop string", self._tokenizer)
         room = self.config.max_model_len - len(prompt.token_ids)
         max_tokens = min(params.max_tokens or room, room)
-        sampler = self._sampler(params, max_tokens, endings)
+        sampler = self._sampler(params, max_tokens, ending_ids)
         with self._lock:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
             request_id = str(next(self._request_ids))
@@ -260,7 +260,7 @@ class Frontend:
         )
 
     def _image_prompts(self, count: int) -> ImagePrompts:
-        """For a request with this many images, or with settings for them."""
+        """Return the image processor, or refuse a request that may not have `count` images."""
         if self._images is None:
             options = self.config.options
             if image_limit(options.limit_mm_per_prompt) == 0:
@@ -295,8 +295,8 @@ class Frontend:
             token_ids = self._images.for_engine(prompt)
         return packed_token_ids(name, token_ids, self._vocab_size)
 
-    def _endings(self, params: SamplingParams) -> list[int]:
-        """What min_tokens holds back. As in vLLM, that includes an ignored end-of-sequence."""
+    def _stop_token_ids(self, params: SamplingParams) -> list[int]:
+        """Return the ids that min_tokens suppresses. As in vLLM, an ignored EOS is among them."""
         given = checked_token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab_size)
         token_ids = self._eos_token_ids.union(given)
         if len(token_ids) > MAX_STOP_TOKEN_IDS:
@@ -309,7 +309,7 @@ class Frontend:
         return sorted(token_ids)
 
     def _sampler(
-        self, params: SamplingParams, max_tokens: int, endings: list[int]
+        self, params: SamplingParams, max_tokens: int, ending_ids: list[int]
     ) -> SamplerSettings:
         logit_bias = params.logit_bias or {}
         checked_token_ids("logit_bias", logit_bias, self._vocab_size)
@@ -323,7 +323,7 @@ class Frontend:
             repetition_penalty=params.repetition_penalty,
             logit_bias=logit_bias,
             min_tokens=min(params.min_tokens, max_tokens),
-            held_token_ids=endings if params.min_tokens else [],
+            held_token_ids=ending_ids if params.min_tokens else [],
             logprobs=params.logprobs,
         )
         if params.temperature < GREEDY_BELOW:

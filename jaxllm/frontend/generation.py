@@ -6,10 +6,10 @@ from typing import Self, cast
 
 from msgspec import structs
 
-from jaxllm.frontend.detokenizer import Detokenizer, Pieces
 from jaxllm.frontend.logprobs import Positions
 from jaxllm.frontend.prompt import StartedPrompt
 from jaxllm.frontend.stop_strings import StopStrings
+from jaxllm.frontend.tokenizer.detokenizer import Detokenizer, Pieces
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.outputs import CompletionOutput, Delta, PositionLogprobs, RequestOutput
 from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest
@@ -18,7 +18,7 @@ from jaxllm.types.sampling import SamplingParams
 
 @dataclass(kw_only=True)
 class ParamsWithMarkers(SamplingParams):
-    """For an answer that is parsed: its markers stay in the text even if they are special."""
+    """SamplingParams for a parsed answer, whose markers stay in the text even if special."""
 
     markers: tuple[str, ...] = ()
     new_stop_strings: Callable[..., StopStrings] = StopStrings
@@ -28,7 +28,7 @@ class ParamsWithMarkers(SamplingParams):
 
 
 class _Choice:
-    """One of a request's `n` answers, so far."""
+    """The output so far of one of a request's `n` sequences."""
 
     def __init__(
         self, index: int, prompt: StartedPrompt, params: SamplingParams, pieces: Pieces | None
@@ -132,7 +132,7 @@ class Generation:
         pieces: Pieces | None,
         eos_token_id: int | None,
     ) -> None:
-        """Without `pieces` there is no text. Stopping at `eos_token_id` has no stop reason."""
+        """With no `pieces`, no text is made. Stopping at `eos_token_id` has no stop reason."""
         self.request_id = request_id
         self.prompt = prompt
         self.requests = requests
@@ -157,7 +157,7 @@ class Generation:
         self.requests = [structs.replace(each, adapter=adapter) for each in self.requests]
 
     def update(self, output: EngineOutput) -> Delta | None:
-        """What this output adds. None if its answer has already ended at a stop string."""
+        """Apply an engine output and return its delta, or None if a stop string came before it."""
         choice = self._unfinished.get(output.request_id)
         if choice is None:
             return None
@@ -195,7 +195,7 @@ class Generation:
         )
 
     def whole_deltas(self) -> Iterator[Delta]:
-        """Each answer so far as one delta. Unlike `result`, this builds no logprobs."""
+        """Yield each sequence's output so far as one delta, without building its logprobs."""
         assert self.keeps_result
         for choice in self._choices:
             yield choice.as_delta(None if choice.index else self._prompt_logprobs)
@@ -205,7 +205,7 @@ class Generation:
         self._choices[index].build_logprobs()
 
     def result(self, prompt_token_ids: list[int] | None = None) -> RequestOutput:
-        """A caller that still has the prompt's ids as a list spares it the making of one."""
+        """Build the RequestOutput. Pass the prompt's ids, if at hand as a list, to save a copy."""
         assert self.keeps_result
         return RequestOutput(
             request_id=self.request_id,

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxllm.frontend.detokenizer import Pieces
+from jaxllm.frontend.tokenizer.detokenizer import Pieces
 from jaxllm.types.logprobs import PackedLogprobs, unpack
 from jaxllm.types.outputs import Logprob, PositionLogprobs
 from jaxllm.types.requests import TokenLogprobs
@@ -16,7 +16,7 @@ _NO_RANK = 0
 
 
 class Positions(Sequence[Any]):
-    """Reads like a list of PositionLogprobs, each built anew. A prompt's starts with None.
+    """A sequence of PositionLogprobs that are built on each read. A prompt's starts with None.
 
     Built, 20 logprobs take eight times the memory.
     """
@@ -48,7 +48,7 @@ class Positions(Sequence[Any]):
     def of_prompt(
         cls, rows: list[PackedLogprobs], shown: TokenIds, scored: TokenIds, pieces: Pieces | None
     ) -> Self:
-        """The engine `scored` a stand-in for an image's token that the vocabulary lacks."""
+        """Wrap a prompt's rows. Where the engine `scored` a stand-in image token, use -inf."""
         rows = rows.copy()
         for index in np.flatnonzero(np.asarray(shown)[1:] != np.asarray(scored)[1:]).tolist():
             row = TokenLogprobs.unpacked(rows[index])

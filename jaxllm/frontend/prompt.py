@@ -35,7 +35,7 @@ class StartedPrompt:
 
 
 def split_prompt(prompt: Any) -> tuple[str | None, list[Any] | None]:
-    """The text and the token ids in any of vLLM's prompt forms. At most one of them is None."""
+    """Return the text and the token ids of any of vLLM's prompt forms. One may be None."""
     if isinstance(prompt, str):
         return prompt, None
     if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], str | Mapping)):
@@ -79,7 +79,7 @@ def _items(given: Any) -> list[Any]:
 def checked_token_ids(
     name: str, token_ids: Collection[Any], vocab_size: int, *, also: int | None = None
 ) -> list[int]:
-    """A copy, of plain integers that are all in the vocabulary or are `also`."""
+    """Copy the ids as plain integers, checking that each is in the vocabulary or is `also`."""
     plain = set(map(type, token_ids)) == {int}
     if plain and min(token_ids) >= 0 and max(token_ids) < vocab_size:
         return list(token_ids)
@@ -91,7 +91,7 @@ def checked_token_ids(
 
 
 def packed_token_ids(name: str, token_ids: Sequence[Any], vocab_size: int) -> TokenIds:
-    """As `checked_token_ids`, with no Python run for each id unless one is not a plain integer."""
+    """Check the ids as `checked_token_ids` does and pack them, in NumPy where possible."""
     with suppress(TypeError, OverflowError):
         # Protobuf's lists are arrays already. "I" is the quickest code to fill from any other.
         ids = np.asarray(token_ids if hasattr(token_ids, "__array__") else array("I", token_ids))

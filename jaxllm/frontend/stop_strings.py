@@ -16,7 +16,7 @@ class StopStrings:
         self.found: str | None = None
 
     def add(self, piece: str, *, may_stop: bool) -> str:
-        """The text that is now safe to show. Sets `found` if a stop string ends in `piece`."""
+        """Return the text that is now safe to show, and set `found` if a stop string ends in it."""
         seen = len(self._tail)
         text = self._tail + piece
         if may_stop and (match := self._first_match(text, seen)):
@@ -30,11 +30,11 @@ class StopStrings:
         return piece if self._include else text[:safe]
 
     def finish(self) -> str:
-        """The text that was held back for a stop string that never came."""
+        """Return the text that was held back for a stop string that never came."""
         return "" if self._include else self._tail
 
     def _first_match(self, text: str, seen: int) -> tuple[int, int, str] | None:
-        """End, start and text of the stop that ends first, however the text was cut up."""
+        """Return the end, start and text of the stop string that ends first, if any."""
         matches = [
             (start + len(stop), start, stop)
             for stop in self._stops

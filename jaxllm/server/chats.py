@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxllm.frontend import Frontend, Overflow, Prompt
-from jaxllm.frontend.messages import checked_messages
+from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.tools import REASONING_PARSERS, AnswerParser, plan_answers
 from jaxllm.frontend.tools.definitions import checked_tools
 from jaxllm.server.options import ServerOptions

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxllm import environment
-from jaxllm.config.declaring import INT32_MAX, check_fields, option, spelled
+from jaxllm.config.declaring import INT32_MAX, check_fields, option, with_flag
 from jaxllm.types.errors import ConfigError
 
 UPDATE_VARIABLES = environment.ALLOW_RUNTIME_LORA_UPDATING.names
@@ -137,7 +137,7 @@ class ServerOptions:
         for name in ("shutdown_timeout", "step_timeout"):
             seconds = getattr(self, name)
             if not 0 <= seconds < math.inf or (name, seconds) == ("step_timeout", 0):
-                raise ConfigError(f"{spelled(name)} must be a number of seconds, not {seconds}.")
+                raise ConfigError(f"{with_flag(name)} must be a number of seconds, not {seconds}.")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile needs --ssl-certfile. Add it.")
         if self.enable_auto_tool_choice and not self.tool_call_parser:

@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any
 
 from jaxllm.frontend import Frontend
-from jaxllm.frontend.off_loop import lanes_for
 from jaxllm.launch import Client
 from jaxllm.launch.labels import label_of
 from jaxllm.progress import log
 from jaxllm.server.adapters import ServedAdapters
 from jaxllm.server.admission.controller import AdmissionController, AdmittedRequest
 from jaxllm.server.admission.keys import ApiKeys
+from jaxllm.server.admission.off_loop import lanes_for
 from jaxllm.server.chats import check_defaults
 from jaxllm.server.endpoint import Call, Endpoint, ParsedRequest
 from jaxllm.server.errors import UnavailableError, UnknownModelError

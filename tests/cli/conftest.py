@@ -16,7 +16,7 @@ def model(tiny):
 
 @pytest.fixture(scope="session")
 def engine(model):
-    """The flags of a small engine."""
+    """Return the flags of a small engine."""
     return [f"--model={model}", *SMALL]
 
 

@@ -21,7 +21,7 @@ LENGTHS = [20, ENDLESS, 1, 2, 3, 4]  # by step 30, all but line 2 have finished
 
 
 class Scripted(Reciter):
-    """Calls `at_step_30`, and notes the prompts that it is given."""
+    """A reciting executor that calls `at_step_30`, and records its prompts."""
 
     def __init__(self):
         super().__init__()
@@ -66,7 +66,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def generate(jaxllm, folder, tmp_path, monkeypatch):
-    """Runs on in.jsonl, which is first given `text`."""
+    """Return a function that writes `text` to in.jsonl and runs `generate` on it."""
     monkeypatch.chdir(tmp_path)
     in_thread = Client.in_thread
 
@@ -160,7 +160,7 @@ def test_a_last_line_that_a_kill_has_torn_is_run_again(generate, out, cut, runs)
     assert answers(out.read_text()) == [(1, "a"), (2, "ab"), (3, "abc")]
 
 
-def test_a_failed_line_is_retried_and_its_error_makes_way(generate, out, tmp_path):
+def test_a_failed_line_is_retried_and_its_error_record_removed(generate, out, tmp_path):
     out.symlink_to("real.jsonl")
     for _ in range(2):
         assert generate(lines(1, -5, 3), "--output", out).status == 1
@@ -235,7 +235,7 @@ def test_a_second_run_on_one_file_is_refused(generate, out):
     assert result.status == 1 and "Another process" in result.errors[0]
 
 
-def test_the_file_stays_locked_once_its_errors_have_made_way(generate, out):
+def test_the_file_stays_locked_after_its_error_records_are_removed(generate, out):
     def try_to_lock():
         with out.open() as other, pytest.raises(BlockingIOError):
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -251,7 +251,7 @@ def test_a_full_disk_ends_the_run_and_leaves_whole_lines(generate, out, monkeypa
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr("jaxllm.cli.output_file.write_whole", write_until_full)
+        patch.setattr("jaxllm.cli.batch.output_file.write_whole", write_until_full)
         result = generate(lines(1, 2, ENDLESS), "--output", out)
     assert result.status == 1 and "No space left" in result.errors[0]
     assert answers(out.read_text()) == [(1, "a")]

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from jaxllm.cli import build_parser, flags, sampling
+from jaxllm.cli import build_parser, flags
+from jaxllm.cli.flags import sampling
 from jaxllm.config.options import EngineOptions
 from tests.server.harness import ROOT
 
@@ -47,7 +48,7 @@ def parse(line):
     ],
 )
 @pytest.mark.parametrize("command", ["generate", "chat", "serve"])
-def test_spellings(command, line, expected):
+def test_flags_parse_in_every_form_that_vllm_takes(command, line, expected):
     assert flags.engine_options(parse(f"{command} {line}")) == EngineOptions(**expected)
 
 
@@ -60,7 +61,7 @@ def test_after_two_dashes_even_a_flag_is_a_prompt():
     assert parse("generate --top_k 1 -- --top_k").prompt == "--top_k"
 
 
-def test_sampling_flags():
+def test_sampling_flags_become_sampling_params():
     args = parse(
         r"""generate --temp 0 --top_k -1 --stop 'a\n' --stop=--- --stop-token-ids 1,2 """
         """--stop-token-ids 3 --logit-bias '{"4": -5}' --no-skip-special --seed 0 Hello"""

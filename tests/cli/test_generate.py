@@ -106,7 +106,7 @@ def poison(model):
     model.get_input_embeddings().weight[5] = math.nan
 
 
-def test_e7_text_answers_are_paragraphs_and_a_failed_one_is_named(jaxllm, engine, tiny):
+def test_text_answers_are_paragraphs_and_a_failed_one_is_named(jaxllm, engine, tiny):
     stdin = json_lines(
         {"prompt": "One", "max_tokens": 5},
         {"prompt_token_ids": [BOS, 5]},
@@ -170,7 +170,7 @@ def test_an_answer_ends_at_the_length_that_the_engine_chose(jaxllm, engine):
 
 
 @pytest.mark.slow
-def test_structured_output_by_flag_and_by_line(jaxllm, engine):
+def test_structured_output_can_be_set_by_flag_and_by_line(jaxllm, engine):
     lines = json_lines({"prompt": "Hi"}, {"prompt": "Hi", "structured_outputs": {"regex": "x{3}"}})
     flag = ("--structured-outputs.choice+", "yes,no")
     result = jaxllm("generate", *engine, *flag, "--input=-", stdin=lines)

@@ -103,7 +103,7 @@ def settings_of(tmp_path, cells):
         ('"logit_bias": {"1": null, "2": 5}', {"logit_bias": {2: 5}}),
     ],
 )
-def test_cells_count_as_tables_mean_them(tmp_path, cells, expected):
+def test_values_from_tables_are_converted_to_their_settings_types(tmp_path, cells, expected):
     assert repr(settings_of(tmp_path, cells)) == repr(SamplingParams(**expected))
 
 
@@ -116,7 +116,7 @@ def test_cells_count_as_tables_mean_them(tmp_path, cells, expected):
         '"ignore_eos": 0.5',
     ],
 )
-def test_a_cell_that_would_need_a_guess_is_refused(tmp_path, cell):
+def test_an_ambiguous_value_from_a_table_is_refused(tmp_path, cell):
     with pytest.raises(RequestError, match=cell.split('"')[1]):
         settings_of(tmp_path, cell)
 

@@ -26,7 +26,7 @@ A, B = LoraModule("a", "x"), LoraModule("b", "y")
 
 @pytest.fixture(scope="module")
 def adapter(model, tmp_path_factory):
-    """Its rank is over the default limit, but only in its rank_pattern."""
+    """An adapter whose rank is over the default limit, but only in its rank_pattern."""
     return write_adapter(tmp_path_factory.mktemp("lora"), model, r=4, rank_pattern={"v_proj": 20})
 
 
@@ -127,7 +127,7 @@ def test_the_rank_is_the_adapters_unless_it_is_given(
 @pytest.mark.parametrize(
     "line", ["serve m --lora-modules {} --enable-lora", "serve --lora-modules {} --enable-lora m"]
 )
-def test_spellings_of_lora_modules(line, words, modules):
+def test_lora_modules_parses_in_every_form(line, words, modules):
     engine, server = serve.read_options(parse(line.format(words)))
     assert (engine.model, list(server.lora_modules)) == ("m", modules)
 
@@ -163,7 +163,7 @@ def refusal(jaxllm, no_loading, monkeypatch):
         ("chat --model ./m --lora ''", "--lora must not be blank"),
     ],
 )
-def test_a_mistake_in_the_flags(refusal, line, message):
+def test_a_mistake_in_the_lora_flags_is_refused(refusal, line, message):
     assert message in refusal(*shlex.split(line))
 
 

@@ -13,7 +13,7 @@ from tests.cli.test_serve_flags import read, refusal
         ("-dp 4 -dpb mp --distributed-executor-backend ray", "ray"),
     ],
 )
-def test_they_say_where_replicas_run(line, backend):
+def test_data_parallel_flags_choose_where_replicas_run(line, backend):
     options, _ = read(f"m {line}")
     assert (options.data_parallel_size, options.distributed_executor_backend) == (4, backend)
 

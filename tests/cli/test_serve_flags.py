@@ -109,7 +109,7 @@ def config(tmp_path):
         ("--shutdown-timeout 0", {"shutdown_timeout": 0}),
     ],
 )
-def test_server_flags(line, expected):
+def test_server_flags_become_server_options(line, expected):
     assert read(f"m {line}") == (EngineOptions(model="m"), ServerOptions(**expected))
 
 
@@ -125,7 +125,7 @@ def test_server_flags(line, expected):
         ("--quant fp8 --max-num-s 4", {"quantization": "fp8", "max_num_seqs": 4}),
     ],
 )
-def test_engine_flags(line, expected):
+def test_engine_flags_become_engine_options(line, expected):
     assert read(line)[0] == EngineOptions(**expected)
 
 
@@ -241,8 +241,8 @@ def test_all_refusals_come_at_once_and_alone(logged):
 def test_every_flag_of_the_table_parses_and_is_answered(logged):
     for group in GROUPS:
         for flag in group.flags:
-            for spelling in flag.spellings:
-                line = f"m {spelling}" + " 9:9" * (flag.takes != "nothing")
+            for option in flag.spellings:
+                line = f"m {option}" + " 9:9" * (flag.takes != "nothing")
                 logged.clear()
                 answer = refusal(line) if group.refused else read(line) and logged.text
                 assert flag.spellings[0] in answer and group.reason in answer
@@ -365,7 +365,7 @@ def test_no_message_holds_a_key(config, monkeypatch):
 
 
 @pytest.mark.parametrize(("value", "token"), [("hf_a", "hf_a"), ("", "saved"), ("True", "saved")])
-def test_hf_token(monkeypatch, value, token):
+def test_hf_token_flag_sets_the_hubs_variable(monkeypatch, value, token):
     from huggingface_hub import get_token
 
     monkeypatch.setitem(os.environ, "HF_TOKEN", "saved")

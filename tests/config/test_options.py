@@ -40,7 +40,7 @@ from jaxllm.types.errors import ConfigError
         ("block_size", 512, "up to 256"),
     ],
 )
-def test_bad_value_names_both_spellings_and_the_rule(name, value, wanted):
+def test_bad_value_error_names_the_option_its_flag_and_the_rule(name, value, wanted):
     with pytest.raises(ConfigError, match=f"{name} .--{name.replace('_', '-')}.*{wanted}"):
         EngineOptions(**{name: value})
 
@@ -68,7 +68,7 @@ def test_dtype_objects_are_taken_by_name():
             assert EngineOptions(dtype=dtype).dtype == name
 
 
-def test_unknown_argument_suggests_the_nearest():
+def test_unknown_argument_suggests_a_close_name():
     with pytest.raises(ConfigError, match=r"'max_model_length'.*Did you mean 'max_model_len'"):
         EngineOptions.from_arguments(max_model_length=8)
 

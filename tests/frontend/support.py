@@ -26,7 +26,7 @@ def feed(generation, token_ids, finish_reason="length", *, index=0):
 
 
 def write_sentencepiece_tokenizer(folder, *, metaspace=False):
-    """Marks words with ▁, strips the text's first space, and spells rare characters in bytes."""
+    """Write a tokenizer that marks words with ▁, strips the first space, and has byte fallback."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 

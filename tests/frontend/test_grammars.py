@@ -36,20 +36,20 @@ def request_of(frontend, constraint, **settings):
 
 
 def allowed_after(frontend, request, token_ids):
-    """As the engine sees it. Nothing, if these tokens were not allowed themselves."""
+    """Return the ids that the engine allows after these tokens, or none if it rejects them."""
     lane, vocabulary = Lane(), frontend.constraints.vocabulary
-    guide = GrammarMatcher(request, vocabulary, Workers(lane, lane, lane))
+    matcher = GrammarMatcher(request, vocabulary, Workers(lane, lane, lane))
 
     def allowed():
         lane.work()
-        mask = guide.mask.result(0)
+        mask = matcher.mask.result(0)
         bits = -1 if mask is None else int.from_bytes(mask, "little")
         return {id_ for id_ in range(vocabulary.size) if bits >> id_ & 1}
 
     for token_id in token_ids:
         if token_id not in allowed():
             return set()
-        guide.advance(token_id)
+        matcher.advance(token_id)
     return allowed()
 
 
@@ -90,7 +90,7 @@ def tokens(text):
         ({"structural_tag": json.dumps(CALL)}, ["", 'a <f=a>{"ok":true}</f>.'], ["<f=a>{}</f>"]),
     ],
 )
-def test_what_a_constraint_allows(tiny_frontend, constraint, good, bad):
+def test_each_constraint_allows_its_texts_and_no_others(tiny_frontend, constraint, good, bad):
     request = request_of(tiny_frontend, constraint)
     ends = [t for t in good + bad if EOS in allowed_after(tiny_frontend, request, tokens(t))]
     assert ends == good
@@ -111,7 +111,7 @@ def test_text_that_looks_like_a_special_token_stays_text(tiny_frontend):
     assert allowed_after(tiny_frontend, request, tokens("a<|turn|>b")) == {EOS}
 
 
-def test_it_starts_after_the_reasoning(tiny_frontend):
+def test_a_constraint_starts_after_the_reasoning(tiny_frontend):
     request = request_of(tiny_frontend, {"choice": ["a"], "start_after": "<|turn|>"})
     assert len(allowed_after(tiny_frontend, request, tokens("hm"))) == 259
     assert allowed_after(tiny_frontend, request, [*tokens("hm"), TURN]) == {*tokens("a")}
@@ -129,14 +129,16 @@ def test_it_starts_after_the_reasoning(tiny_frontend):
         ({"ignore_eos": True}, "aaa", "", [EOS]),
     ],
 )
-def test_where_an_answer_may_end(tiny_frontend, settings, after, letters, others):
+def test_an_answer_may_end_only_where_the_grammar_is_complete(
+    tiny_frontend, settings, after, letters, others
+):
     request = request_of(tiny_frontend, {"regex": "[ab]{1,3}"}, **settings)
     assert allowed_after(tiny_frontend, request, tokens(after)) == {*tokens(letters), *others}
     assert EOS in request.stop_token_ids
 
 
 @pytest.mark.parametrize("size", [250, 300])
-def test_several_endings_and_a_vocabulary_of_another_size(model_copy, size):
+def test_grammars_take_several_eos_tokens_and_a_vocabulary_of_another_size(model_copy, size):
     (model_copy / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, TURN]}))
     frontend = frontend_of(model_copy, hf_overrides={"vocab_size": size})
     request = request_of(frontend, {"grammar": 'start: "a" | "b" <[*]>'})
@@ -149,8 +151,8 @@ def test_sentencepiece_marks_are_spaces(model_copy, metaspace):
     write_sentencepiece_tokenizer(model_copy, metaspace=metaspace)
     frontend = frontend_of(model_copy, hf_overrides={"vocab_size": 400})
     request = request_of(frontend, {"regex": "[ a-z]+"})
-    spelled = {frontend.decode([20, id_])[1:] for id_ in allowed_after(frontend, request, [])}
-    assert {" world", "world"} <= spelled and " Hello" not in spelled
+    decoded = {frontend.decode([20, id_])[1:] for id_ in allowed_after(frontend, request, [])}
+    assert {" world", "world"} <= decoded and " Hello" not in decoded
 
 
 def nested(depth):
@@ -221,7 +223,7 @@ def test_a_ref_fetches_nothing(tiny_frontend, tmp_path):
         assert not select.select([server], [], [], 0)[0]
 
 
-def test_it_needs_a_tokenizer_that_llguidance_can_read(model_copy):
+def test_a_constraint_needs_a_tokenizer_that_llguidance_can_read(model_copy):
     with pytest.raises(RequestError, match="--skip-tokenizer-init"):
         request_of(frontend_of(model_copy, skip_tokenizer_init=True), {"regex": "a"})
     file = model_copy / "tokenizer.json"
@@ -241,7 +243,7 @@ def test_the_callers_schema_is_left_alone_and_not_shared(tiny_frontend):
     assert schema == params.structured_outputs.json == {"properties": {"a": {}}}
 
 
-def test_openais_response_formats():
+def test_openai_response_formats_become_constraints():
     convert = StructuredOutputsParams.from_response_format
     assert convert(None) is convert({"type": "text"}) is None
     assert convert({"type": "json_object"}).json_object

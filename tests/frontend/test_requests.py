@@ -5,7 +5,7 @@ import pytest
 
 from jaxllm import RequestError, SamplingParams
 from jaxllm.frontend import Prompt
-from jaxllm.frontend.encoding import MAX_CHARACTERS
+from jaxllm.frontend.tokenizer.encoding import MAX_CHARACTERS
 from jaxllm.types.requests import SamplerSettings
 from jaxllm.types.sampling import MAX_SAMPLES, MAX_STOP_TOKEN_IDS
 from tests.frontend.support import feed, frontend_of
@@ -92,7 +92,7 @@ def test_later_changes_by_the_caller_do_not_reach_a_request(tiny_frontend):
     assert (request.prompt_token_ids, request.sampler.logit_bias) == ([5, 6], {7: 1})
 
 
-def test_vllms_prompt_forms(tiny_frontend):
+def test_each_of_vllms_prompt_forms_is_accepted(tiny_frontend):
     def checked(prompt):
         result = tiny_frontend.start(tiny_frontend.prompt(prompt), SamplingParams()).result()
         return Prompt(result.prompt_token_ids, result.prompt)

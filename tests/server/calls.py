@@ -101,7 +101,7 @@ def get(server, path):
 
 
 def health(server):
-    """What both protocols say, which must be the same."""
+    """Return whether the server is healthy, checking that both protocols agree."""
     answers = get(server, "/health").status, server.health()
     assert answers in ((200, "SERVING"), (503, "NOT_SERVING"))
     return answers[0] == 200

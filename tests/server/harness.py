@@ -40,7 +40,7 @@ def wait_for(condition):
 
 @contextmanager
 def running(*args, cwd=ROOT, env=None, program=JAXLLM, **streams):
-    """`env` changes this process's environment, and None removes a variable."""
+    """Run a command. `env` changes this process's environment, and None removes a variable."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": path} | (env or {})
     env = {name: value for name, value in env.items() if value is not None}
@@ -65,7 +65,7 @@ def request(prompt, **sampling):
 
 
 def scored(prompt, max_tokens, *, adapter="", **sampling):
-    """Greedy, with the logprobs that `assert_matches` needs."""
+    """Build a greedy request, with the logprobs that `assert_matches` needs."""
     sampling |= {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 5}
     asked = request(prompt, **sampling)
     asked.adapter = adapter
@@ -93,7 +93,7 @@ def listed(stub):
 
 
 def refused(code, call, *args, **kwargs):
-    """The details of a call that must fail with this code."""
+    """Check that a call fails with this code, and return its details."""
     with pytest.raises(grpc.RpcError) as caught:
         call(*args, **kwargs)
     assert caught.value.code() == code, caught.value.details()
@@ -101,7 +101,7 @@ def refused(code, call, *args, **kwargs):
 
 
 class Endpoints:
-    """`url` is HTTP's, and `address` and `port` are gRPC's."""
+    """A server's addresses and stubs. `url` is HTTP's, and `address` and `port` are gRPC's."""
 
     def __init__(self, http_address, grpc_address):
         self.url = f"http://{http_address}"
@@ -118,7 +118,7 @@ class Endpoints:
 
 @contextmanager
 def in_process(client, *, allow_adapter_updates=True, **options):
-    """Both protocols on free ports, on a thread. Without a client, it is for ever loading."""
+    """Serve both protocols on free ports, on a thread. With no client, it stays loading."""
     options = ServerOptions(**{"port": 0, "shutdown_timeout": 0} | options)
     with listening(options) as server:
         if client is not None:

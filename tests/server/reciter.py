@@ -44,7 +44,7 @@ def alphabet(length):
 
 
 class Reciter:
-    """Says its `script` over and over. A few prompts are orders: see `_obey`."""
+    """An executor that repeats its `script`. A few prompts are commands: see `_obey`."""
 
     def __init__(self, config=None, *, warm_up=None):
         self.capacity = Capacity(

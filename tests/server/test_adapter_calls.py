@@ -31,7 +31,7 @@ OURS, VLLMS = "JAXLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_RUNTIME_LORA_UPD
 
 
 class HeldExecutor(Parrot):
-    """While it is holding, each load lasts until the test ends it."""
+    """An executor whose adapter loads, while it is holding, last until the test ends them."""
 
     def __init__(self, config):
         super().__init__(config, warm_up=False)
@@ -108,7 +108,7 @@ def test_without_enable_lora_only_listing_works(served, adapter):
         assert listed(stub) == {}
 
 
-def test_bad_names_and_sources(served, model, adapter):
+def test_bad_names_and_sources_are_refused(served, model, adapter):
     with served() as (_, stub):
         for name, source, cause in [
             ("", adapter, "name"),

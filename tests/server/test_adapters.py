@@ -49,7 +49,7 @@ def reference(model, folders):
 
 @pytest.fixture(scope="module")
 def server(model, folders, tmp_path_factory):
-    """It has more adapters than slots, and than places in host memory."""
+    """A server with more adapters than slots, and than places in host memory."""
     modules = [f"{name}={folder}" for name, folder in folders.items()]
     modules[2] = json.dumps({"name": "c", "path": str(folders["c"]), "base_model_name": "other"})
     flags = ["--enable-lora", "--max-loras=2", "--max-cpu-loras=3", "--lora-modules", *modules]
@@ -77,7 +77,9 @@ def test_the_modules_of_the_command_line_are_listed(server, folders):
     assert server.log.count("base_model_name") == 1
 
 
-def test_l9_more_adapters_than_slots_and_two_broken_ones(stub, folders, reference, tmp_path):
+def test_more_adapters_than_slots_are_served_and_broken_ones_fail_alone(
+    stub, folders, reference, tmp_path
+):
     names = [*RANKS, ""]
     calls = [stub.Generate.future(scored(PROMPT, 12, adapter=name)) for name in names]
     broken = {"missing": tmp_path / "absent", "cut": truncated(folders["a"], tmp_path / "cut")}
@@ -88,7 +90,7 @@ def test_l9_more_adapters_than_slots_and_two_broken_ones(stub, folders, referenc
         assert_matches(PROMPT, call.result(), reference(name))
 
 
-def test_l9_an_adapter_that_breaks_on_disk_fails_alone(stub, folders, reference, tmp_path):
+def test_an_adapter_that_breaks_on_disk_fails_alone(stub, folders, reference, tmp_path):
     load(stub, "x", shutil.copytree(folders["a"], tmp_path / "x"))
     for name in RANKS:  # these push it out of host memory
         stub.Generate(scored(PROMPT, 1, adapter=name))
@@ -99,7 +101,7 @@ def test_l9_an_adapter_that_breaks_on_disk_fails_alone(stub, folders, reference,
 
 
 @pytest.mark.parametrize("replace", [False, True])
-def test_l5_a_reloaded_name_serves_its_new_weights(stub, folders, reference, tmp_path, replace):
+def test_a_reloaded_name_serves_its_new_weights(stub, folders, reference, tmp_path, replace):
     asked = scored(PROMPT, 8, adapter="x")
     load(stub, "x", shutil.copytree(folders["a"], tmp_path / "x"))
     assert_matches(PROMPT, stub.Generate(asked), reference("a"))

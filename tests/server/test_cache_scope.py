@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from jaxllm.frontend.grammars import trial
-from jaxllm.frontend.grammars.json_schema import plain, rules
+from jaxllm.frontend.grammars.json_schema import normalize, to_lark
 from jaxllm.launch.exchange import Exchange
 from jaxllm.progress import log
 from tests.server.harness import refused, request
@@ -100,7 +100,11 @@ def test_a_schema_is_worked_on_once_for_each_key_and_salt(keyed, monkeypatch, ha
     def counted(real):
         return lambda *args, **how: calls.append(real) or real(*args, **how)
 
-    for owner, name in [(trial, "fault"), (rules, "expression"), (plain.Writer, "restated")]:
+    for owner, name in [
+        (trial, "fault"),
+        (to_lark, "expression"),
+        (normalize.Normalizer, "normalize"),
+    ]:
         monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     schema = {"type": "object", "properties": {f"private {has_tools}": {"type": "integer"}}}
     fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}

@@ -3,7 +3,7 @@ import math
 import pytest
 from grpc import StatusCode
 
-from jaxllm.frontend.off_loop import lanes_for
+from jaxllm.server.admission.off_loop import lanes_for
 from jaxllm.server.grpc import requests
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import RequestError
@@ -22,7 +22,7 @@ def chat(*parts):
     return pb.Chat(messages=[{"role": "user", "parts": {"parts": parts}}])
 
 
-def test_t4_every_kind_of_prompt_gives_what_python_gives(tiny):
+def test_every_kind_of_prompt_gives_what_python_gives(tiny):
     frontend, data = frontend_of(tiny("gemma3")), saved(IMAGE)
     expected = frontend.render_chat(user("Hi", {"image_pil": IMAGE}), mm_processor_kwargs=SCAN)
     text = expected.text.removeprefix("<s>")

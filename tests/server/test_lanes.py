@@ -7,8 +7,8 @@ from functools import partial
 import grpc
 import pytest
 
-from jaxllm.frontend import off_loop
 from jaxllm.frontend.grammars import trial
+from jaxllm.server.admission import off_loop
 from jaxllm.v1 import inference_pb2 as pb
 from tests.server.harness import PATIENCE, request
 from tests.server.http.support import CHAT, COMPLETIONS, HELLO, post, served

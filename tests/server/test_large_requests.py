@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgspec
 import pytest
 
-from jaxllm.frontend.off_loop import MAX_IMAGE_REQUESTS_AT_ONCE
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.server.admission.off_loop import MAX_IMAGE_REQUESTS_AT_ONCE
 from jaxllm.v1 import inference_pb2 as pb
 from tests.pictures import data_url, noise, saved, url_part, user
 from tests.server.harness import PATIENCE, request

@@ -33,7 +33,7 @@ def refusal(*args):
 
 
 @pytest.mark.slow
-def test_while_loading_the_port_is_held_and_ctrl_c_ends_it(model, tmp_path):
+def test_while_loading_the_port_is_held_and_ctrl_c_ends_the_server(model, tmp_path):
     with serving(tmp_path, model) as server:
         engine = server.engine()
         engine.suspend()
@@ -53,13 +53,13 @@ def test_while_loading_the_port_is_held_and_ctrl_c_ends_it(model, tmp_path):
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6 loopback")
-def test_an_ipv6_host(model, tmp_path):
+def test_the_server_listens_on_an_ipv6_host(model, tmp_path):
     with serving(tmp_path, model, "--host", "::1") as server:
         assert server.address == f"[::1]:{server.port}"
         assert server.health() in ("NOT_SERVING", "SERVING")
 
 
-def test_s2_sigterm_ends_it_while_loading(model, tmp_path):
+def test_sigterm_ends_the_server_while_loading(model, tmp_path):
     with serving(tmp_path, model) as server:
         engine = server.engine()
         engine.suspend()
@@ -69,7 +69,7 @@ def test_s2_sigterm_ends_it_while_loading(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_s2_sigterm_ends_it_though_the_engine_is_stuck(model, tmp_path):
+def test_sigterm_ends_the_server_though_the_engine_is_stuck(model, tmp_path):
     with serving(tmp_path, model, "--skip-tokenizer-init", "--shutdown-timeout=1") as server:
         info = server.ready().stub.GetModelInfo(pb.GetModelInfoRequest())
         assert not info.has_tokenizer and not info.has_chat_template
@@ -84,7 +84,7 @@ def test_s2_sigterm_ends_it_though_the_engine_is_stuck(model, tmp_path):
     assert not engine.is_running() and "Traceback" not in server.log
 
 
-def test_s2_a_dead_engine_fails_streams_health_and_the_process(model, tmp_path):
+def test_a_dead_engine_fails_streams_health_and_the_process(model, tmp_path):
     with serving(tmp_path, model) as server:
         watch = server.ready().health_stub.Watch(HealthCheckRequest())
         assert next(watch).status == HealthCheckResponse.SERVING
@@ -108,7 +108,7 @@ def final_code(stream):
     return stream.code()
 
 
-def test_a_model_that_cannot_load_ends_it(tmp_path):
+def test_a_model_that_cannot_load_ends_the_server(tmp_path):
     assert "config.json" in refusal(tmp_path, "--port", 0).splitlines()[-1]
 
 

@@ -43,7 +43,7 @@ def logged():
 
 
 def open_requests(server):
-    """Running and queued, streamed and not."""
+    """Open requests that are running and queued, streamed and not."""
     running = [call(server, n=MAX_NUM_SEQS // 2, max_tokens=ENDLESS).begun() for call in BOTH]
     queued = [call(server, stream=False, max_tokens=ENDLESS) for call in BOTH]
     wait_for(lambda: metric(server, "vllm:num_requests_waiting") == 2)
@@ -62,7 +62,7 @@ def test_while_loading_health_is_bad_and_requests_are_told_why(call):
         assert_all_end_with("still loading", [call(server)])
 
 
-def test_s2_a_step_that_raises_ends_open_and_new_requests(client):
+def test_a_step_that_raises_ends_open_and_new_requests(client):
     with in_process(client) as server:
         calls = open_requests(server)
         assert health(server)
@@ -73,7 +73,7 @@ def test_s2_a_step_that_raises_ends_open_and_new_requests(client):
         assert metric(server, "vllm:request_success_total", finished_reason="error") == 6
 
 
-def test_s2_a_step_that_blocks_ends_them_after_the_time_out(client):
+def test_a_step_that_blocks_ends_requests_after_the_timeout(client):
     with in_process(client, step_timeout=0.5) as server:
         calls = open_requests(server)
         with client.reciter.held():
@@ -82,7 +82,7 @@ def test_s2_a_step_that_blocks_ends_them_after_the_time_out(client):
             assert not health(server)
 
 
-def test_s2_an_idle_engine_is_not_stuck(client, monkeypatch):
+def test_an_idle_engine_is_not_stuck(client, monkeypatch):
     heartbeats, astats = threading.Semaphore(0), client.astats
     monkeypatch.setattr(client, "astats", lambda replica: heartbeats.release() or astats(replica))
     with in_process(client, step_timeout=0.5) as server:
@@ -263,7 +263,7 @@ def is_gone(process):
 
 
 @pytest.mark.slow
-def test_s2_compiling_is_no_hang_but_a_hang_ends_the_process(reciter_model, tmp_path):
+def test_compiling_is_no_hang_but_a_hang_ends_the_process(reciter_model, tmp_path):
     with serving(
         tmp_path, reciter_model, f"--step-timeout={reciter.COMPILE_SECONDS / 3}"
     ) as server:
@@ -275,7 +275,7 @@ def test_s2_compiling_is_no_hang_but_a_hang_ends_the_process(reciter_model, tmp_
 
 
 @pytest.mark.slow
-def test_s2_a_step_that_raises_ends_every_process(reciter_model, tmp_path):
+def test_a_step_that_raises_ends_every_process(reciter_model, tmp_path):
     with serving(tmp_path, reciter_model) as server:
         assert GrpcCall(server, "spawn", max_tokens=1).outcome() == (200, "a")
         (compiler,) = server.engine().children()

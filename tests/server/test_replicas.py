@@ -1,4 +1,4 @@
-"""A server with several replicas: its metrics, its watch, and the real thing."""
+"""A server with several replicas: its metrics, its watchdogs, and real child processes."""
 
 import re
 

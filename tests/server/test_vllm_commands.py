@@ -58,7 +58,7 @@ def curled(server, model):
 
 
 @pytest.mark.slow
-def test_l1_a_fully_sharded_adapter_on_eight_devices(tiny, tmp_path):
+def test_a_fully_sharded_adapter_is_served_on_eight_devices(tiny, tmp_path):
     model = tiny(**SHAPE, num_attention_heads=64, hidden_size=192)
     cache_as("meta-llama/Llama-3.1-70B", model, tmp_path)
     adapter = write_adapter(tmp_path / "adapters/lora-8-0", model, r=8)
@@ -86,7 +86,7 @@ def test_l1_a_fully_sharded_adapter_on_eight_devices(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_l2_lora_with_no_adapter_in_float16_on_four_devices(tiny, tmp_path):
+def test_lora_with_no_adapter_is_served_in_float16_on_four_devices(tiny, tmp_path):
     model = tiny(**SHAPE, num_attention_heads=32, hidden_size=96, tie_word_embeddings=True)
     cache_as("unsloth/Llama-3.2-1B", model, tmp_path)
     answers = []
@@ -133,7 +133,7 @@ def with_fp8_cache(model):
 
 
 @pytest.mark.slow
-def test_q1_fp8_maverick_with_its_experts_over_eight_devices(tiny, tmp_path):
+def test_fp8_maverick_is_served_with_its_experts_over_eight_devices(tiny, tmp_path):
     from tests.tiny_fp8 import write_fp8_maverick
 
     source = tiny("llama4", **SHAPE, num_attention_heads=40, num_local_experts=32)

@@ -21,7 +21,7 @@ OPENINGS = {
 
 
 def work(step):
-    """Calls, and bytes that are held for a moment, as when all the text so far is copied."""
+    """Return a step's median calls and temporary bytes, which copying all text would raise."""
     calls, held = [], []
     tracemalloc.start()
     try:

@@ -1,4 +1,4 @@
-"""A Lark grammar that holds the names in a model's tool calls, and leaves all else free."""
+"""Builds a Lark grammar that constrains only the names in a model's tool calls."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ PAST_NAME: /["(\[{ ]/"""
 
 
 def grammar_of(params: CallNamesParams, special_id: Callable[[str], int | None]) -> str:
-    """A marker may come as text, and as a special token if the tokenizer has it.
+    """Return the grammar. A marker may come as text, or as a special token if there is one.
 
     A lazy rule ends the free text where it first matches. Saying the same with `~` would exhaust
     llguidance's fuel on a hundred names.
@@ -21,15 +21,15 @@ def grammar_of(params: CallNamesParams, special_id: Callable[[str], int | None])
     ids = {marker: special_id(marker) for marker in params.markers}
     tokens = {marker: f"<[{each}]>" for marker, each in ids.items() if each is not None}
     others = [token for marker, token in tokens.items() if marker not in params.openers]
-    spelled = f"TEXT? ({' | '.join(map(gbnf.literal, params.openers))})"
+    written = f"TEXT? ({' | '.join(map(gbnf.literal, params.openers))})"
     names = f"({' | '.join(map(gbnf.literal, params.names))})"
     if params.has_bare_names:
         after_opener, names = "name", f"LIST KEY? {names}"
     else:  # only the key shows that it is a call: reasoning often mentions an opener
-        after_opener, spelled = "(key name)?", f"{spelled} LIST KEY"
+        after_opener, written = "(key name)?", f"{written} LIST KEY"
     opened = [f"{tokens[each]} {after_opener}" for each in params.openers if each in tokens]
-    return f"""start: ({" | ".join(["TEXT", "spelled name", *opened, *others])})*
-spelled[lazy]: {spelled}
+    return f"""start: ({" | ".join(["TEXT", "written name", *opened, *others])})*
+written[lazy]: {written}
 key[lazy]: LIST KEY
 name: NAME ({" | ".join(["PAST_NAME", *others])})
 NAME: {names}

@@ -22,7 +22,7 @@ _SLOW_COMPILE_SECONDS = 0.05
 
 
 class _Compilation:
-    """Runs once, however many requests wait for it."""
+    """Compiles one grammar once, however many requests wait for it."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self._run = cache(partial(_compile, vocabulary, grammar))
@@ -34,7 +34,7 @@ class _Compilation:
 
 
 class Constraints:
-    """Safe to use from several threads. `backend` is the tokenizers library's tokenizer."""
+    """Builds and checks grammars for `backend`, a `tokenizers` tokenizer. It is thread-safe."""
 
     def __init__(self, backend: Any, vocab_size: int, eos_token_ids: set[int]) -> None:
         self.vocabulary: Vocabulary | None = None  # once prepared
@@ -46,7 +46,7 @@ class Constraints:
         self._looking_up = threading.Lock()
 
     def prepare(self) -> Vocabulary | None:
-        """The slow part of the first request. A tokenizer that will not do fails only requests."""
+        """Build llguidance's vocabulary, once. Returns None if the tokenizer does not suit it."""
         with self._preparing:
             if not self.vocabulary and not self._why_unusable:
                 try:
@@ -107,14 +107,14 @@ class Constraints:
 
 
 def _compile(vocabulary: Vocabulary, grammar: str) -> tuple[str, float]:
-    """What is wrong with it, if anything, and the processor time that it takes."""
+    """Return the grammar's error, or "", and the processor time that compiling it takes."""
     fault = trial.fault(without_special_tokens(grammar))
     started = time.thread_time()
     return fault or vocabulary.fault(grammar), time.thread_time() - started
 
 
 def _definition(backend: Any) -> str:
-    """llguidance learns SentencePiece's mark for a space only from a Replace decoder."""
+    """Return the tokenizer as JSON, with any Metaspace decoder as the Replace llguidance needs."""
     text: str = backend.to_str()
     if "Metaspace" not in repr(backend.decoder):
         return text

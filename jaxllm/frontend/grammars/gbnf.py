@@ -51,12 +51,14 @@ def to_lark(text: str) -> str:
         raise RequestError(f"The grammar needs a rule named {reprlib.repr(min(missing))}.")
     regular = _regular_rules(rules, uses)
     names = {name: f"{'R' if name in regular else 'r'}{index}" for index, name in enumerate(rules)}
-    lines = (f"{names[name]}: {' '.join(_spelled(body, names))}" for name, body in rules.items())
+    lines = (
+        f"{names[name]}: {' '.join(_lark_tokens(body, names))}" for name, body in rules.items()
+    )
     return "\n".join([f"start: {names['root']}", *lines])
 
 
 def literal(text: str) -> str:
-    """In Lark."""
+    """Quote a string for Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
@@ -72,7 +74,7 @@ def _tokens(text: str) -> Iterator[_Token]:
 
 
 def _regular_rules(rules: dict[str, list[_Token]], uses: dict[str, set[str]]) -> set[str]:
-    """Those that lead to no recursion and no special token. As terminals, they are much faster."""
+    """Return the rules with no recursion or special token, which are much faster as terminals."""
     regular: set[str] = set()
     order = TopologicalSorter(uses)
     with suppress(CycleError):  # it still yields all that lies outside the cycles
@@ -84,7 +86,7 @@ def _regular_rules(rules: dict[str, list[_Token]], uses: dict[str, set[str]]) ->
     return regular
 
 
-def _spelled(body: list[_Token], names: dict[str, str]) -> Iterator[str]:
+def _lark_tokens(body: list[_Token], names: dict[str, str]) -> Iterator[str]:
     opening, closing, bar = (_Token("mark", mark) for mark in "()|")
     for before, token in pairwise([opening, *body, closing]):
         if before in (opening, bar) and token in (bar, closing):
@@ -95,7 +97,7 @@ def _spelled(body: list[_Token], names: dict[str, str]) -> Iterator[str]:
             case ("name", name):
                 yield names[name]
             case ("string", text):
-                yield literal("".join(map(_meaning, _CHARACTER.findall(text))))
+                yield literal("".join(map(_unescaped, _CHARACTER.findall(text))))
             case ("set", text):
                 yield _character_set(text)
             case ("mark", "."):
@@ -107,13 +109,13 @@ def _spelled(body: list[_Token], names: dict[str, str]) -> Iterator[str]:
 def _character_set(text: str) -> str:
     negation = "^" * text.startswith("^")
     members = [
-        each if each in ("-", r"\d", r"\s", r"\w") else f"\\x{{{ord(_meaning(each)):x}}}"
+        each if each in ("-", r"\d", r"\s", r"\w") else f"\\x{{{ord(_unescaped(each)):x}}}"
         for each in _CHARACTER.findall(text.removeprefix(negation))
     ]
     return f"/[{negation}{''.join(members)}]/"
 
 
-def _meaning(character: str) -> str:
+def _unescaped(character: str) -> str:
     if len(character) == 1:
         return character
     if len(character) == 2 and (character[1] in _NAMED or not character[1].isalnum()):

@@ -1,4 +1,4 @@
-"""Each kind of constraint as a Lark grammar."""
+"""Converts each kind of constraint to a Lark grammar."""
 
 import json
 import re
@@ -48,12 +48,12 @@ def grammar_of(params: StructuredOutputsParams, is_special: Callable[[str], bool
 
 
 def without_special_tokens(grammar: str) -> str:
-    """One that is as hard to compile, for any tokenizer."""
+    """Replace special tokens by id 0, so that the grammar compiles with any tokenizer."""
     return _PIECE.sub(lambda found: "<[0]>" if found["special"] else found[0], grammar)
 
 
 def _adapted(text: str, params: StructuredOutputsParams) -> str:
-    """As in vLLM, strings may have single quotes, and without `start` the first rule is the start.
+    """Accept vLLM's Lark: single quotes, and the first rule as the start if there is no `start`.
 
     Schemas within it get the limits and the white space of any other.
     """
@@ -85,7 +85,7 @@ def _requoted(found: re.Match[str]) -> str:
 
 
 def _tagged(params: StructuredOutputsParams, is_special: Callable[[str], bool]) -> str:
-    """Free text, in which each trigger opens one of the structures."""
+    """Return the grammar of a structural tag: free text in which triggers open structures."""
     try:
         tag = msgspec.convert(
             json_document("structural_tag", params.structural_tag), _StructuralTag

@@ -27,13 +27,13 @@ _RETIRING_SECONDS = 0.5  # after more, the memory that a worker keeps could fail
 
 type _Worker = subprocess.Popen[bytes]
 
-_room = threading.Semaphore(MAX_WORKERS)
+_worker_slots = threading.Semaphore(MAX_WORKERS)
 _idle: list[_Worker] = []
 
 
 def fault(grammar: str) -> str:
-    """What is wrong with a grammar for plain bytes, if anything."""
-    with _room:
+    """Compile a grammar for plain bytes in a worker process, and return its error, or ""."""
+    with _worker_slots:
         worker = _idle_worker() or _new_worker()
         try:
             found, seconds = _ask(worker, grammar)
@@ -80,10 +80,10 @@ def _ask(worker: _Worker, grammar: str) -> tuple[str, float]:
     if answer := worker.stdout.readline():
         found, seconds = json.loads(answer)
         return found, seconds
-    last_words = worker.stderr.read().decode(errors="replace")[-500:]
+    stderr = worker.stderr.read().decode(errors="replace")[-500:]
     # Each limit ends it with a signal, though not with one of these.
     if (code := worker.wait()) >= 0 or -code in (signal.SIGTERM, signal.SIGKILL):
-        raise RuntimeError(f"A grammar could not be tried (exit code {code}). {last_words}")
+        raise RuntimeError(f"A grammar could not be tried (exit code {code}). {stderr}")
     return (
         f"it takes more than {MAX_SECONDS} s or {MAX_BYTES >> 30} GiB to compile, or its "
         "references lead too deep. Simplify it"

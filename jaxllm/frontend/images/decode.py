@@ -1,4 +1,4 @@
-"""A picture in any form that people have, as upright 8-bit RGB over white."""
+"""Decodes an image in any supported form to upright 8-bit RGB over white."""
 
 import io
 import reprlib
@@ -28,14 +28,14 @@ _CHANNELS = (1, 3, 4)
 
 
 def decode(given: Any) -> Image.Image:
-    """From a file's bytes, a PIL image or an array. The result may be `given`: do not change it."""
+    """Decode a file's bytes, a PIL image or an array. The result may be `given` itself."""
     try:
         image = _opened(given)
         limits.check_size(*image.size)
         image.load()
-        turn = _turn(image)
+        rotation = _rotation(image)
         image = _rgb(image)
-        return image if turn is None else image.transpose(turn)
+        return image if rotation is None else image.transpose(rotation)
     except RequestError:
         raise
     except UnidentifiedImageError:
@@ -82,7 +82,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _turn(image: Image.Image) -> Transpose | None:
+def _rotation(image: Image.Image) -> Transpose | None:
     try:
         return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers, too, show a picture whose metadata is damaged
@@ -105,7 +105,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which leaves a 16-bit picture nearly all white."""
+    """Scale a 16-bit image to 8 bits. Pillow's own conversion clips it to nearly all white."""
     levels = np.asarray(image)
     is_deep = image.mode != "I" or levels.max() > 255  # mode I holds either depth
     grey = (levels >> 8 if is_deep else levels).clip(0, 255).astype(np.uint8)

@@ -24,7 +24,7 @@ _loading_certificates = threading.Lock()
 
 
 def download(url: str, domains: Collection[str]) -> bytes:
-    """`domains` are in lower case."""
+    """Download `url`, whose host must be among `domains`, which are in lower case."""
     deadline = time.monotonic() + MAX_SECONDS
     try:
         return within(MAX_SECONDS, partial(_follow, url, domains, deadline))
@@ -60,12 +60,12 @@ def _follow(url: str, domains: Collection[str], deadline: float) -> bytes:
 
 @cache
 def _tls_context() -> ssl.SSLContext:
-    """Reading the system's certificates takes tens of milliseconds."""
+    """Return one context for all downloads, as reading certificates takes tens of milliseconds."""
     return ssl.create_default_context()
 
 
 def _allowed(url: str, domains: Collection[str]) -> str:
-    """The URL to open, made of the very parts that were checked."""
+    """Check a URL's scheme and host, and rebuild it from the very parts that were checked."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc:
         raise _failed(f"{reprlib.repr(url)} is not an HTTP URL with a host and no user name")

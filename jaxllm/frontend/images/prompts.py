@@ -11,8 +11,8 @@ from typing import Any
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.images import Cutting, adjusted
 from jaxllm.frontend.images.decode import decode
-from jaxllm.frontend.images.marks import Marks, marks_of
-from jaxllm.frontend.images.tiles import Cut, cut
+from jaxllm.frontend.images.placeholders import ImageTokens, image_tokens_of
+from jaxllm.frontend.images.tiles import TiledImage, tile_image
 from jaxllm.frontend.images.urls import Urls
 from jaxllm.frontend.prompt import Prompt, checked_token_ids
 from jaxllm.frontend.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ MAX_SECONDS = 60.0  # after which a prompt begins no more downloads
 
 
 class ImagePrompts:
-    """For an engine that takes images. Safe to use from several threads."""
+    """Turns images into tiles, and their placeholders into feature tokens. It is thread-safe."""
 
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer | None, *, trusted: bool) -> None:
         assert config.model.vision and config.images
@@ -34,12 +34,14 @@ class ImagePrompts:
         self._vocab_size = config.model.vocab_size
         self.max_model_len = config.max_model_len
         self._tokenizer = tokenizer
-        self._marks = marks_of(self._vision, self._images.cutting, tokenizer) if tokenizer else None
+        self._special = (
+            image_tokens_of(self._vision, self._images.cutting, tokenizer) if tokenizer else None
+        )
         self.urls = Urls(config.options, trusted=trusted)
         self._decoding = threading.Semaphore(MAX_DECODING_AT_ONCE)
 
     def placeholder(self) -> str:
-        return self._required_marks().placeholder
+        return self._required_tokens().placeholder
 
     def cutting(self, mm_processor_kwargs: Any) -> Cutting:
         return adjusted(self._images.cutting, mm_processor_kwargs)
@@ -54,28 +56,30 @@ class ImagePrompts:
     def from_text(
         self, text: str, images: Sequence[Any], cutting: Cutting, encode: Callable[[str], list[int]]
     ) -> Prompt:
-        if not images and self._marks is None:
+        if not images and self._special is None:
             return Prompt(encode(text), text)
-        marks = self._required_marks()
-        if marks.feature in text:
+        special = self._required_tokens()
+        if special.feature in text:
             raise RequestError(
-                f"The text holds {marks.feature}, which is reserved for an image's features. "
-                f"Remove it; {marks.placeholder} marks the place of an image."
+                f"The text holds {special.feature}, which is reserved for an image's features. "
+                f"Remove it; {special.placeholder} marks the place of an image."
             )
-        cuts = self._cuts(images, text.count(marks.placeholder), cutting)
+        tiled = self._tile_all(images, text.count(special.placeholder), cutting)
         # Expanded as text, because a newline that it adds merges with one beside it.
-        return self._placed(encode(self._expanded(text, cuts.copy())), text, cuts)
+        return self._with_tiles(encode(self._expanded(text, tiled.copy())), text, tiled)
 
     def from_token_ids(self, prompt: Prompt, images: Sequence[Any], cutting: Cutting) -> Prompt:
-        """The ids hold a placeholder for each image, or are expanded already."""
+        """Add images to ids that hold a placeholder for each, or are expanded already."""
         self._check_room(len(prompt.token_ids), "The prompt has")
         token_ids = self.checked_token_ids("prompt_token_ids", prompt.token_ids)
         if self._tokenizer is None or self._vision.token_id in token_ids:
-            return self._placed(token_ids, prompt.text, self._cuts(images, len(images), cutting))
+            return self._with_tiles(
+                token_ids, prompt.text, self._tile_all(images, len(images), cutting)
+            )
         tokenizer = self._tokenizer
         [placeholder] = tokenizer.encode(self.placeholder(), add_special_tokens=False)
-        cuts = self._cuts(images, token_ids.count(placeholder), cutting)
-        left, expanded = cuts.copy(), []
+        tiled = self._tile_all(images, token_ids.count(placeholder), cutting)
+        left, expanded = tiled.copy(), []
         # Only placeholders and the white space around them are tokenized again.
         runs = groupby(
             token_ids, lambda id: id == placeholder or tokenizer.pieces.text(id).isspace()
@@ -85,14 +89,14 @@ class ImagePrompts:
                 text = self._expanded(tokenizer.decode(run), left)
                 run = tokenizer.encode(text, add_special_tokens=False)
             expanded += run
-        return self._placed(expanded, prompt.text, cuts)
+        return self._with_tiles(expanded, prompt.text, tiled)
 
     def checked_token_ids(self, name: str, token_ids: Sequence[Any]) -> list[int]:
-        """Lets the feature token pass, even if it lies outside the model's vocabulary."""
+        """Check ids, but let the feature token pass even if it lies outside the vocabulary."""
         return checked_token_ids(name, token_ids, self._vocab_size, also=self._vision.token_id)
 
     def for_engine(self, prompt: Prompt) -> list[int]:
-        """The prompt's ids, all within the vocabulary."""
+        """Return the prompt's ids, with a stand-in for a feature token outside the vocabulary."""
         feature = self._vision.token_id
         if feature < self._vocab_size:
             return prompt.token_ids
@@ -100,22 +104,24 @@ class ImagePrompts:
         stand_in = next((id for id in prompt.token_ids if id != feature), 0)
         return [stand_in if id == feature else id for id in prompt.token_ids]
 
-    def _required_marks(self) -> Marks:
-        if self._marks is None:
+    def _required_tokens(self) -> ImageTokens:
+        if self._special is None:
             raise RequestError(
                 "The tokenizer lacks the special tokens with which this model marks an image. "
                 "Start with the model's own tokenizer."
             )
-        return self._marks
+        return self._special
 
-    def _cuts(self, images: Sequence[Any], placeholders: int, cutting: Cutting) -> list[Cut]:
+    def _tile_all(
+        self, images: Sequence[Any], placeholders: int, cutting: Cutting
+    ) -> list[TiledImage]:
         if placeholders != len(images):
             raise RequestError(
                 f"The prompt has {placeholders} {self.placeholder()} placeholder(s) but "
                 f"{len(images)} image(s). Write one for each image. In a chat the template writes "
                 "them, so leave them out of the text."
             )
-        cuts: list[Cut] = []
+        tiled: list[TiledImage] = []
         deadline = time.monotonic() + MAX_SECONDS
         tiles = len(images)  # the least that they can come to, as far as is known
         for number, image in enumerate(images, 1):
@@ -127,30 +133,32 @@ class ImagePrompts:
                         f"The images before it took over {MAX_SECONDS:g} s to read. Send fewer, or "
                         "send the images themselves."
                     )
-                cuts.append(self._cut(image, cutting))
+                tiled.append(self._tile(image, cutting))
             except RequestError as error:
                 raise RequestError(f"Image {number} of {len(images)}: {error}") from None
-            tiles += len(cuts[-1].tiles) - 1
+            tiles += len(tiled[-1].tiles) - 1
         self._check_tile_bytes(tiles)
-        return cuts
+        return tiled
 
-    def _cut(self, image: Any, cutting: Cutting) -> Cut:
+    def _tile(self, image: Any, cutting: Cutting) -> TiledImage:
         if isinstance(image, str | os.PathLike):
             image = self.urls.read(image)
         with self._decoding:
-            return cut(decode(image), cutting, self._vision.tile_size, self._images.resample)
+            return tile_image(decode(image), cutting, self._vision.tile_size, self._images.resample)
 
-    def _expanded(self, text: str, cuts: list[Cut]) -> str:
-        """Takes a cut off the list for each placeholder."""
-        marks, length = self._required_marks(), self._vision.tokens_per_tile
-        first, *others = text.split(marks.placeholder)
-        return first + "".join(marks.spelled(cuts.pop(0), length) + after for after in others)
+    def _expanded(self, text: str, tiled: list[TiledImage]) -> str:
+        """Expand each placeholder in the text, popping its image from `tiled`."""
+        special, length = self._required_tokens(), self._vision.tokens_per_tile
+        first, *others = text.split(special.placeholder)
+        return first + "".join(special.expand(tiled.pop(0), length) + after for after in others)
 
-    def _placed(self, token_ids: list[int], text: str | None, cuts: list[Cut]) -> Prompt:
-        if not cuts:
+    def _with_tiles(
+        self, token_ids: list[int], text: str | None, tiled: list[TiledImage]
+    ) -> Prompt:
+        if not tiled:
             return Prompt(token_ids, text)
         feature, length = self._vision.token_id, self._vision.tokens_per_tile
-        squares = [pixels for each in cuts for pixels in each.tiles]
+        squares = [pixels for each in tiled for pixels in each.tiles]
         positions = [position for position, id in enumerate(token_ids) if id == feature]
         starts = positions[::length]
         runs = [start + offset for start in starts for offset in range(length)]

@@ -12,18 +12,18 @@ type Size = tuple[int, int]  # width, height
 type Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
-class Cut(NamedTuple):
+class TiledImage(NamedTuple):
     tiles: list[bytes]  # each uint8 [side, side, 3], in the prompt's order
     columns: int = 1  # of Llama 4's grid
 
 
-def cut(image: Image.Image, cutting: Cutting, side: int, resample: int) -> Cut:
+def tile_image(image: Image.Image, cutting: Cutting, side: int, resample: int) -> TiledImage:
     def squeezed(part: Image.Image) -> bytes:
         return _resized(part, (side, side), resample).tobytes()
 
     if isinstance(cutting, PanAndScan):
         crops = [squeezed(image.crop(box)) for box in _crops(image.size, cutting)]
-        return Cut([squeezed(image), *crops])
+        return TiledImage([squeezed(image), *crops])
     width, height = canvas = _canvas(image.size, cutting, side)
     if not cutting.resize_to_max_canvas:  # a picture grows only until it fills one tile
         canvas = min(max(image.width, side), width), min(max(image.height, side), height)
@@ -34,7 +34,7 @@ def cut(image: Image.Image, cutting: Cutting, side: int, resample: int) -> Cut:
         for top in range(0, height, side)
         for left in range(0, width, side)
     ]
-    return Cut([*tiles, squeezed(image)] if len(tiles) > 1 else tiles, width // side)
+    return TiledImage([*tiles, squeezed(image)] if len(tiles) > 1 else tiles, width // side)
 
 
 def _resized(image: Image.Image, size: Size, resample: int) -> Image.Image:
@@ -59,7 +59,7 @@ def _crops(size: Size, settings: PanAndScan) -> list[Box]:
 
 
 def _canvas(size: Size, settings: Tiling, side: int) -> Size:
-    """The smallest of the canvases that hold the picture most tightly, or shrink it least."""
+    """Return the smallest of the canvases that hold the image most tightly, or shrink it least."""
     most = settings.max_patches
     scales = {
         (columns * side, rows * side): min(columns * side / size[0], rows * side / size[1])
@@ -73,7 +73,7 @@ def _canvas(size: Size, settings: Tiling, side: int) -> Size:
 
 
 def _fitted(size: Size, box: Size) -> Size:
-    """The largest size of this shape inside the box."""
+    """Return the largest size with this aspect ratio that fits in the box."""
     across, down = box[0] / size[0], box[1] / size[1]
     if across < down:
         return box[0], max(1, min(floor(size[1] * across), box[1]))

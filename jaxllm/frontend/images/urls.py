@@ -1,4 +1,4 @@
-"""The bytes that an image's URL names, if the operator allows them to be read."""
+"""Reads the image at a URL, if the operator allows that source."""
 
 import binascii
 import io
@@ -65,7 +65,7 @@ class Urls:
 
 
 def host_of(url: str) -> str | None:
-    """The host and port that an image would be downloaded from, if any."""
+    """Return the host and port that an image would be downloaded from, if any."""
     if len(url) <= MAX_URL_CHARACTERS and url[:8].lower().startswith(("http://", "https://")):
         with suppress(ValueError):  # reading it will say what is wrong
             return urlsplit(url).netloc.lower()

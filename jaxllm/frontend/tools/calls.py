@@ -14,7 +14,7 @@ NAME_CHARACTERS = re.compile(r"[\w.:/-]*")
 
 @dataclass(slots=True)
 class Calls:
-    """Where a syntax reads calls from, and writes them to."""
+    """The reader, writer and state with which a `Syntax` parses tool calls."""
 
     reader: Reader
     writer: Writer
@@ -30,14 +30,14 @@ class Calls:
         expect(self.allowed is None or name in self.allowed)
 
     def begin(self, name: str) -> None:
-        """There is no way back from here: the client is told of the call."""
+        """Commit to a call: the client is told of it, so its text cannot become content again."""
         self.check_name(name)
         self.reader.release()
         self.writer.call(name)
         self.in_call = self.in_arguments = True
 
     def arguments(self, text: str) -> None:
-        """`text` stands for all that has been read."""
+        """Write `text` as arguments, in place of all that the reader holds."""
         self.reader.release()
         self.writer.arguments(text)
 
@@ -86,7 +86,7 @@ class CallFormat:
     def leads_to_call(
         self, reader: Reader, writer: Writer, names: Container[str], allowed: Container[str] | None
     ) -> Reading[bool]:
-        """Reads from one of the `starts` until that is known. All is held, and nothing written."""
+        """Look ahead from one of the `starts` for whether a call begins. Nothing is written."""
         marked = yield from reader.take(*self.openers)
         only_names = None if marked else names
         try:
@@ -105,7 +105,7 @@ class CallFormat:
         names: Container[str],
         allowed: Container[str] | None = None,
     ) -> Reading[None]:
-        """Content and calls, to the end of the text. A call that is not `allowed` is content."""
+        """Parse content and calls to the end of the text. A call not `allowed` is content."""
         owed: tuple[str, ...] = ()  # the closers, after a call that went wrong before its own
         while marker := (yield from reader.until(self.starts + owed, writer.content)):
             if marker in owed:

@@ -34,7 +34,7 @@ class AllowedTools:
 
 
 def checked_tools(tools: Any) -> dict[str, Tool]:
-    """By name."""
+    """Check a request's `tools`, and return them by name."""
     if tools is None:
         return {}
     if not isinstance(tools, list | tuple):
@@ -51,7 +51,7 @@ def checked_tools(tools: Any) -> dict[str, Tool]:
 
 
 def checked_choice(choice: Any, tools: Mapping[str, Tool]) -> str | Tool | AllowedTools:
-    """The tool that must be called, those that may be, or "none", "auto" or "required"."""
+    """Return the tool that must be called, those that may be, or "none", "auto" or "required"."""
     match choice:
         case None | "auto":
             return "auto" if tools else "none"

@@ -1,6 +1,6 @@
 """The formats, by vLLM's names for --tool-call-parser and --reasoning-parser."""
 
-from jaxllm.frontend.call_ids import new_mistral_id
+from jaxllm.frontend.chat.call_ids import new_mistral_id
 from jaxllm.frontend.tools import json_calls, python_calls
 from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.reasoning import ReasoningFormat

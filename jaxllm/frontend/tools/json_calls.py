@@ -1,4 +1,4 @@
-"""Calls whose arguments are written as JSON. Those are passed on as the model spelled them."""
+"""Parses tool calls whose arguments are JSON, which is passed on as the model wrote it."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
 def objects(calls: Calls, keys: tuple[str, ...] = _ARGUMENT_KEYS) -> Reading[None]:
-    """`{"name": ..., "arguments": {...}}`: one or several, in an array or not."""
+    """Parse `{"name": ..., "arguments": {...}}`: one or several, in an array or not."""
     reader = calls.reader
     in_array = yield from reader.take_after_space("[")
     yield from _object(calls, keys)
@@ -34,12 +34,12 @@ def objects(calls: Calls, keys: tuple[str, ...] = _ARGUMENT_KEYS) -> Reading[Non
 
 
 def objects_with_arguments(calls: Calls) -> Reading[None]:
-    """For models that write "arguments", and may repeat the tool's "parameters" before them."""
+    """Parse as `objects`, for models that may repeat the tool's "parameters" in a call."""
     yield from objects(calls, ("arguments",))
 
 
 def mistral(calls: Calls) -> Reading[None]:
-    """An array of objects, or from tokenizer v11 on, `name[CALL_ID]id[ARGS]{...}`."""
+    """Parse an array of objects, or from tokenizer v11 on, `name[CALL_ID]id[ARGS]{...}`."""
     reader = calls.reader
     yield from reader.stream(SPACE)
     if (yield from reader.peek()) in _OPENERS:
@@ -57,7 +57,7 @@ def mistral(calls: Calls) -> Reading[None]:
 
 
 def _object(calls: Calls, keys: tuple[str, ...]) -> Reading[None]:
-    """Arguments under one of `keys` flow. Those under another name count only if none come."""
+    """Parse one call. Arguments under one of `keys` are streamed; others are a fallback."""
     reader = calls.reader
     name: str | None = None
     held: dict[str, str] = {}  # arguments, by their key
@@ -113,7 +113,7 @@ def _skip_value(calls: Calls) -> Reading[None]:
 
 
 def _held_arguments(calls: Calls) -> Reading[str]:
-    """Arguments that cannot flow: they come before the name, or are empty or quoted."""
+    """Read arguments that cannot be streamed: before the name, empty, or quoted."""
     reader = calls.reader
     if (yield from reader.take("null", "[]")):
         return "{}"
@@ -136,7 +136,7 @@ def _string(reader: Reader) -> Reading[str]:
 
 
 def _copy_object(calls: Calls, sink: Sink | None) -> Reading[None]:
-    """Up to the bracket that closes it. A marker outside its strings ends a broken one."""
+    """Copy JSON up to its closing bracket. A marker outside its strings makes it malformed."""
     reader = calls.reader
     depth = 0
     while True:

@@ -10,7 +10,7 @@ type Stage = Callable[[Reader, Writer], Reading[None]]
 
 
 class AnswerParser:
-    """The stages read the text in turn. What they leave is content."""
+    """Runs the stages over one answer's text in turn. What they leave is content."""
 
     def __init__(self, stages: Sequence[Stage], writer: Writer, reason_after_calls: str) -> None:
         self._reader = Reader()
@@ -19,7 +19,7 @@ class AnswerParser:
         self._reading = _read(stages, self._reader, writer) if stages else None
 
     def feed(self, text: str, finish_reason: str | None = None) -> Answer:
-        """What this text adds, which may be nothing yet. The last text has a `finish_reason`."""
+        """Parse more text, and return what it adds, if anything. The last has a `finish_reason`."""
         if self._reading is None:
             return Answer(content=text, finish_reason=finish_reason)
         self._reader.add(text, finish_reason)

@@ -34,7 +34,7 @@ def plan_answers(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> tuple[SamplingParams, Callable[[], AnswerParser]]:
-    """The params to start the request with, and a maker of parsers, one for each answer.
+    """Return the params to start the request with, and a factory of parsers, one for each answer.
 
     `prompt` is the rendered chat, and `continued` the text of its final message if the answer goes
     on from that. The tool arguments are as OpenAI's API has them, unchecked.

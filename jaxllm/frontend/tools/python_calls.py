@@ -1,4 +1,4 @@
-"""Calls written as Python: `[f(a=1), g()]`. Literals are respelled as JSON; nothing is run."""
+"""Parses tool calls in Python syntax, `[f(a=1), g()]`, to JSON. Nothing is run."""
 
 import json
 import math
@@ -41,7 +41,7 @@ def call_list(calls: Calls) -> Reading[None]:
 
 
 def call_list_or_objects(calls: Calls) -> Reading[None]:
-    """Llama 4 also writes calls as JSON, whatever its prompt asks for."""
+    """Parse Python calls or JSON ones, which Llama 4 writes whatever its prompt asks for."""
     yield from calls.reader.stream(SPACE)
     is_json = yield from calls.reader.sees(("{", "[{"))
     yield from (json_calls.objects if is_json else call_list)(calls)
@@ -117,7 +117,7 @@ def _entry(calls: Calls, depth: int, index: int) -> Reading[None]:
 
 
 def _atom(reader: Reader) -> Reading[str]:
-    """A number or a constant, as JSON. Models also write JSON's own constants."""
+    """Read a number or a constant, Python's or JSON's, and return it as JSON."""
     word = yield from reader.word(_ATOM)
     if word in _CONSTANTS or word in _CONSTANTS.values():
         return _CONSTANTS.get(word, word)
@@ -134,7 +134,7 @@ def _atom(reader: Reader) -> Reading[str]:
 
 
 def _string(calls: Calls) -> Reading[bool]:
-    """Whether a string came next."""
+    """Copy a string literal if one comes next, and return whether one did."""
     reader = calls.reader
     if raw := (yield from reader.sees(('r"', "r'"))):
         yield from reader.take("r")
@@ -162,7 +162,7 @@ def _string(calls: Calls) -> Reading[bool]:
 
 
 def _escaped(reader: Reader) -> Reading[str]:
-    """What a backslash and the text after it stand for."""
+    """Read the rest of a backslash escape, and return what it stands for."""
     if digits := (yield from _digits(reader, _OCTAL, 3)):
         return chr(int(digits, 8))
     letter = yield from reader.next()
@@ -188,5 +188,5 @@ def _digits(reader: Reader, alphabet: str, most: int) -> Reading[str]:
 
 
 def _as_json(text: str) -> str:
-    """Half of a surrogate pair stays an escape, since UTF-8 cannot carry it."""
+    """Encode a string as JSON. A lone surrogate stays an escape, since UTF-8 cannot carry it."""
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()

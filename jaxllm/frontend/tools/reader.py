@@ -24,7 +24,10 @@ def expect(condition: object) -> None:
 
 
 class Reader:
-    """What is read without a sink is held, since it is content if it turns out to be no call."""
+    """A cursor over arriving text.
+
+    Text that is read without a sink is held, since it is content if it turns out to be no call.
+    """
 
     __slots__ = ("_at", "_ended", "_held", "_text", "ended_in_arguments", "hit_limit")
 
@@ -43,7 +46,7 @@ class Reader:
         self.hit_limit = finish_reason == "length"
 
     def release(self) -> str:
-        """The held text, which is now the caller's."""
+        """Return the held text, and stop holding it."""
         held = "".join(self._held)
         self._held.clear()
         return held
@@ -64,7 +67,7 @@ class Reader:
         return "".join(self._held[mark:])
 
     def peek(self) -> Reading[str]:
-        """The next character. It is empty at the end."""
+        """Return the next character without consuming it, or "" at the end."""
         while self._at == len(self._text) and not self._ended:
             yield
         return self._text[self._at : self._at + 1]
@@ -75,7 +78,7 @@ class Reader:
         return character
 
     def sees(self, literals: Iterable[str]) -> Reading[str]:
-        """The first of these that comes next, or nothing."""
+        """Return the first of the literals that comes next, without consuming it, or ""."""
         for literal in literals:
             while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
                 if self._ended or not literal.startswith(ahead):
@@ -95,7 +98,10 @@ class Reader:
         return (yield from self.take(*literals))
 
     def take_cut_off(self, literals: Iterable[str]) -> str:
-        """The start of one of these, if the text ends with it. For use once `take` has failed."""
+        """Consume the start of a literal if the text ends with it.
+
+        Use it once `take` has failed.
+        """
         for literal in literals:
             rest = self._text[self._at : self._at + len(literal)]
             if self._ended and literal.startswith(rest):

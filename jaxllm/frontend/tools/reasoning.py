@@ -18,7 +18,7 @@ class ReasoningFormat:
     opener_is_implied: bool = False
 
     def left_open(self, prompt: str, *, continued: str | None) -> bool | None:
-        """Whether the prompt opens the reasoning or closes it. None if the model is to decide.
+        """Return whether the prompt opens the reasoning or closes it, or None if it does neither.
 
         Only its end counts, since earlier turns and the user's own text can hold markers too.
         `continued` is the text of a final message that the answer goes on from.
@@ -42,7 +42,7 @@ class ReasoningFormat:
         names: Container[str] = (),
         allowed: Container[str] | None = None,
     ) -> Reading[None]:
-        """Newlines beside the markers are dropped, as chat templates write them back.
+        """Parse the reasoning. Newlines beside its markers are dropped, as templates add them.
 
         Reasoning that no answer follows ends at its first call in `call_format`, and the rest is
         read as calls. With an answer, that call was only a thought. Until then, the text waits.

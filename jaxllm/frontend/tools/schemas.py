@@ -6,24 +6,24 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxllm.frontend.cache_scope import scoped_cache
-from jaxllm.frontend.grammars.json_schema import plain
+from jaxllm.frontend.grammars.json_schema import normalize
 from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.types.errors import RequestError
 
-_SPEAK_OF_OTHERS = (
+_CONSTRAIN_OTHER_PROPERTIES = (
     *("required", "patternProperties", "propertyNames", "minProperties", "unevaluatedProperties"),
     *("$ref", "allOf", "anyOf", "oneOf", "if"),
 )
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:
-    [(_, arguments)], definitions = _plain_schemas([tool])
+    [(_, arguments)], definitions = _normalized_schemas([tool])
     return {**arguments, "$defs": definitions}
 
 
 def calls_schema(tools: Iterable[Tool], *, parallel: bool) -> dict[str, Any]:
-    """`[{"name": ..., "parameters": ...}, ...]`, as in vLLM."""
-    by_name, definitions = _plain_schemas(tools)
+    """Return the schema of `[{"name": ..., "parameters": ...}, ...]`, as in vLLM."""
+    by_name, definitions = _normalized_schemas(tools)
     calls = [
         {
             "type": "object",
@@ -37,23 +37,23 @@ def calls_schema(tools: Iterable[Tool], *, parallel: bool) -> dict[str, Any]:
     return schema if parallel else schema | {"maxItems": 1}
 
 
-def _plain_schemas(tools: Iterable[Tool]) -> Any:
-    """Each tool's name and schema, and the definitions that those refer to."""
+def _normalized_schemas(tools: Iterable[Tool]) -> Any:
+    """Return each tool's name and normalized schema, and the definitions that those refer to."""
     described = [(tool.name, _parameters(tool), tool.strict) for tool in tools]
-    return json.loads(_restated(json.dumps(described)))
+    return json.loads(_normalized(json.dumps(described)))
 
 
 @scoped_cache(16)  # an agent sends the same tools with every request
-def _restated(described: str) -> str:
-    writer, schemas = plain.Writer(), []
+def _normalized(described: str) -> str:
+    normalizer, schemas = normalize.Normalizer(), []
     for name, parameters, is_strict in json.loads(described):
         try:
-            schemas.append((name, writer.restated(parameters, best_effort=not is_strict)))
+            schemas.append((name, normalizer.normalize(parameters, best_effort=not is_strict)))
         except RequestError as error:
             raise RequestError(
                 f"The parameters of {name!r} in tools cannot be used: {error}"
             ) from None
-    return json.dumps([schemas, writer.definitions])
+    return json.dumps([schemas, normalizer.definitions])
 
 
 def _parameters(tool: Tool) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _parameters(tool: Tool) -> dict[str, Any]:
         )
     # This is how a function with no arguments is written.
     takes_none = parameters.get("properties") in ({}, []) and not any(
-        value for keyword, value in parameters.items() if keyword in _SPEAK_OF_OTHERS
+        value for keyword, value in parameters.items() if keyword in _CONSTRAIN_OTHER_PROPERTIES
     )
     return {
         **({"additionalProperties": False} if takes_none else {}),

@@ -7,7 +7,7 @@ from jaxllm.frontend.tools.reasoning import ReasoningFormat
 
 
 class StopStringsAfterReasoning(StopStrings):
-    """A stop string with the closing marker is meant for the reasoning, and turns this off."""
+    """Matches stop strings only after the reasoning, unless one holds its closing marker."""
 
     def __init__(
         self,

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import asynccontextmanager
 
 from jaxllm.frontend import Generation, cache_scope
-from jaxllm.frontend.off_loop import Lane, OffLoop
 from jaxllm.launch import Client
 from jaxllm.progress import log
 from jaxllm.server.admission.keys import ApiKeys
+from jaxllm.server.admission.off_loop import Lane, OffLoop
 from jaxllm.server.admission.outputs import OutputCollector
 from jaxllm.server.admission.pacing import Pacer
 from jaxllm.server.errors import OverloadedError, SlowClientError

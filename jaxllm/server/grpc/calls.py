@@ -13,10 +13,10 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc.aio import ServicerContext
 from grpc_health.v1 import health
 
-from jaxllm.frontend.off_loop import SIZE_LIMITS
 from jaxllm.progress import log
 from jaxllm.server.adapters import LoraDisabledError, UpdatesForbiddenError
 from jaxllm.server.admission.controller import AdmittedRequest
+from jaxllm.server.admission.off_loop import SIZE_LIMITS
 from jaxllm.server.admission.pacing import SLICE_BYTES
 from jaxllm.server.endpoint import Reply
 from jaxllm.server.errors import OverloadedError, SlowClientError, UnauthenticatedError

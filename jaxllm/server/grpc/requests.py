@@ -12,7 +12,7 @@ from google.protobuf.struct_pb2 import Struct
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jaxllm.frontend import Frontend, Generation, Overflow, Prompt
-from jaxllm.frontend.messages import MAX_MESSAGES
+from jaxllm.frontend.chat.messages import MAX_MESSAGES
 from jaxllm.frontend.tools import AnswerParser
 from jaxllm.frontend.tools.definitions import MAX_TOOLS, MAX_TOOLS_CHARACTERS
 from jaxllm.server import chats

@@ -15,7 +15,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from jaxllm.frontend.off_loop import OffLoop, lanes_for
+from jaxllm.server.admission.off_loop import OffLoop, lanes_for
 from jaxllm.server.errors import OverloadedError
 from jaxllm.server.http.errors import HttpError
 

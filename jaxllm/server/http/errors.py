@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from jaxllm.frontend.encoding import PromptTooLongError
+from jaxllm.frontend.tokenizer.encoding import PromptTooLongError
 from jaxllm.progress import log
 from jaxllm.server.adapters import UpdatesForbiddenError
 from jaxllm.server.errors import OverloadedError, UnauthenticatedError, UnknownModelError

@@ -33,7 +33,7 @@ def assert_same(frontend, prompt, expected, tolerance):
 
 
 def tolerance_of(family):
-    """torchvision's resizing rounds differently in each direction, and bfloat16 adds to that."""
+    """Return the pixel tolerance: torchvision rounds in each direction, and bfloat16 adds more."""
     return 1e-6 if family == "gemma3" else 3 / 127.5
 
 
@@ -75,7 +75,9 @@ def test_every_shape_is_cut_as_the_processor_cuts_it(tiny, family, settings):
         {"resample": 3},
     ],
 )
-def test_the_older_file_gives_each_level_and_the_filter(tiny, tmp_path, family, stored):
+def test_an_older_processor_file_sets_the_normalization_and_resampling(
+    tiny, tmp_path, family, stored
+):
     folder = shutil.copytree(tiny(family), tmp_path / "model")
     settings = json.loads((folder / "processor_config.json").read_text())
     older = settings.pop("image_processor") | stored
@@ -90,7 +92,7 @@ def test_the_older_file_gives_each_level_and_the_filter(tiny, tmp_path, family, 
 
 
 @pytest.mark.parametrize("family", PLACEHOLDERS)
-def test_t4_a_chat_with_images_has_one_bos_and_the_processors_ids(tiny, family):
+def test_a_chat_with_images_has_one_bos_and_the_processors_ids(tiny, family):
     frontend, processor = frontend_of(tiny(family)), processor_of(tiny(family))
     first, second = noise(50, 20), noise(9, 9)
     text = {"type": "text", "text": "or"}
@@ -144,7 +146,7 @@ def test_token_ids_give_what_their_text_gives(tiny, tmp_path, family, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "side"), [("gemma-3-4b", 896), ("llama-4-scout", 336)])
-def test_photographs_at_the_real_sizes(configs, name, side):
+def test_photographs_match_the_processor_at_the_real_sizes(configs, name, side):
     from transformers import Gemma3ImageProcessorPil, Llama4ImageProcessor
 
     settings = {"do_pan_and_scan": True} if side == 896 else {}

@@ -45,7 +45,7 @@ def png_header(width, height):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_v1_exif_rotation_is_applied(gemma, format, orientation):
+def test_exif_rotation_is_applied(gemma, format, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = saved(noise(24, 16), format, exif=exif)
@@ -63,7 +63,7 @@ def test_damaged_exif_does_not_hide_the_picture(gemma):
     ("mode", "format"),
     [("RGBA", "PNG"), ("RGBA", "WEBP"), ("LA", "PNG"), ("P", "PNG"), ("P", "GIF"), ("L", "PNG")],
 )
-def test_v2_transparency_is_laid_over_white(gemma, mode, format):
+def test_transparency_is_laid_over_white(gemma, mode, format):
     image, options = noise(24, 24).convert(mode), {"lossless": True, "exact": True}
     colours = np.asarray(image.convert("RGB"))
     if "A" in mode:
@@ -72,15 +72,15 @@ def test_v2_transparency_is_laid_over_white(gemma, mode, format):
     else:
         options["transparency"] = key = image.getpixel((0, 0))
         alpha = np.where(np.asarray(image) == key, 0, 255)
-    share = alpha[..., None] / 255
-    expected = np.rint(colours * share + 255 * (1 - share)).astype(np.uint8)
+    opacity = alpha[..., None] / 255
+    expected = np.rint(colours * opacity + 255 * (1 - opacity)).astype(np.uint8)
     assert_every_route_shows(gemma, saved(image, format, **options), Image.fromarray(expected))
 
 
 @pytest.mark.parametrize(
     ("mode", "format"), [("L", "JPEG"), ("1", "PNG"), ("CMYK", "JPEG"), ("P", "GIF")]
 )
-def test_v3_other_modes_are_their_rgb_conversions(gemma, mode, format):
+def test_other_modes_are_their_rgb_conversions(gemma, mode, format):
     data = saved(noise(30, 20).convert(mode), format)
     assert Image.open(io.BytesIO(data)).mode == mode
     assert_every_route_shows(gemma, data, bare(Image.open(io.BytesIO(data))))
@@ -105,7 +105,7 @@ def test_an_animation_is_its_first_frame(gemma, format):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (50, 1), (22, 3), (3, 22), (1, 100_000), (100_000, 1)])
-def test_v4_a_tiny_or_thin_image_is_not_taken_for_channels(gemma, llama, size):
+def test_a_tiny_or_thin_image_is_not_taken_for_channels(gemma, llama, size):
     red = Image.new("RGB", size, "red")
     for form in (red, np.asarray(red), saved(red)):
         assert seen(gemma, form) == [b"\xff\0\0" * 24 * 24]
@@ -125,7 +125,7 @@ def test_arrays_and_paths_are_images(gemma, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF"])
-def test_v4_a_truncated_file_is_refused(gemma, format):
+def test_a_truncated_file_is_refused(gemma, format):
     data = saved(noise(40, 40), format)
     for length in (0, 3, 20, 100, len(data) // 2, len(data) - 40):
         with pytest.raises(RequestError, match=r"Image 1 of 1: It (cannot be decoded|is not a)"):

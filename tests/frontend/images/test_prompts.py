@@ -9,7 +9,7 @@ from msgspec import msgpack
 from jaxllm import RequestError, SamplingParams
 from jaxllm.engine.messages import Submit
 from jaxllm.frontend.images import prompts
-from jaxllm.frontend.off_loop import MAX_IMAGE_REQUESTS_AT_ONCE, OffLoop, lanes_for
+from jaxllm.server.admission.off_loop import MAX_IMAGE_REQUESTS_AT_ONCE, OffLoop, lanes_for
 from tests.frontend.support import frontend_of
 from tests.pictures import noise, user, with_images
 
@@ -23,7 +23,7 @@ def tiles(frontend, prompt, **arguments):
     return request.tiles
 
 
-def test_v5_tiles_keep_the_order_of_their_images(gemma):
+def test_tiles_keep_the_order_of_their_images(gemma):
     [a], [b] = (tiles(gemma, with_images(MARK, image)) for image in (A, B))
     assert a.key != b.key
     for images, expected in [([A, B], [a, b]), ([B, A], [b, a]), ((A, A), [a, a]), ([], [])]:
@@ -53,7 +53,7 @@ def test_v5_tiles_keep_the_order_of_their_images(gemma):
         ({"prompt": "Hi", "multi_modal_data": A}, "multi_modal_data must be"),
     ],
 )
-def test_v5_a_bad_request_is_refused_with_its_cause(gemma, prompt, message):
+def test_a_bad_request_is_refused_with_its_cause(gemma, prompt, message):
     with pytest.raises(RequestError, match=message):
         tiles(gemma, prompt)
 

@@ -55,7 +55,7 @@ def web(monkeypatch):
         server.shutdown()
 
 
-def test_data_urls_in_every_spelling():
+def test_data_urls_decode_in_every_form():
     plain = base64.b64encode(DATA)
     for letters in (
         plain.decode(),

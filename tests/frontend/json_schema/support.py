@@ -44,9 +44,13 @@ def random_text(matcher, rng):
 
 
 def forget_warnings():
-    """Each is logged once in a process, and a schema that is remembered logs none."""
+    """Clear the caches that would keep a warning from being logged again."""
     from jaxllm.frontend.grammars import json_schema
     from jaxllm.frontend.tools import schemas
 
-    for remembering in (json_schema.plain._warn_of, json_schema._expression, schemas._restated):
+    for remembering in (
+        json_schema.normalize._warn_of,
+        json_schema._expression,
+        schemas._normalized,
+    ):
         remembering.cache_clear()

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator, validators
 
 from jaxllm import RequestError
 from jaxllm.frontend.grammars.json_schema.fuel import STEPS_WITHOUT_TURN, Fuel
-from jaxllm.frontend.grammars.json_schema.plain import Writer
+from jaxllm.frontend.grammars.json_schema.normalize import Normalizer
 from jaxllm.sampling_params import StructuredOutputsParams
 from tests.frontend.json_schema.support import (
     allows,
@@ -152,7 +152,7 @@ def test_a_listed_property_cannot_come_again_in_an_open_object(name):
 
 
 @pytest.mark.parametrize("name", ["Page[int]", "a b", "Größe", "50%", "a#b", "List<T>", "a%20b"])
-def test_a_reference_may_spell_a_name_as_it_is(name):
+def test_a_reference_may_hold_an_unescaped_name(name):
     matcher = matcher_of(record(v={"$ref": f"#/$defs/{name}"}) | {"$defs": {name: INTEGER}})
     assert allows(matcher, {"v": 1}) and not allows(matcher, {"v": ""})
 
@@ -172,7 +172,7 @@ def test_a_reference_may_spell_a_name_as_it_is(name):
         {"$defs": {"unused": {"$ref": "nowhere.json"}}, **INTEGER},
     ],
 )
-def test_references_and_dialects(schema):
+def test_references_resolve_in_every_dialect(schema):
     check(schema, [1, ""])
 
 
@@ -219,7 +219,7 @@ def test_base64_is_enforced(keyword):
     assert not any(allows(matcher, each) for each in ("a", "a b=", "YQ", "YQ==YQ=="))
 
 
-def test_keywords_as_hand_written_tools_have_them():
+def test_loose_keywords_of_hand_written_tools_are_accepted():
     marked = TEXT | {"required": True, "enum": None, "format": None, "maxLength": None}
     matcher = matcher_of({"type": "object", "properties": {"a": marked}, "required": None})
     assert allows(matcher, {"a": ""}) and not allows(matcher, {})
@@ -290,7 +290,7 @@ def test_look_around_is_left_out_unless_strict_and_the_rest_holds(caplog, patter
         ({"patternProperties": {"^(?!a)": INTEGER}}, record(["a"], a=TEXT), {"a": ""}, {"a": 1}),
     ],
 )
-def test_what_llguidance_cannot_follow_gives_way_unless_strict(keyword, beside, good, bad):
+def test_what_llguidance_cannot_follow_is_not_enforced_unless_strict(keyword, beside, good, bad):
     matcher = compiled(response_format(keyword | beside))
     assert allows(matcher, good) and not allows(matcher, bad)
     with pytest.raises(RequestError, match=f'"{next(iter(keyword))}" cannot be enforced'):
@@ -308,11 +308,11 @@ def test_large_schemas_take_turns_and_small_ones_wait_for_none():
     under_way.spend(STEPS_WITHOUT_TURN + 1)
     with ThreadPoolExecutor() as pool:
         try:
-            waiting = pool.submit(Writer().restated, large, best_effort=False)
-            pool.submit(Writer().restated, record(a=TEXT), best_effort=False).result(60)
+            waiting = pool.submit(Normalizer().normalize, large, best_effort=False)
+            pool.submit(Normalizer().normalize, record(a=TEXT), best_effort=False).result(60)
             assert not wait([waiting], 1).done
         finally:
-            under_way.rest()
+            under_way.release()
         waiting.result(60)
 
 
@@ -330,7 +330,7 @@ def test_a_union_of_many_tagged_objects_is_enforced():
     assert not allows(matcher, {}) and not allows(matcher, {"kind": "k1", "v2": {"kind": "k0"}})
 
 
-def test_too_many_conditions_give_way_unless_strict():
+def test_too_many_conditions_are_not_enforced_unless_strict():
     names = [f"p{n}" for n in range(40)]
     needs = {name: [other] for name, other in zip(names[::2], names[1::2], strict=True)}
     schema = record(**dict.fromkeys(names, TEXT)) | {"dependentRequired": needs}

@@ -27,13 +27,13 @@ def streamed(new_parser, text, cuts, finish_reason="stop"):
 
 
 def summary(answer):
-    """All but the ids, which are random."""
+    """Return an answer's fields without the call ids, which are random."""
     calls = [(call.name, call.arguments) for call in answer.tool_calls]
     return answer.reasoning, answer.content, calls, answer.finish_reason
 
 
 def parsed(text, parser=None, finish_reason="stop", **options):
-    """The summary, which must be the same when the text comes one character at a time."""
+    """Parse a text whole and by character, check that both agree, and return the summary."""
     _, new_parser = planned(parser, **options)
     whole = summary(new_parser().feed(text, finish_reason))
     pieces = streamed(new_parser, text, range(len(text) + 1), finish_reason)

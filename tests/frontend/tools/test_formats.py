@@ -1,4 +1,4 @@
-"""Each format's own spellings, and text that is not quite a call."""
+"""Each format's own syntax, and text that is not quite a call."""
 
 import ast
 import json
@@ -68,7 +68,7 @@ def test_text_that_only_looks_like_a_call_is_content(parser, text):
         ("pythonic", "[f(a=" + "[" * 70, "[" * 6, ['f{"a": ' + "[" * 64]),
     ],
 )
-def test_variants_and_mistakes(parser, text, content, calls):
+def test_variants_of_a_call_and_mistakes_in_it_are_parsed(parser, text, content, calls):
     _, found_content, found, reason = parsed(text, parser)
     assert (found_content, ["".join(call) for call in found]) == (content, calls)
     assert reason == "tool_calls"

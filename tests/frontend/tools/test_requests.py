@@ -38,7 +38,7 @@ AWKWARD = [
 
 @pytest.fixture(scope="module")
 def marked_frontend(tmp_path_factory):
-    """Its tokenizer has every marker as a special token."""
+    """A frontend whose tokenizer has every marker as a special token."""
     from transformers import AutoTokenizer
 
     from jaxllm.frontend.tools import TOOL_CALL_PARSERS

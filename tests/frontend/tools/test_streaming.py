@@ -49,7 +49,7 @@ def random_cuts(rng, text):
 
 
 @every_style
-def test_s4_text_and_two_calls_cut_at_every_position(parser, write):
+def test_text_and_two_calls_cut_at_every_position(parser, write):
     arguments = {"a": {"n": 42}, "s": "é}"}
     text = "Let me see. " + write([("f", {}), ("get-time", arguments)])
     expected = ("", "Let me see. ", [("f", "{}"), ("get-time", as_json(arguments))], "tool_calls")
@@ -65,7 +65,7 @@ def test_s4_text_and_two_calls_cut_at_every_position(parser, write):
 
 
 @every_style
-def test_s4_random_calls_come_back_from_any_cutting(parser, write):
+def test_random_calls_come_back_from_any_cutting(parser, write):
     rng = random.Random(4)
     _, new_parser = planned(parser, reasoning_parser="qwen3")
     for _ in range(60):
@@ -78,7 +78,7 @@ def test_s4_random_calls_come_back_from_any_cutting(parser, write):
 
 
 @every_style
-def test_s4_damaged_answers_parse_alike_from_any_cutting(parser, write):
+def test_damaged_answers_parse_alike_from_any_cutting(parser, write):
     rng = random.Random(5)
     _, new_parser = planned(parser, reasoning_parser="qwen3")
     without_calls = 0
@@ -139,7 +139,7 @@ def test_with_tool_choice_none_calls_are_text(parser, write):
 
 
 def work(new_parser, deltas):
-    """Lines run, and characters that the reader copies."""
+    """Count the lines that run, and the characters that the reader copies."""
     total = 0
 
     def count(frame, event, result):

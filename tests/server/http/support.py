@@ -25,7 +25,10 @@ LIKELIEST = "XYZ"
 
 
 class Scorer(Reciter):
-    """Keeps its requests. `LIKELIEST` have `top_logprobs`, and any other token has -id."""
+    """A reciter that keeps its requests and adds logprobs.
+
+    The tokens of `LIKELIEST` have `top_logprobs`, and any other token has minus its id.
+    """
 
     def __init__(self):
         super().__init__()
@@ -99,7 +102,7 @@ class Response(NamedTuple):
         return [strict(event.removeprefix("data: ")) for event in events]
 
     def refused(self, status=400):
-        """The error, which must have OpenAI's shape."""
+        """Check that this is an error in OpenAI's shape, and return it."""
         assert self.status == status, self.text
         error = self.json["error"]
         assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
@@ -167,7 +170,7 @@ def _add(total, part):
 
 
 def _comparable(value):
-    """Without what is empty, or is new in each answer."""
+    """Drop the fields that are empty, or that differ in each response."""
     if isinstance(value, list):
         return list(map(_comparable, value))
     if not isinstance(value, dict):
@@ -177,7 +180,7 @@ def _comparable(value):
 
 
 def both_ways(server, path, **fields):
-    """The whole answer, once its stream has been found equal to it."""
+    """Check that a request's stream adds up to its whole response, and return that."""
     whole = post(server, path, **fields)
     assert whole.status == 200, whole.text
     options = {"include_usage": True}

@@ -39,7 +39,7 @@ def agent(reciter_model):
         yield server
 
 
-def test_t4_the_openai_package_chats_with_one_bos(api):
+def test_the_openai_package_chats_with_one_bos(api):
     api.model.recite("Héllo")
     answer = api.openai.chat.completions.create(model="m", messages=HELLO, n=2)
     openai.types.chat.ChatCompletion.model_validate(answer.model_dump())
@@ -79,7 +79,7 @@ def test_a_call_that_was_cut_off_can_be_sent_back(agent):
         ("image", False),
     ],
 )
-def test_every_form_of_image_takes_the_lane_for_images(part, is_image):
+def test_every_form_of_image_is_found_before_the_request_is_prepared(part, is_image):
     conversation = fields.Conversation(messages=[{"role": "user", "content": [part]}])
     assert conversations.image_urls(conversation) == ["data:,"] * is_image
 
@@ -147,7 +147,7 @@ def test_the_template_gets_the_operators_variables_under_the_requests(agent):
     )
 
 
-def test_s4_streamed_tool_calls_equal_whole_ones(agent):
+def test_streamed_tool_calls_equal_whole_ones(agent):
     agent.model.recite(f"<think>Hm.</think>{TWO_CALLS}")
     for choice in both_ways(agent, CHAT, messages=HELLO, tools=TOOLS, n=2)["choices"]:
         message = choice["message"]
@@ -219,6 +219,6 @@ def test_reasoning_can_be_withheld_with_all_that_would_show_it(agent):
         ({"functions": [{"name": "now"}]}, "Use tools"),
     ],
 )
-def test_e2_a_bad_chat_is_refused_by_name(api, wrong, named):
+def test_a_bad_chat_is_refused_by_name(api, wrong, named):
     assert named in post(api, CHAT, **{"messages": HELLO} | wrong).refused()["message"]
     assert not api.model.requests

@@ -89,7 +89,7 @@ def test_an_answer_that_begins_before_the_first_waits_for_the_prompts_scores(api
     assert [each["logprobs"]["token_logprobs"] for each in choices] == [[None, -2, -2]] * 2
 
 
-def test_s3_logprobs_that_are_not_finite_stay_numbers(api):
+def test_logprobs_that_are_not_finite_stay_numbers(api):
     api.model.recite("XYZ")
     api.model.top_logprobs = [0.0, -math.inf, math.nan]
     expected = [0, -9999, -9999]
@@ -145,7 +145,7 @@ def test_null_is_as_good_as_leaving_a_field_out(api, logged):
     assert not [record for record in logged if "unknown" in record.getMessage()]
 
 
-def test_token_ids_in_place_of_text(api):
+def test_token_ids_are_returned_in_place_of_text_on_request(api):
     extras = {"return_token_ids": True, "return_tokens_as_token_ids": True, "request_id": "mine"}
     answer = both_ways(
         api, COMPLETIONS, prompt="Hi", max_tokens=2, logprobs=0, add_special_tokens=False, **extras
@@ -194,7 +194,7 @@ def test_a_prompt_is_cut_as_asked(api, extras, kept):
     assert answer["choices"][0]["text"] == kept + "!"
 
 
-def test_e8_the_advertised_limit_is_the_enforced_one(api):
+def test_the_advertised_limit_is_the_enforced_one(api):
     limit = api.openai.models.list().data[0].max_model_len
     (choice,) = post(api, COMPLETIONS, prompt=[7] * (limit - 1)).json["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("a", "length")
@@ -258,7 +258,7 @@ def test_max_new_tokens_is_the_models_default_or_the_operators_cap(reciter_model
         ({"bad_words": ["a"]}, "bad_words is not supported"),
     ],
 )
-def test_e2_a_bad_request_is_refused_by_name_before_the_engine_sees_it(api, wrong, named):
+def test_a_bad_request_is_refused_by_name_before_the_engine_sees_it(api, wrong, named):
     assert named in post(api, COMPLETIONS, **{"prompt": "Hi"} | wrong).refused()["message"]
     assert not api.model.requests
 

@@ -15,7 +15,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": NUMBER}}
 
 @pytest.fixture(scope="module")
 def thinker(reciter_model):
-    """Its template opens the reasoning, unless `enable_thinking` is false."""
+    """A server whose template opens the reasoning, unless `enable_thinking` is false."""
     template = "{{ messages[-1].content }}{{ '' if enable_thinking is false else '<think>' }}"
     with served(
         reciter_model,

@@ -42,7 +42,7 @@ def test_echoed_logprobs_are_those_of_transformers(server, model):
             assert top == pytest.approx(expected, abs=TOLERANCE)
 
 
-def test_t8_seeded_samples_differ_from_each_other_and_stream_alike(server):
+def test_seeded_samples_differ_from_each_other_and_stream_alike(server):
     sampled = {"n": 4, "seed": 7, "temperature": 1, "top_k": 0, "max_tokens": 16}
     for path, prompt in [(COMPLETIONS, {"prompt": "Hi"}), (CHAT, {"messages": HELLO})]:
         answer = both_ways(server, path, **prompt, **sampled, return_token_ids=True)
@@ -54,13 +54,13 @@ def test_t8_seeded_samples_differ_from_each_other_and_stream_alike(server):
     "narrow",
     [{"top_k": 1}, {"temperature": 0.01, "top_p": 0.3}, {"structured_outputs": {"choice": ["a"]}}],
 )
-def test_s3_a_narrow_choice_leaves_logprobs_valid(server, narrow, stream):
+def test_a_narrow_choice_leaves_logprobs_valid(server, narrow, stream):
     response = post(server, COMPLETIONS, prompt="Hi", logprobs=5, stream=stream, **narrow)
     first = response.events[0] if stream else response.json
     assert first["choices"][0]["logprobs"]["token_logprobs"][0] <= 0
 
 
-def test_s5_each_way_to_ask_for_a_structure(server):
+def test_each_way_to_ask_for_structured_output_is_enforced(server):
     def said(**fields):
         (choice,) = both_ways(server, CHAT, messages=HELLO, max_tokens=200, **fields)["choices"]
         assert choice["finish_reason"] == "stop"
@@ -89,7 +89,7 @@ def test_a_call_can_be_forced(server, tool_choice, reason):
     jsonschema.validate(json.loads(call["function"]["arguments"]), FLAG)
 
 
-def test_t4_v4_a_chat_about_an_image(tiny, tmp_path):
+def test_a_chat_with_an_image_is_answered(tiny, tmp_path):
     folder, image = tiny("gemma3"), noise(44, 20)
     inputs = processor_of(folder).apply_chat_template(
         user({"type": "text", "text": "See"}, {"type": "image", "image": image}),

@@ -13,7 +13,7 @@ from tests.tiny_models import BOS
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
-def test_models_and_the_version(api, reciter_model):
+def test_the_models_and_the_version_are_listed(api, reciter_model):
     cards = [(each.id, each.root, each.max_model_len) for each in api.openai.models.list()]
     assert cards == [(name, str(reciter_model), 4096) for name in ("m", "alias")]
     assert send(api, "GET", "/version").json == {"version": jaxllm.__version__}
@@ -27,7 +27,7 @@ def test_one_model_is_retrieved_as_it_is_listed(reciter_model):
         assert send(api, "GET", "/v1/models/org").refused(404)["param"] == "model"
 
 
-def test_text_to_tokens_and_back(api):
+def test_tokenize_and_detokenize_round_trip(api):
     ids = [BOS, *tokens("a é")]
     assert post(api, "/tokenize", model="m", prompt="a é", return_token_strs=True).json == {
         "count": 5,
@@ -51,7 +51,7 @@ def parrot(reciter_model):
         yield client
 
 
-def test_l5_model_picks_the_adapter_that_has_its_name_now(parrot, tmp_path, logged):
+def test_model_picks_the_adapter_that_has_its_name_now(parrot, tmp_path, logged):
     first, second = (write_adapter(tmp_path / letter, *tokens(letter)) for letter in "AB")
     modules = [LoraModule("x", second, "alias")]
     with in_process(parrot, served_model_name=["m", "alias"], lora_modules=modules) as api:

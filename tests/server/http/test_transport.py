@@ -163,7 +163,7 @@ def test_nesting_is_measured_outside_strings_wherever_a_block_ends(monkeypatch):
                 body._check_structure(data)
 
 
-def test_stalled_uploads_have_bounded_room_and_time_and_delay_nobody(reciter_model, monkeypatch):
+def test_stalled_uploads_have_bounded_memory_and_time_and_delay_nobody(reciter_model, monkeypatch):
     budget = body.BodyBudget(free=150_000)
     monkeypatch.setattr("jaxllm.server.http.routes.BodyBudget", lambda: budget)
     large = b'{"prompt": "Hi"}'.ljust(100_000)
@@ -180,7 +180,7 @@ def test_stalled_uploads_have_bounded_room_and_time_and_delay_nobody(reciter_mod
         assert budget.free == 150_000
 
 
-def test_an_upload_that_is_given_up_frees_its_room(reciter_model, monkeypatch, logged):
+def test_an_abandoned_upload_frees_its_bytes(reciter_model, monkeypatch, logged):
     budget = body.BodyBudget(free=10)
     monkeypatch.setattr("jaxllm.server.http.routes.BodyBudget", lambda: budget)
     with served(reciter_model) as api:
@@ -231,7 +231,7 @@ def test_the_operator_may_add_usage_and_request_ids_to_every_answer(reciter_mode
         (CHAT, {"messages": HELLO, "n": 3}, 3, 0),
     ],
 )
-def test_s1_a_disconnect_aborts(api, path, fields, running, waiting, stream):
+def test_a_disconnect_aborts(api, path, fields, running, waiting, stream):
     def load():
         stats = api.client.stats()
         return stats.num_running, stats.num_waiting

@@ -1,16 +1,16 @@
-"""A JSON schema as a Lark expression.
+"""Converts a JSON schema to a Lark expression.
 
 llguidance takes a part of JSON Schema, rounds its numbers, and leaves every object open. So a
-schema is first restated in that part: `reading` follows its references, `solving` merges its
-`allOf`s and `oneOf`s into `cases`, and `plain` writes those as a schema again. `rules` makes the
-grammar of it.
+schema is first normalized to that part: `reader` follows its references, `solver` merges its
+`allOf`s and `oneOf`s into `cases`, and `normalize` writes those as a schema again. `to_lark` makes
+the grammar of it.
 """
 
 import json
 from typing import Any
 
 from jaxllm.frontend.cache_scope import scoped_cache
-from jaxllm.frontend.grammars.json_schema import plain, rules
+from jaxllm.frontend.grammars.json_schema import normalize, to_lark
 from jaxllm.types.errors import RequestError
 from jaxllm.types.structured import StructuredOutputsParams, ToolCallParams
 
@@ -31,7 +31,7 @@ def expression(schema: dict[str, Any], params: StructuredOutputsParams) -> str:
     try:
         return _expression(
             json.dumps([schema, options]),
-            is_plain=isinstance(params, ToolCallParams),
+            is_normalized=isinstance(params, ToolCallParams),
             best_effort=any([params.best_effort, *map(options.get, ("lenient", "coerce_one_of"))]),
         )
     except RequestError as error:
@@ -39,10 +39,10 @@ def expression(schema: dict[str, Any], params: StructuredOutputsParams) -> str:
 
 
 @scoped_cache(32)
-def _expression(text: str, *, is_plain: bool, best_effort: bool) -> str:
+def _expression(text: str, *, is_normalized: bool, best_effort: bool) -> str:
     schema, options = json.loads(text)
-    if not is_plain:
-        writer = plain.Writer()
-        root = writer.restated(schema, best_effort=best_effort)
-        schema = root | {"$defs": writer.definitions}
-    return rules.expression(schema, options)
+    if not is_normalized:
+        normalizer = normalize.Normalizer()
+        root = normalizer.normalize(schema, best_effort=best_effort)
+        schema = root | {"$defs": normalizer.definitions}
+    return to_lark.expression(schema, options)

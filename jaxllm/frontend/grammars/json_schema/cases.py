@@ -19,7 +19,7 @@ type Schemas = tuple["Schema", ...]  # a value must be valid by each
 
 
 class Unenforceable(Exception):
-    """No case can say which values are left."""
+    """The values that remain cannot be expressed as cases."""
 
 
 @dataclass(eq=False, repr=False)
@@ -31,7 +31,7 @@ class Schema:
         return {}
 
     def negated(self, keyword: str) -> "Schema":
-        """Always the same object, so that recursive schemas come to an end."""
+        """Return the negation. It is cached, so that recursive schemas terminate."""
         return self.negations.setdefault(keyword, Schema([Exclusion(keyword, [self])]))
 
 
@@ -239,7 +239,7 @@ class Array:
         return self.prefix[index] if index < len(self.prefix) else self.others
 
     def needed(self) -> dict[str, Schemas]:
-        """What every such array holds, by its index."""
+        """Return the schemas of the items that every such array has, by index."""
         indices = range(min(self.length.least, len(self.prefix) + 1))
         return {str(index): self.item(index) for index in indices}
 
@@ -252,7 +252,7 @@ class Array:
         )
 
     def without(self, other: "Array", keyword: str) -> list["Array | None"]:
-        """Of the items after the prefixes, it is the first that differs."""
+        """Subtract `other`. Of the items after the prefixes, only the first is made to differ."""
         ways = [Array(length) for length in other.length.others()]
         ways += [
             Array(Count(least=index + 1), ((),) * index + ((schema.negated(keyword),),))
@@ -290,14 +290,14 @@ class Object:
         return self.properties.get(name, self.others)
 
     def needed(self) -> dict[str, Schemas]:
-        """What every such object holds, by its name."""
+        """Return the schemas of the properties that every such object has, by name."""
         needed = {name: self.value(name) for name in self.required}
         if self.count.least > len(self.properties):
             needed.setdefault("*", self.others)
         return needed
 
     def closed(self) -> "Object":
-        """With no names but those that it speaks of, unless it asks for others."""
+        """Forbid properties that the schema does not name, unless it asks for others."""
         named = {name: self.value(name) for name in _both(self.properties, self.required)}
         if self.others or (not self.patterned and self.count.least > len(named)):
             return self
@@ -306,7 +306,7 @@ class Object:
         return replace(self, properties=named).with_unmatched(NOTHING)
 
     def with_unmatched(self, schema: Schema) -> "Object":
-        """With a schema for the properties that are neither listed nor matched by a pattern."""
+        """Apply `schema` to the properties that are neither listed nor matched by a pattern."""
         patterns = {pattern: ANYTHING for each in self.patterned for pattern in each.patterns}
         rest = Patterned(tuple(self.properties), patterns, schema)
         return replace(self, others=(ANYTHING,), patterned=(*self.patterned, rest))

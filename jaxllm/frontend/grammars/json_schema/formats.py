@@ -17,7 +17,7 @@ def _uuid(version: str, variant: str) -> str:
 
 
 def _base64(last_two: str) -> str:
-    """Padded, and with no stray bits in its last character, which strict readers refuse."""
+    """Return a regex for padded base64 with no stray final bits, which strict readers refuse."""
     digit = f"[A-Za-z0-9{last_two}]"
     return f"^(?:{digit}{{4}})*(?:{digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?$"
 

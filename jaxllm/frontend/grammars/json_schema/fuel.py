@@ -12,7 +12,7 @@ _turn = threading.Lock()
 
 
 class Fuel:
-    """Conditions and exclusions get the first half, and then are unenforceable."""
+    """Counts the steps spent. After half, conditions and exclusions count as unenforceable."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -29,8 +29,8 @@ class Fuel:
         if self._steps > STEPS_WITHOUT_TURN and not self._has_turn:
             self._has_turn = _turn.acquire()
 
-    def rest(self) -> None:
-        """Must follow any spending, so that others get their turn."""
+    def release(self) -> None:
+        """Let other threads take their turn. It must follow any spending."""
         if self._has_turn:
             self._has_turn = False
             _turn.release()

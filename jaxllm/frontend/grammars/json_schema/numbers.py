@@ -1,4 +1,4 @@
-"""The numbers of a plain schema, digit for digit.
+"""Enforces the numbers of a normalized schema exactly.
 
 llguidance holds them as floats, so it rounds long integers. Near a bound with a fraction it errs
 too: between 0, exclusive, and 0.5 it allows 0, and up to 0.25 it does not allow 0.2.
@@ -16,10 +16,10 @@ _LARGEST_SAFE = 2**53 - 1
 _JUST_INSIDE = Decimal("1e-9")
 _LOWS, _HIGHS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
-type Plain = dict[str, Any]
+type Normalized = dict[str, Any]
 
 
-def is_misread(schema: Plain) -> bool:
+def is_misread(schema: Normalized) -> bool:
     """Whether llguidance would not allow exactly these numbers."""
     bounds = [schema[keyword] for keyword in (*_LOWS, *_HIGHS) if keyword in schema]
     has_fraction = schema["type"] == "number" and any(isinstance(each, float) for each in bounds)
@@ -36,7 +36,7 @@ def can_be_step(step: float) -> bool:
     return scaled < 2**32
 
 
-def can_be_narrowed(schema: Plain) -> bool:
+def can_be_narrowed(schema: Normalized) -> bool:
     """Whether llguidance can allow every listed number, or a part of the range."""
     if "enum" in schema:
         return not is_misread(schema)
@@ -45,8 +45,8 @@ def can_be_narrowed(schema: Plain) -> bool:
     return all(each < _LARGEST_SAFE for each in lows + highs)
 
 
-def narrowed(schema: Plain) -> Plain:
-    """With its bounds moved inwards, to where llguidance reads them rightly."""
+def narrowed(schema: Normalized) -> Normalized:
+    """Move a schema's bounds inwards, to where llguidance reads them correctly."""
     if not can_be_narrowed(schema):
         raise RequestError(
             "numbers beyond 2**53 cannot be enforced beside multipleOf, nor in an object with "
@@ -62,8 +62,8 @@ def narrowed(schema: Plain) -> Plain:
     return moved
 
 
-def terminal(schema: Plain) -> str:
-    """The body of a Lark terminal for an `enum` or a range that has no `multipleOf`."""
+def terminal(schema: Normalized) -> str:
+    """Return the body of a Lark terminal for an `enum`, or a range with no `multipleOf`."""
     if "enum" in schema:
         return " | ".join(f'"{_decimal(each):f}"' for each in schema["enum"])
     shape = "/0|[1-9][0-9]*/" if schema["type"] == "integer" else r"/(0|[1-9][0-9]*)(\.[0-9]+)?/"
@@ -85,7 +85,7 @@ def _decimal(number: float) -> Decimal:
 
 
 def _magnitudes(low: tuple[Decimal, bool] | None, high: tuple[Decimal, bool] | None) -> list[str]:
-    """What a number with no sign must match. Each bound says whether it is included."""
+    """Return the terms that an unsigned number must match. Bounds are (value, inclusive)."""
     if high and (high[0] < 0 or high == (0, False)):
         return []
     terms = [f"/{_below(*high)}/" if high else "/.+/"]
@@ -95,7 +95,7 @@ def _magnitudes(low: tuple[Decimal, bool] | None, high: tuple[Decimal, bool] | N
 
 
 def _below(bound: Decimal, or_equal: bool) -> str:
-    """A regex that tells which well-formed numbers with no sign are less than the bound."""
+    """Return a regex for the well-formed unsigned numbers that are less than the bound."""
     whole, _, fraction = f"{bound.copy_abs():f}".partition(".")
     if len(whole) > MAX_DIGITS:
         raise RequestError(f"a bound may have at most {MAX_DIGITS} digits; got {len(whole)}.")

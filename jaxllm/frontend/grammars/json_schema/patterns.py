@@ -1,6 +1,6 @@
-"""A schema's `pattern`, which is ECMA-262's, as a regex of Rust's, which llguidance takes.
+"""Translates a schema's `pattern` from ECMA-262 to Rust's regex syntax, for llguidance.
 
-Python's and Rust's spellings that ECMA-262 lacks, such as `(?i)` and `\\Z`, keep their meaning:
+Python's and Rust's constructs that ECMA-262 lacks, such as `(?i)` and `\\Z`, keep their meaning:
 pydantic passes them on as they were written.
 """
 
@@ -39,9 +39,9 @@ _SURROGATES = range(0xD800, 0xE000)
 
 
 def translated(pattern: str) -> tuple[str, bool]:
-    """The regex, and whether it is exact.
+    """Return the Rust regex, and whether it is exact.
 
-    If not, it matches more: look-around, `\\b` and back-references are left out.
+    If not, it matches more: look-around, `\b` and back-references are left out.
     """
     groups: list[list[str]] = [[]]  # the pieces of each one that is open
     is_exact = True
@@ -114,7 +114,7 @@ def _piece(kind: str | None, piece: str) -> str:
 
 
 def _set(text: str) -> str:
-    """In Rust's sets, unlike ECMA-262's, `[`, `&&`, `--` and `~~` are operators."""
+    """Translate a character set. In Rust's, `[`, `&&`, `--` and `~~` are operators."""
     if not text.endswith("]"):
         raise RequestError(f"a pattern never closes the [ of {reprlib.repr(text)}.")
     negation = "^" if text.startswith("[^") else ""
@@ -136,12 +136,12 @@ def _set(text: str) -> str:
 
 
 def _all_but(members: str) -> str:
-    """llguidance lets `"` and `\\` into any set that has every control character, so NUL goes."""
+    """Negate a set. NUL goes too, or llguidance would let `"` and `\\` into it."""
     return f"[^{members}\\x00]" if '"' in members or "\\\\" in members else f"[^{members}]"
 
 
 def _member(text: str) -> int | str:
-    """A code point, or a class such as `\\d`."""
+    """Return a set member's code point, or its text if it is a class such as `\\d`."""
     if len(text) == 1:
         return ord(text)
     letter, rest = text[1], text[2:]
@@ -156,7 +156,7 @@ def _member(text: str) -> int | str:
 
 
 def _range(first: int, last: int) -> str:
-    """Without halves of surrogate pairs, which no answer holds."""
+    """Return a range of code points without the surrogates, which no answer holds."""
     if first in _SURROGATES and last in _SURROGATES:
         return ""
     first = _SURROGATES.stop if first in _SURROGATES else first

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from jaxllm.frontend import Overflow, Prompt
-from jaxllm.frontend.messages import MAX_MESSAGES, image_key
+from jaxllm.frontend.chat.messages import MAX_MESSAGES, image_key
 from jaxllm.server import chats
 from jaxllm.server.http.errors import HttpError
 from jaxllm.server.http.openai.fields import Conversation

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxllm.frontend.detokenizer import Pieces
+from jaxllm.frontend.tokenizer.detokenizer import Pieces
 from jaxllm.server.http.long_json import Array, in_parts
 from jaxllm.types.outputs import PositionLogprobs
 

@@ -1,0 +1,43 @@
+"""Loads a model's tokenizer, and encodes and decodes with it from any thread."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from jaxllm.config.options import EngineOptions
+from jaxllm.frontend.tokenizer.detokenizer import Pieces
+from jaxllm.frontend.tokenizer.loading import load_tokenizer
+from jaxllm.hub.fetch import fetch_tokenizer
+from jaxllm.interrupts import deferred_interrupt
+
+
+class Tokenizer:
+    """A transformers tokenizer, whose Rust back end does the work."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.folder = fetch_tokenizer(options)
+        with deferred_interrupt():  # transformers goes on importing while it loads
+            self.pretrained = load_tokenizer(self.folder, options.tokenizer or options.model)
+        self._backend = self.pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos_token_id: int | None = self.pretrained.eos_token_id
+        self.pieces = Pieces(self._backend)
+
+    @cached_property
+    def public(self) -> Any:
+        """The tokenizer for users. They may set its chat template, as they do in vLLM.
+
+        It gets its own back end, because a call with padding or truncation leaves them on there.
+        """
+        self.pretrained = copy.deepcopy(self.pretrained)
+        return self.pretrained
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, this releases the GIL and computes no offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.pieces.decode(token_ids)
