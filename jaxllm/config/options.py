@@ -162,7 +162,7 @@ class EngineOptions:
         "auto",
         "Keep a second copy of bfloat16 weights in 12 bits, which small batches read. `auto` does "
         "so on a GPU, if that takes under a quarter of the KV cache. Most of it lies in the cache, "
-        "and gives way when requests need the room.",
+        "and is evicted when requests need the room.",
     )
     batch_invariant: bool = option(
         False, "Give a request the same tokens and logprobs, bit for bit, in any batch."

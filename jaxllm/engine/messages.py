@@ -27,7 +27,7 @@ class Submit(_Message):
         samples: dict[int, list[tuple[int, int]]] = {}
         for request in requests:
             sample = request.id, request.sampler.sample_index
-            if firsts and sample[1] and request == firsts[-1].further_sample(*sample):
+            if firsts and sample[1] and request == firsts[-1].child_request(*sample):
                 samples.setdefault(firsts[-1].id, []).append(sample)
             else:
                 firsts.append(request)
@@ -49,7 +49,7 @@ class Submit(_Message):
         requests = []
         for request in self.requests:
             requests.append(first := _with_tiles(request, restored))
-            requests += starmap(first.further_sample, self.samples.get(first.id, ()))
+            requests += starmap(first.child_request, self.samples.get(first.id, ()))
         return requests
 
 

@@ -245,7 +245,7 @@ class Frontend:
         return Generation(
             StartedPrompt(shown, prompt.text),
             params,
-            [first, *(first.further_sample(first_id + n, n) for n in range(1, params.n))],
+            [first, *(first.child_request(first_id + n, n) for n in range(1, params.n))],
             request_id=request_id,
             pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
             eos_token_id=None if passes_eos else self._eos_token_id,

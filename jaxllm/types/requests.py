@@ -76,7 +76,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
         tiles = tuple((tile.start, tile.key) for tile in self.tiles)
         return self.prompt_token_ids, tiles, self.adapter, self.cache_scope
 
-    def further_sample(self, request_id: int, sample_index: int) -> Self:
+    def child_request(self, request_id: int, sample_index: int) -> Self:
         """It shares the prompt and all else that may be large. Only the first scores the prompt."""
         sampler = replace(self.sampler, sample_index=sample_index, prompt_logprobs=None)
         return replace(self, id=request_id, sampler=sampler)
