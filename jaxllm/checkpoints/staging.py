@@ -16,11 +16,11 @@ SUFFIX = ".jaxllm-partial"
 
 @contextmanager
 def staged(name: str) -> Iterator[Path]:
-    """Yields an empty folder, which takes this name if the block ends well."""
+    """Yield an empty folder, which takes this name if the block ends well."""
     out = Path(os.path.realpath(os.path.expanduser(name)))
     try:
         _require_vacant(out, name)
-        with _workplace(out) as folder:
+        with _work_folder(out) as folder:
             yield folder
             with phase("Syncing to the disk"):
                 for path in (*folder.rglob("*"), folder):
@@ -49,8 +49,8 @@ def _require_vacant(out: Path, name: str) -> None:
 
 
 @contextmanager
-def _workplace(out: Path) -> Iterator[Path]:
-    """Beside `out`, as only a rename within a file system is atomic."""
+def _work_folder(out: Path) -> Iterator[Path]:
+    """Yield a locked, empty folder beside `out`: only a rename within a file system is atomic."""
     outer = out.with_name(out.name + SUFFIX)
     outer.mkdir(parents=True, exist_ok=True)
     folder = outer / "unfinished"

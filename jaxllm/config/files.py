@@ -47,7 +47,7 @@ def list_folder(folder: Path) -> set[str]:
 
 
 def list_with_templates(folder: Path) -> set[str]:
-    """The names in a folder, and the paths of its additional chat templates."""
+    """Return the names in a folder, and the paths of its additional chat templates."""
     templates = folder.glob(f"{MORE_TEMPLATES}*.jinja")
     return list_folder(folder) | {MORE_TEMPLATES + file.name for file in templates}
 
@@ -103,7 +103,7 @@ def weight_files(
     model: str,
     fetch_index: Callable[[str], None] = lambda name: None,
 ) -> list[str]:
-    """The files that hold the weights, in transformers' order of preference.
+    """Return the files that hold the weights, in transformers' order of preference.
 
     `fetch_index` brings an index into `folder`, where config.json must be already.
     """
@@ -128,7 +128,7 @@ def weight_files(
 
 
 def has_stale_index(names: Collection[str], folder: Path) -> bool:
-    """Saving a model as one file leaves behind the index of an earlier, sharded save."""
+    """Whether the index is left over from a sharded save that a single file has replaced."""
     if WEIGHT_INDEX not in names or SINGLE_WEIGHT_FILE not in names:
         return False
     try:
@@ -160,7 +160,7 @@ def _checked_shard(shard: str, source: Settings) -> str:
 def _unindexed_weights(names: Collection[str]) -> list[str]:
     if SINGLE_WEIGHT_FILE in names:
         return [SINGLE_WEIGHT_FILE]
-    # Mistral's own copy of the weights, an adapter, and macOS's "._" companions are not shards.
+    # A second copy of the weights, an adapter, and macOS's "._" companions are not shards.
     others = ("consolidated", "adapter_model", ".")
     return sorted(
         name

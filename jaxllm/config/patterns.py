@@ -24,7 +24,7 @@ class Patterns:
     def compile(
         self, text: str, key: str, frame: str = "{}", *, whole: bool = False
     ) -> Callable[[str], bool]:
-        """A test of whether `text`, set in `frame`, matches a name's start or the `whole` of it."""
+        """Return a test of whether `text`, set in `frame`, matches a name's start or `whole`."""
         self._seconds_left()
         try:
             if len(text) > MAX_PATTERN_LENGTH:
@@ -41,7 +41,7 @@ class Patterns:
         return lambda name: self._matches(pattern.fullmatch if whole else pattern.match, name)
 
     def _matches(self, match: Callable[..., object], name: str) -> bool:
-        """With `re`, a pattern that backtracks would hold the GIL, and so the engine, for hours."""
+        """Match under the time limit. With `re`, backtracking could hold the GIL for hours."""
         try:
             return bool(match(name, concurrent=True, timeout=self._seconds_left()))
         except TimeoutError:

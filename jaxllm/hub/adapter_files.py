@@ -14,7 +14,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT too
 
 
 def fetch_adapter(source: str, options: EngineOptions) -> Path:
-    """The folder of an adapter that was named by a path or a hub id."""
+    """Return the folder of an adapter, given its path or hub id. Downloads it if need be."""
     if not source.strip():
         raise RequestError("The adapter's path is empty. Pass its folder or its hub id.")
     with _as_request_error():
@@ -29,7 +29,7 @@ def weights_file(folder: Path) -> Path:
 
 
 def stamp(folder: Path) -> str:
-    """A text that changes when one of the adapter's files is written or replaced."""
+    """Return a text that changes when one of the adapter's files is written or replaced."""
     parts = []
     for file in (folder / ADAPTER_CONFIG, weights_file(folder)):
         try:
@@ -64,7 +64,7 @@ def _weights_name(names: Collection[str], source: str) -> str:
 
 @contextmanager
 def _as_request_error() -> Iterator[None]:
-    """What would stop a start fails only one call when it is about an adapter."""
+    """Turn ConfigError into RequestError, as a bad adapter fails only one call."""
     try:
         yield
     except ConfigError as error:

@@ -1,4 +1,4 @@
-"""Calls that may outlast their use, on threads that nobody has to wait for."""
+"""Runs blocking calls on daemon threads, so that a caller can stop waiting for them."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 
 
 def in_background[T](function: Callable[[], T]) -> Future[T]:
-    """Unlike a pool's thread, this one does not hold up the end of the process."""
+    """Run a function on a thread that, unlike a pool's, does not delay the process's exit."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()  # from here on it cannot be cancelled
 
@@ -21,7 +21,7 @@ def in_background[T](function: Callable[[], T]) -> Future[T]:
 
 
 def within[T](seconds: float, function: Callable[[], T]) -> T:
-    """Stop waiting after `seconds`. A socket's own time-out does not cover a stalled DNS query."""
+    """Return `function()` or raise TimeoutError. A socket's time-out misses a stalled DNS query."""
     result = in_background(function)
     if not wait([result], seconds).done:
         raise TimeoutError(f"no answer in {seconds:.0f} s")

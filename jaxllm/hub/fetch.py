@@ -13,8 +13,6 @@ from jaxllm.hub.manifest import MANIFEST, Manifest, is_converted
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
 
-_EXAMPLE_IDS = {"model": "Qwen/Qwen3-8B", "adapter": "owner/name"}
-
 
 class _Source(Protocol):
     @property
@@ -33,7 +31,7 @@ class _Folder:
     commit: None = None
 
     def fetch(self, names: Iterable[str], what: str) -> None:
-        """The files are here already."""
+        """Do nothing, as the files are here already."""
 
 
 class _Converted:
@@ -127,10 +125,10 @@ def open_source(
 
     if not is_hub_id(name):
         siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-        nearest = difflib.get_close_matches(path.name, siblings, n=1)
-        hint = f" Did you mean {path.parent / nearest[0]}?" if nearest else ""
+        similar = difflib.get_close_matches(path.name, siblings, n=1)
+        hint = f" Did you mean {path.parent / similar[0]}?" if similar else ""
         raise ConfigError(
             f"{name!r} is neither a folder nor a Hugging Face {kind} id, which looks like "
-            f"{_EXAMPLE_IDS[kind]!r}.{hint}"
+            f"'owner/name'.{hint}"
         )
     return Snapshot(name, revision, download_dir)

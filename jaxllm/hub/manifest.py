@@ -30,7 +30,7 @@ class File(msgspec.Struct, frozen=True):
 
     @classmethod
     def measure(cls, folder: Path, name: str) -> Self:
-        """A shard's chunks have their own checksums, so samples need only tell it from others."""
+        """Return a file's size and hash. A shard is only sampled: its chunks have checksums."""
         with (folder / name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if not _is_shard(name):
@@ -116,7 +116,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def is_converted(names: Collection[str], folder: Path) -> bool:
-    """`names` are those in `folder`. Refuses what is left of a checkpoint without its manifest."""
+    """Whether a folder with these files is a converted checkpoint. Refuses an incomplete one."""
     if MANIFEST in names:
         return True
     has_others = any(name.endswith(".safetensors") for name in names)
@@ -141,6 +141,6 @@ def _is_shard(name: str) -> bool:
 
 
 def _digest(values: dict[str, Any]) -> str:
-    """Of the meaning and not of the bytes, so that white space and encoding are free."""
+    """Hash JSON values in a canonical form, so that white space and encoding do not matter."""
     text = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

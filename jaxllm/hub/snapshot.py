@@ -153,7 +153,7 @@ class Snapshot:
         return {file.path for file in listed}
 
     def _bytes_to_download(self, names: list[str]) -> int:
-        """Also fails at once on a file out of reach, where a download would retry for long."""
+        """Return the bytes not yet cached. Unlike a download, it fails at once if unreachable."""
         urls = [hub.hf_hub_url(self._repo, name, revision=self.commit) for name in names]
         files = [hub.get_hf_file_metadata(url) for url in urls]
         blobs = self._storage / "blobs"  # those that an earlier commit brought are only linked
@@ -221,7 +221,7 @@ class Snapshot:
 
 
 def _hidden_bar(advance: Callable[[int], object]) -> Any:
-    """A tqdm class that hands the client's progress to `advance` and draws nothing."""
+    """Return a tqdm class that hands the client's progress to `advance` and draws nothing."""
 
     class HiddenBar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:

@@ -9,7 +9,7 @@ from jaxllm.config.settings import Settings
 
 
 class Match(IntEnum):
-    """How a list names a module. Of two lists, the one with the higher match has it."""
+    """How a list names a module. Where two lists do, the higher match wins."""
 
     NONE = 0
     CLASS = 1
@@ -18,9 +18,10 @@ class Match(IntEnum):
 
 
 class ModuleList:
-    """Entries are names or their last parts, class names, wildcards, or `re:` and a pattern.
+    """One list of modules, such as `targets` or `ignore`.
 
-    With `parents`, naming a module also names what is inside it.
+    Entries are names or their last parts, class names, wildcards, or `re:` and a pattern. With
+    `parents`, naming a module also names what is inside it.
     """
 
     def __init__(
@@ -38,22 +39,22 @@ class ModuleList:
         self._expert_class = any(entry.isalnum() and "Experts" in entry for entry in self._entries)
 
     def match(self, module: str) -> Match:
-        spellings = self._spellings(module)
-        if any(not self._entries.isdisjoint(self._short_names(name)) for name in spellings):
+        names = self._stored_names(module)
+        if any(not self._entries.isdisjoint(self._short_names(name)) for name in names):
             return Match.NAME
-        if any(matches(name) for matches in self._patterns for name in spellings):
+        if any(matches(name) for matches in self._patterns for name in names):
             return Match.PATTERN
         if "Linear" in self._entries or (self._expert_class and ".experts." in module):
             return Match.CLASS
         return Match.NONE
 
-    def _spellings(self, module: str) -> set[str]:
-        spellings = set(self._names.spelled(module, expert=0))
+    def _stored_names(self, module: str) -> set[str]:
+        names = set(self._names.spelled(module, expert=0))
         experts, dot, projection = module.rpartition(".")
         if experts.endswith(".experts"):
             fused = experts + dot + ("down_proj" if projection == "down_proj" else "gate_up_proj")
-            spellings.update(self._names.spelled(fused), self._names.spelled(experts))
-        return spellings
+            names.update(self._names.spelled(fused), self._names.spelled(experts))
+        return names
 
     def _short_names(self, name: str) -> set[str]:
         parts = name.split(".")

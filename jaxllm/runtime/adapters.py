@@ -17,15 +17,15 @@ from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import AdapterRef
 
 
-class Slots:
-    """The bank of one stage, which has its own layers' part of a whole model's adapter."""
+class PoolWriter:
+    """Copies a stage's layers of an adapter into a slot of that stage's LoRA pool."""
 
     def __init__(self, stage: Stage, everything: list[Region]) -> None:
         self._stage = stage
         self._upload: jax.ShapeDtypeStruct = stage.programs["set_adapter"].idle_inputs[0]
         own = {region.modules[0] for region in regions(stage.model, stage.layout)[0]}
-        self._sites = [site for site, region in enumerate(everything) if region.modules[0] in own]
-        self._columns = [slice(everything[s].column, everything[s].end) for s in self._sites]
+        self._layers = [i for i, region in enumerate(everything) if region.modules[0] in own]
+        self._columns = [slice(everything[i].column, everything[i].end) for i in self._layers]
         self._last_copy: jax.Array | None = None
 
     def fill(self, adapter: AdapterRows, slot: int) -> None:
@@ -39,7 +39,7 @@ class Slots:
             block = self._sent(rows[start : start + count]).block_until_ready()
             where = np.array([slot, start], np.int32)
             self._last_copy = self._stage.run(
-                "set_adapter", block, where, adapter.ranks[self._sites]
+                "set_adapter", block, where, adapter.ranks[self._layers]
             )
             del block
 
@@ -51,11 +51,11 @@ class Slots:
         shape, devices = self._upload.shape, self._stage.layout.mesh.size
         by_device = rows.reshape(len(rows), devices, -1)
 
-        def share(index: Any) -> np.ndarray:
+        def shard(index: Any) -> np.ndarray:
             whole = by_device[:, (index[1].start or 0) * devices // shape[1]]
             return np.concatenate([whole[:, columns] for columns in self._columns], axis=1)
 
-        return jax.make_array_from_callback(shape, self._upload.sharding, share)
+        return jax.make_array_from_callback(shape, self._upload.sharding, shard)
 
 
 class AdapterLoader:
@@ -63,7 +63,7 @@ class AdapterLoader:
 
     def __init__(self, reader: AdapterReader, host_slots: int, stages: list[Stage]) -> None:
         self.reader, self._host_slots = reader, host_slots
-        self._banks = [Slots(stage, reader.regions) for stage in stages]
+        self._pools = [PoolWriter(stage, reader.regions) for stage in stages]
         self._held: OrderedDict[AdapterRef, AdapterRows] = OrderedDict()  # least recent first
         self._holding = threading.Lock()
         self._checks = ThreadPoolExecutor(1, "jaxllm-adapter-checks")
@@ -71,6 +71,7 @@ class AdapterLoader:
         self.alters_head: dict[int, bool] = {}  # by device slot
 
     def load(self, adapter: AdapterRef, slot: int | None) -> Future[None]:
+        """Read an adapter into host memory and, with a slot, on to the devices."""
         return (self._checks if slot is None else self._installs).submit(self._load, adapter, slot)
 
     def touch(self, adapter: AdapterRef) -> None:
@@ -79,6 +80,7 @@ class AdapterLoader:
                 self._held.move_to_end(adapter)
 
     def trim(self, awaited: Container[AdapterRef]) -> None:
+        """Evict the least recently used adapters from host memory, the `awaited` ones last."""
         with self._holding:
             for adapter in sorted(self._held, key=awaited.__contains__)[: -self._host_slots]:
                 del self._held[adapter]
@@ -89,8 +91,8 @@ class AdapterLoader:
     def close(self) -> None:
         for thread in (self._checks, self._installs):
             thread.shutdown(cancel_futures=True)
-        for lora_pool in self._banks:
-            lora_pool.wait()
+        for pool in self._pools:
+            pool.wait()
         self._held.clear()
 
     def _drop(self, adapter: AdapterRef) -> None:
@@ -107,6 +109,6 @@ class AdapterLoader:
                 self._install(held, slot)
 
     def _install(self, adapter: AdapterRows, slot: int) -> None:
-        for lora_pool in self._banks:
-            lora_pool.fill(adapter, slot)
+        for pool in self._pools:
+            pool.fill(adapter, slot)
         self.alters_head[slot] = adapter.alters_head

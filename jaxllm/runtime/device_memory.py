@@ -1,4 +1,4 @@
-"""All that a model holds on its devices, and how that memory is lent out and taken back."""
+"""All that a model holds on its devices, and how that memory is freed and restored."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -25,10 +25,11 @@ _FREE_SOME = "Delete the arrays that the trainer does not need now, and call {}(
 
 
 class DeviceMemory:
-    """The adapters' bank is part of the state, but sleeps and wakes with the weights.
+    """Owns a stage's weights, packed copies and state, across sleep and updates.
 
-    Packed copies are held only while the model can run, and are made again each time. Those in the
-    cache's tail are views, which stay while the copy is gone, and must not be read then.
+    The LoRA pool is part of the state, but sleeps and wakes with the weights. Packed copies are
+    held only while the model can run, and are made again each time. Those in the cache's tail are
+    views, which stay while the copy is gone, and must not be read then.
     """
 
     def __init__(self, programs: Programs, weights: Weights) -> None:
@@ -49,7 +50,7 @@ class DeviceMemory:
         self._allocate_cache()
 
     def update(self, update: Update) -> None:
-        """`resume` must follow, even if this fails."""
+        """Load new weights. `resume` must follow, even if this fails."""
         model = self._layout.model
         # Quantizing and experts need room, and packed copies go stale. The cache is void anyway.
         if model.quantization or model.moe or self._abstract_packed:
@@ -70,6 +71,7 @@ class DeviceMemory:
                 self._allocate_cache()
 
     def hand_over_tail(self, copy_is_gone: bool) -> None:
+        """Give the cache's last pages to keys and values, or back to the packed copies."""
         if self._tail is not None:
             jax.block_until_ready(self.state)
             self.check_tail()
@@ -85,7 +87,7 @@ class DeviceMemory:
 
     @property
     def bytes_to_offload(self) -> int:
-        """Of host memory. On a CPU, each weight is freed as it is copied."""
+        """The host memory that offloading needs. On a CPU, each weight is freed as it is copied."""
         return self._weight_bytes if self._layout.gpu and not self.weights.is_offloaded else 0
 
     def sleep(self, *, keep_weights: bool) -> None:

@@ -20,19 +20,19 @@ ALIGNMENT = 512  # bytes, as the driver aligns an array of its own
 
 
 def layer_copies(model: Any, packed: Mapping[int, Packed]) -> dict[int, Packed]:
-    """All but the head's, which is larger than an array's tail and is read in every step."""
+    """Return the layers' packed copies. The head's is too large, and is read in every step."""
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
     return {index: copy for index, copy in packed.items() if ".layers" in paths[index]}
 
 
 def pages_to_hold(sizes: Sequence[int], arrays: int, page_bytes: int) -> int:
-    """The length of a tail with room for copies of so many bytes."""
+    """Return the number of pages in a tail that has room for copies of so many bytes."""
     depths = [depth for _, depth in _arrange(sizes, arrays)]
     return -(-(max(depths) + ALIGNMENT) // page_bytes) if depths else 0
 
 
 def _arrange(sizes: Sequence[int], arrays: int) -> list[tuple[int, int]]:
-    """For each copy, its array and how far before that one's last aligned byte it starts."""
+    """Return each copy's array, and how far before that array's last aligned byte it starts."""
     depths, places = [0] * arrays, {}
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         array = depths.index(min(depths))
@@ -42,10 +42,10 @@ def _arrange(sizes: Sequence[int], arrays: int) -> list[tuple[int, int]]:
 
 
 class Tail:
-    """Of one allocation of a stage's cache. Nothing may be running while it is written."""
+    """The tail of one allocation of a stage's cache. No step may run while it is written."""
 
     def __init__(self, caches: list[jax.Array], pages: int, copies: Mapping[int, Packed]) -> None:
-        """`copies` are abstract, by the place of the weight among the model's leaves."""
+        """`copies` are abstract, by the index of the weight among the model's leaves."""
         self._starts = list(map(raw.pointers_to, caches))
         self._first_page, size = len(caches[0]) - pages, bytes_per_device(caches[0])
         self._bytes = size // len(caches[0]) * pages
@@ -59,6 +59,7 @@ class Tail:
             self.views[index] = replace(like, words=raw.view(pointers, words))
 
     def check(self, caches: list[jax.Array]) -> None:
+        """Raise EngineError if the cache is no longer where the views point."""
         if list(map(raw.pointers_to, caches)) != self._starts:
             raise EngineError(
                 "The KV cache has moved, and left behind the packed weights that lay in it. Please "
@@ -66,18 +67,18 @@ class Tail:
             )
 
     def fill(self, weights: Sequence[Any], page_tables: list[jax.Array]) -> list[jax.Array]:
-        """Pack the weights into it. Returns the tables, with no entry left that names its pages.
+        """Pack the weights into it, and return page tables that name none of its pages.
 
         Attention reads some pages that it then masks, and packed bits can look like NaN.
         """
-        for index, view in self.views.items():  # in turn, as only the working memory is free
+        for index, view in self.views.items():  # in turn, as only activation memory is free
             copy = packed_copy(weights[index], view).words
             raw.copy(copy, view.words)
             copy.delete()
         return _below(page_tables, self._first_page)
 
     def clear(self) -> None:
-        """For the cache, whose values must be finite even where nothing was written."""
+        """Zero the tail, as the cache's values must be finite even where nothing was written."""
         for starts in self._starts:
             for start in starts:
                 raw.zero(start.plus(self._offset), self._bytes)

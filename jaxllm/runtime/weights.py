@@ -20,11 +20,13 @@ from jaxllm.quantization.registry import format_of
 class _Entry(NamedTuple):
     weight: Weight
     names: list[str]
-    leaves: list[int]  # its places among the model's
+    leaves: list[int]  # the indices of its leaves among the model's
     trained: list[int]  # the same without scales from calibration, which no trainer gives back
 
 
 class Weights:
+    """Owns a stage's weights, as the model's leaves."""
+
     def __init__(self, model: nnx.Module, layout: Layout) -> None:
         self._layout = layout
         self._abstract = jax.tree.leaves(model)
@@ -94,6 +96,7 @@ class Weights:
             list(threads.map(self._settle, range(len(self.leaves))))
 
     def _settle(self, index: int) -> None:
+        """Move a leaf to the host if the weights are offloaded, and else to the devices."""
         leaf = self.leaves[index]
         self.leaves[index] = (
             offloaded(leaf) if self.is_offloaded else placed(leaf, self._abstract[index])
@@ -116,6 +119,7 @@ def offloaded(leaf: Leaf) -> Leaf:
 
 
 def placed(leaf: Leaf, like: jax.ShapeDtypeStruct) -> Leaf:
+    """Move an array from the host to its devices."""
     if not isinstance(leaf, np.ndarray):
         return leaf
     return to_devices(leaf, like.sharding).block_until_ready()

@@ -15,7 +15,7 @@ from jaxllm import LLM, ConfigError
 from jaxllm.checkpoints import load
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.check import check_tensors
-from jaxllm.checkpoints.dummy import dummy_weights
+from jaxllm.checkpoints.dummy import DummyCheckpoint, dummy_weights
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.weight import named_weights
 from jaxllm.progress import log
@@ -86,20 +86,20 @@ def by_name(model, leaves):
     return {names[0]: weight.get_value() for weight, names in named_weights(filled)}
 
 
-def shares(weight):
+def shards(weight):
     """What each device would multiply by."""
     if not isinstance(weight, Fp8):
         return np.stack([shard.data for shard in weight.addressable_shards])
-    values = shares(weight.values).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    values = shards(weight.values).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     *_, outputs, inputs = values.shape
-    scales = shares(weight.scales).repeat(weight.rows, -2).repeat(weight.group or inputs, -1)
+    scales = shards(weight.scales).repeat(weight.rows, -2).repeat(weight.group or inputs, -1)
     return values * scales[..., :outputs, :inputs]
 
 
 def assert_same(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name in ours:
-        np.testing.assert_array_equal(shares(ours[name]), shares(theirs[name]), name)
+        np.testing.assert_array_equal(shards(ours[name]), shards(theirs[name]), name)
 
 
 def in_fp8(weights):
@@ -110,7 +110,7 @@ def in_fp8(weights):
     ("weights", "size", "expert_parallel"),
     [("tensor", 2, False), ("channel", 3, True), ((32, 16), 3, False), ((24, 48), 8, True)],
 )
-def test_q2_q3_every_value_meets_its_own_scale(fp8, weights, size, expert_parallel):
+def test_every_value_meets_its_own_scale(fp8, weights, size, expert_parallel):
     folder, wide = fp8("mixtral", weights, None)
     ours = loaded(folder, size, enable_expert_parallel=expert_parallel)
     assert len(in_fp8(ours)) == 8 and not ours[f"{EXPERTS}.down_proj.weight"].rounds_inputs
@@ -121,7 +121,7 @@ def test_q2_q3_every_value_meets_its_own_scale(fp8, weights, size, expert_parall
     ("width", "size", "rows", "group"),
     [(384, 1, 128, 128), (384, 2, 64, 64), (384, 8, 16, 16), (320, 1, 64, 128)],
 )
-def test_q2_scales_cover_as_much_as_the_shares_allow(tiny, width, size, rows, group):
+def test_scales_cover_as_much_as_the_shards_allow(tiny, width, size, rows, group):
     native = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     overrides = {"intermediate_size": width, "quantization_config": native}
     model = Model(layout_of(tiny("mixtral"), tensor_parallel_size=size, hf_overrides=overrides))
@@ -225,7 +225,7 @@ def test_quantizing_on_load_holds_few_experts_at_a_time(tiny, fp8, monkeypatch):
     for name in (f"{EXPERTS}.gate_proj.weight", f"{EXPERTS}.down_proj.weight"):
         np.testing.assert_allclose(ours[name].scales, theirs[name].scales, rtol=1e-6)
         # A division that differs in its last bit can round the other way.
-        assert (shares(ours[name].values) != shares(theirs[name].values)).mean() < 1e-4
+        assert (shards(ours[name].values) != shards(theirs[name].values)).mean() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,7 @@ def test_quantizing_on_load_holds_few_experts_at_a_time(tiny, fp8, monkeypatch):
         [],  # the stored types decide
     ],
 )
-def test_q7_exempt_layers_keep_their_stored_type(fp8, exempt):
+def test_exempt_layers_keep_their_stored_type(fp8, exempt):
     folder, wide = fp8("mixtral", ignore=(*USUALLY_IGNORED, f"re:{ATTENTION}"))
     alter_config(folder, lambda config: config["quantization_config"].update(ignore=exempt))
     weights = loaded(folder)
@@ -257,7 +257,7 @@ def planned_in_fp8(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["full", "short", "pattern"])
-def test_q7_an_exempt_tower_router_head_and_attention_in_each_spelling(fp8, spelling):
+def test_an_exempt_tower_router_head_and_attention_stay_dense_however_named(fp8, spelling):
     patterns = (*USUALLY_IGNORED, f"re:.*{ATTENTION}")
     folder, wide = fp8("llama4_vision", ignore=patterns)
 
@@ -303,7 +303,7 @@ def test_what_cannot_run_in_fp8_is_widened_exactly(fp8, messages):
         ({}, [1, 1]),
     ],
 )
-def test_q4_cache_scales_in_every_spelling(tiny, tmp_path, messages, stored, scales):
+def test_cache_scales_are_read_under_every_name(tiny, tmp_path, messages, stored, scales):
     tensors = {
         f"model.layers.{layer}.self_attn.{name}": torch.tensor([value], dtype=torch.bfloat16)
         for name, value in stored.items()
@@ -312,7 +312,7 @@ def test_q4_cache_scales_in_every_spelling(tiny, tmp_path, messages, stored, sca
     folder = alter_tensors(shutil.copytree(tiny(), tmp_path / "scaled"), lambda _: tensors)
     assert f"{ATTENTION}.cache_scales" not in loaded(folder)
     weights = loaded(folder, 2, kv_cache_dtype="fp8")
-    assert shares(weights[f"{ATTENTION}.cache_scales"]).tolist() == [scales] * 2
+    assert shards(weights[f"{ATTENTION}.cache_scales"]).tolist() == [scales] * 2
     assert len(messages("taken as 1")) == (1 in scales)
 
 
@@ -368,13 +368,13 @@ def with_last(name, value):
         (lambda _: {f"{ATTENTION}.v_scale": torch.ones(2)}, r"v_scale .* shape \[2\]"),
     ],
 )
-def test_q4_q5_a_wrong_tensor_is_refused_by_name(fp8, change, message):
+def test_a_wrong_tensor_is_refused_by_name(fp8, change, message):
     folder, _ = fp8("mixtral", "tensor", "static")
     with pytest.raises(ConfigError, match=message):
         loaded(alter_tensors(folder, change), kv_cache_dtype="fp8")
 
 
-def test_q5_a_missing_scale_is_refused_before_anything_compiles(fp8, monkeypatch):
+def test_a_missing_scale_is_refused_before_anything_compiles(fp8, monkeypatch):
     monkeypatch.setattr("jaxllm.runtime.start.Compiler", lambda *_, **__: pytest.fail("compiled"))
     folder, _ = fp8("mixtral", (32, 16), None)
     to_native(folder, weight_block_size=[32, 16])
@@ -394,8 +394,17 @@ def test_dummy_fp8_weights_are_like_real_ones(written):
     weights = by_name(model, dummy_weights(model, layout, 0))
     assert weights[f"{ATTENTION}.cache_scales"].tolist() == [1, 1]
     experts = weights[f"{EXPERTS}.gate_proj.weight"]
-    assert shares(experts).std() == pytest.approx(0.02, rel=0.02)
-    assert abs(shares(experts).mean()) < 2e-4
-    assert np.abs(shares(experts.values).view(ml_dtypes.float8_e4m3fn).astype(float)).max() > 400
-    correlations = np.corrcoef(shares(experts).reshape(16, -1))  # of experts and of devices
+    assert shards(experts).std() == pytest.approx(0.02, rel=0.02)
+    assert abs(shards(experts).mean()) < 2e-4
+    assert np.abs(shards(experts.values).view(ml_dtypes.float8_e4m3fn).astype(float)).max() > 400
+    correlations = np.corrcoef(shards(experts).reshape(16, -1))  # of experts and of devices
     assert np.abs(correlations - np.eye(16)).max() < 0.05
+
+
+def test_the_reference_decodes_the_dummy_fp8_weights_that_devices_draw(written):
+    layout = layout_of(written("mixtral", "tensor", "static").folder)
+    model, stored = Model(layout), DummyCheckpoint(layout.model, 0)
+    name = f"{EXPERTS}.down_proj.weight"
+    drawn = by_name(model, dummy_weights(model, layout, 0))[name]
+    np.testing.assert_allclose(shards(drawn)[0], stored.tensors[name].read(), rtol=1e-6)
+    assert drawn.input_scale.item() == pytest.approx(stored.input_scales[name])

@@ -124,7 +124,7 @@ def test_updates_are_those_of_peft(model, tmp_path, settings, safe_serialization
 
 
 @pytest.mark.parametrize("use_rslora", [False, True])
-def test_l8_rslora_and_patterns_scale_like_peft(model, tmp_path, use_rslora):
+def test_rslora_and_patterns_scale_like_peft(model, tmp_path, use_rslora):
     write_adapter(
         tmp_path,
         model.folder,
@@ -212,12 +212,12 @@ def test_a_config_saved_on_windows_is_read(model, adapter, encoding):
     ],
     ids=str,
 )
-def test_l7_variants_that_peft_writes_are_refused_by_name(model, tmp_path, settings):
+def test_variants_that_peft_writes_are_refused_by_name(model, tmp_path, settings):
     write_adapter(tmp_path, model.folder, **settings)
     model.refuses(tmp_path, next(iter(settings)), "merge_and_unload")
 
 
-def test_l7_trained_biases_are_refused(tmp_path):
+def test_trained_biases_are_refused(tmp_path):
     qwen = Model(tmp_path / "model", "qwen2")
     qwen.refuses(write_adapter(tmp_path / "a", qwen.folder, bias="all"), "k_proj", "bias")
 
@@ -257,7 +257,7 @@ def test_a_pattern_that_backtracks_for_hours_is_cut_short(model, adapter, monkey
     model.refuses(adapter, "Simplify")
 
 
-def test_l3_a_rank_above_the_maximum_is_refused_with_both_numbers(model, tmp_path):
+def test_a_rank_above_the_maximum_is_refused_with_both_numbers(model, tmp_path):
     write_adapter(tmp_path, model.folder, rank_pattern={"k_proj": 20, "1.mlp.up_proj": 32})
     model.refuses(tmp_path, "rank is 32", "--max-lora-rank is 16", "--max-lora-rank 32")
     assert model.read(tmp_path, max_rank=32)
@@ -289,7 +289,7 @@ def test_an_adapter_for_another_model_names_that_model(model, tmp_path, shape, w
     ],
     ids=lambda value: value[-24:] if isinstance(value, str) else "",
 )
-def test_l7_no_tensor_is_dropped(model, adapter, name, tensor, word):
+def test_no_tensor_is_dropped(model, adapter, name, tensor, word):
     edit_tensors(
         adapter, lambda all: all.pop(name) if tensor is None else all.update({name: tensor})
     )
@@ -344,20 +344,20 @@ def test_a_resized_vocabulary_is_refused(model, tmp_path, dummy):
     model.refuses(tmp_path, "261 tokens", "259", dummy=dummy)
 
 
-def test_l9_a_truncated_file_is_refused(model, adapter):
+def test_a_truncated_file_is_refused(model, adapter):
     file = adapter / "adapter_model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     model.refuses(adapter, "truncated")
 
 
 @pytest.mark.parametrize("change", [configure, shutil.rmtree, lambda at: edit_tensors(at, len)])
-def test_l5_files_that_changed_since_the_load_are_not_read(model, adapter, change):
+def test_files_that_changed_since_the_load_are_not_read(model, adapter, change):
     loaded = reference_to(adapter)
     change(adapter)
     model.refuses(loaded, "Load it again", "--max-cpu-loras")
 
 
-def test_l5_files_that_change_while_they_are_read_are_refused(model, adapter, monkeypatch):
+def test_files_that_change_while_they_are_read_are_refused(model, adapter, monkeypatch):
     def read_header(file, read=peft.read_header):
         configure(adapter, lora_alpha=1000)
         return read(file)

@@ -54,7 +54,9 @@ def rename(folder, *changes):
 @pytest.mark.parametrize("version", ["0.19.1", "0.19.0", None])
 @pytest.mark.parametrize("stacks", [STACKS, STACKS[:1], STACKS[1:]], ids=str)
 @pytest.mark.parametrize("family", ["granitemoe", "maverick"])
-def test_stacks_in_both_roles(tiny, tmp_path, family, stacks, version):
+def test_stacked_experts_are_read_with_a_and_b_either_way_round(
+    tiny, tmp_path, family, stacks, version
+):
     base = tiny(family, **SQUARE)
     model = reference_model(base)
     for module in model.modules():
@@ -65,7 +67,7 @@ def test_stacks_in_both_roles(tiny, tmp_path, family, stacks, version):
     assert_stacks_match(read(base, tmp_path), model, inputs_first=family == "maverick")
 
 
-def test_l8_patterns_are_for_the_names_of_parameters(tiny, tmp_path):
+def test_patterns_are_for_the_names_of_parameters(tiny, tmp_path):
     base = tiny("mixtral")
     model = adapt(
         reference_model(base),
@@ -82,7 +84,7 @@ def test_l8_patterns_are_for_the_names_of_parameters(tiny, tmp_path):
     assert_stacks_match(updates, model)
 
 
-def test_the_names_of_granite_in_transformers_4(tiny, tmp_path):
+def test_the_names_of_granite_in_transformers_4_are_read(tiny, tmp_path):
     base, stacks = tiny("granitemoe"), [*STACKS, "router.weight"]
     patterns = {"alpha_pattern": {"down_proj": 3}}
     write_adapter(tmp_path, base, target_modules=[], target_parameters=stacks, **patterns)
@@ -99,9 +101,7 @@ def test_the_names_of_granite_in_transformers_4(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "layers"), [("llama4_vision", 4), ("gemma3", 3)])
-def test_l7_a_towers_pairs_are_left_out_only_where_they_have_no_effect(
-    tiny, tmp_path, family, layers
-):
+def test_a_towers_pairs_are_left_out_only_where_they_have_no_effect(tiny, tmp_path, family, layers):
     def untrained_tower(model):
         for name, weight in model.named_parameters():
             if "vision" in name and "lora_B" in name:
@@ -127,14 +127,14 @@ def test_l7_a_towers_pairs_are_left_out_only_where_they_have_no_effect(
         ({"intermediate_size": 96}, r"experts\.\w+ has the shape .* trained on"),
     ],
 )
-def test_l7_stacks_of_another_model_are_refused(tiny, tmp_path, other, words):
+def test_stacks_of_another_model_are_refused(tiny, tmp_path, other, words):
     write_adapter(tmp_path, tiny("mixtral", **other), target_modules=[], target_parameters=STACKS)
     with pytest.raises(RequestError, match=words):
         read(tiny("mixtral"), tmp_path)
 
 
 @pytest.mark.parametrize(("expert", "words"), [(7, "two pairs"), (8, r"experts\.8\.w2.* lacks")])
-def test_l7_a_stray_pair_for_one_expert_is_refused(tiny, tmp_path, expert, words):
+def test_a_stray_pair_for_one_expert_is_refused(tiny, tmp_path, expert, words):
     def add(tensors):
         stack = f"base_model.model.{BLOCK}"
         module = f"model.layers.1.block_sparse_moe.experts.{expert}.w2"

@@ -95,13 +95,13 @@ def test_other_columns_are_not_copied_and_nothing_stays_mapped(tmp_path):
     save_file({"big": array}, tmp_path / "model.safetensors")
     tensor, process = Checkpoint(tmp_path).tensors["big"], psutil.Process()
     before = process.io_counters().read_chars
-    share = tensor.read((slice(None), slice(125, 250)))
-    assert process.io_counters().read_chars - before < share.nbytes
-    np.testing.assert_array_equal(share, array[:, 125:250])
+    shard = tensor.read((slice(None), slice(125, 250)))
+    assert process.io_counters().read_chars - before < shard.nbytes
+    np.testing.assert_array_equal(shard, array[:, 125:250])
     assert str(tensor.file) not in {each.path for each in process.memory_maps()}
 
 
-def test_shards_written_by_transformers(tiny, tmp_path):
+def test_shards_written_by_transformers_are_read(tiny, tmp_path):
     from tests.tiny_models import reference_model
 
     model = reference_model(tiny("qwen2"), "bfloat16")
@@ -162,7 +162,7 @@ def test_any_damaged_header_byte_is_refused_or_harmless(tmp_path):
 
 @pytest.mark.parametrize("lost", [4, 200_000])
 @pytest.mark.parametrize("index", [(), (slice(None), slice(0, 2))])
-def test_file_cut_after_its_header_was_read(tmp_path, index, lost):
+def test_file_cut_after_its_header_was_read_is_refused(tmp_path, index, lost):
     file = tmp_path / "model.safetensors"
     save_file({"weight": np.ones((300, 300), np.float32)}, file)
     tensor = Checkpoint(tmp_path).tensors["weight"]
@@ -178,7 +178,7 @@ def test_damage_behind_a_link_names_the_file_to_delete(tmp_path):
         Checkpoint(tmp_path)
 
 
-def test_missing_shard_and_duplicate_tensor(tmp_path):
+def test_a_missing_shard_and_a_duplicate_tensor_are_refused(tmp_path):
     write_index(tmp_path, {"a": "1.safetensors", "b": "2.safetensors"})
     save_file({"a": ONES}, tmp_path / "1.safetensors")
     with pytest.raises(ConfigError, match=r"2\.safetensors is missing"):
@@ -191,7 +191,7 @@ def test_missing_shard_and_duplicate_tensor(tmp_path):
 @pytest.mark.parametrize(
     "weight_map", [{}, [], {"a": 1}, {"a": "../other.safetensors"}, {"a": "pytorch_model.bin"}]
 )
-def test_damaged_index(tmp_path, weight_map):
+def test_a_damaged_index_is_refused(tmp_path, weight_map):
     write_index(tmp_path, weight_map)
     with pytest.raises(ConfigError, match=r"index\.json"):
         Checkpoint(tmp_path)

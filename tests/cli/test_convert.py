@@ -142,7 +142,7 @@ def test_what_exists_is_never_overwritten(jaxllm, model, tmp_path, out):
     assert (tmp_path / "full/file").read_text() == "precious"
 
 
-def test_nor_is_what_appears_meanwhile(tmp_path):
+def test_a_folder_that_appears_meanwhile_is_not_overwritten(tmp_path):
     with pytest.raises(ConfigError, match="exists already"), staging.staged(f"{tmp_path}/out"):
         (tmp_path / "out").write_text("precious")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]

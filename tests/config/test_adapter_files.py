@@ -36,13 +36,13 @@ def test_a_path_is_made_absolute(folder, monkeypatch):
         ("{}/\0", "neither a folder"),
     ],
 )
-def test_l9_a_wrong_path_is_explained(folder, source, message):
+def test_a_wrong_path_is_explained(folder, source, message):
     with pytest.raises(RequestError, match=message):
         fetch_adapter(source.format(folder), OPTIONS)
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_l5_the_stamp_sees_a_replacement_of_the_same_size_and_date_behind_a_link(folder, name):
+def test_the_stamp_sees_a_replacement_of_the_same_size_and_date_behind_a_link(folder, name):
     target, new = (folder / name).rename(folder / "blob"), folder / "new"
     (folder / name).symlink_to(target)
     before = stamp(folder)

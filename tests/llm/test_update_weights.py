@@ -117,7 +117,7 @@ def test_a_start_with_dummy_weights_has_compiled_the_loader(tiny, monkeypatch, q
 
 
 @slow
-def test_so_has_a_start_that_quantized_its_matrices_in_pieces(tiny, monkeypatch):
+def test_a_start_that_quantized_in_pieces_has_compiled_the_loader(tiny, monkeypatch):
     monkeypatch.setattr(load, "PIECE_BYTES", 20_000)
     load._programs.cache_clear()
     assert_updates(tiny(), tiny(edit=trained), quantization="fp8")

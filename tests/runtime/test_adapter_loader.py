@@ -111,7 +111,7 @@ def test_a_slow_check_holds_up_no_swap(served, hold):
         served.check(loading.result())
 
 
-def test_l5_files_are_read_again_only_if_they_give_the_same_weights(served):
+def test_files_are_read_again_only_if_they_give_the_same_weights(served):
     copied, retrained = served.load("copied", 1), served.load("retrained", 2)
     for seed in (3, 4):
         served.load(f"filler-{seed}", seed)

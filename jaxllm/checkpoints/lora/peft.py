@@ -47,6 +47,8 @@ class Adaptable(NamedTuple):
 
 
 class _Pair(NamedTuple):
+    """A stored A and B, not yet read."""
+
     name: str  # the one that the config's patterns are for
     a: Tensor
     b: Tensor
@@ -63,7 +65,7 @@ def read_adapter(
     base: Checkpoint | None,
     arrays: AdapterArrays | None = None,
 ) -> dict[str, LowRank]:
-    """The update of each module that it alters. Dummy weights have no `base`."""
+    """Return the update of each module that an adapter alters. Dummy weights have no `base`."""
     if arrays is None:
         _require_unchanged(adapter)
     try:
@@ -151,7 +153,7 @@ def _read(
 def _canonical(
     stored: Mapping[str, Tensor], model: Adaptable
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """By canonical name, the tensors that text can reach and what the file calls them."""
+    """Return the text model's tensors, and their names in the file, by canonical name."""
     tensors, spelled, names = {}, {}, model.names
     for key, tensor in stored.items():
         if names.canonical(own := key.removeprefix(_PREFIX))[0].startswith(TOWER):
@@ -165,7 +167,7 @@ def _canonical(
 
 
 def _require_no_effect(name: str, tensor: Tensor) -> None:
-    """`target_modules` also match in a tower. Trained on text alone, its B matrices stay zero."""
+    """Refuse a tower's tensor unless it has no effect, as when trained on text alone."""
     down, up = _LINEAR_PAIR
     if name.endswith(down) or (name.endswith(up) and not tensor.read().any()):
         return
@@ -178,7 +180,7 @@ def _require_no_effect(name: str, tensor: Tensor) -> None:
 def _take_pair(
     tensors: dict[str, Tensor], spelled: Mapping[str, str], module: str
 ) -> tuple[str, Tensor, Tensor] | None:
-    """With the module's name in the file."""
+    """Remove a module's A and B from `tensors`, and return them after its name in the file."""
     parts = _EMBEDDING_PAIR if module == EMBEDDING else _LINEAR_PAIR
     a, b = (_take(tensors, f"{module}.{part}") for part in parts)
     if a and b:
@@ -193,7 +195,7 @@ def _take_pair(
 def _take_stacks(
     tensors: dict[str, Tensor], spelled: Mapping[str, str], model: Adaptable, config: PeftConfig
 ) -> Iterator[_Pair]:
-    """A pair under a block of experts does not name its tensor, but only one has its shape."""
+    """Yield the pairs for stacked experts. Only its shape shows which tensor a pair is for."""
     held: dict[str, list[Stack]] = {}
     for stack in stacks(model.modules):
         for holder in stack.holders:
@@ -230,7 +232,7 @@ def _require_one_place_each(pairs: list[_Pair], model: Adaptable) -> None:
 def _take_tables(
     tensors: dict[str, Tensor], modules: Mapping[str, tuple[int, int]], config: PeftConfig
 ) -> list[tuple[str, Tensor]]:
-    """The whole embedding and head, which PEFT saves if it adapts them or if they were resized."""
+    """Remove and return the whole embedding and head, which PEFT saves if adapted or resized."""
     tables = []
     for module in (EMBEDDING, HEAD):
         for part in _TABLE_PARTS:

@@ -52,6 +52,8 @@ MERGE_IT = "Merge it into the model with PEFT's merge_and_unload(), and serve th
 
 
 class PeftConfig:
+    """A checked adapter_config.json, from a file or from memory."""
+
     def __init__(self, source: Path | Settings) -> None:
         self._settings = settings = source if isinstance(source, Settings) else _read(source)
         _refuse_variants(settings)
@@ -79,7 +81,7 @@ class PeftConfig:
 
     @property
     def declared_ranks(self) -> list[int]:
-        """Only the weights show which of these are used."""
+        """All ranks in the config. Only the weights show which of them are used."""
         patterned = self._settings.section("rank_pattern").values.values()
         return [int(rank) for rank in (self._settings.get("r", _DEFAULTS["r"]), *patterned)]
 
@@ -90,7 +92,7 @@ class PeftConfig:
         return tuple(map(int, version[:3])) < (0, 19, 1)
 
     def pattern_name(self, module: str) -> str:
-        """What patterns are matched with: the module's weight, if that is what was targeted."""
+        """Return the name that patterns must match: the weight's, if that was targeted."""
         parts = f"{module}.weight".split(".")
         targeted = any(".".join(parts[start:]) in self._parameters for start in range(len(parts)))
         return f"{module}.weight" if targeted else module
@@ -104,7 +106,7 @@ class PeftConfig:
     def _by_pattern[T](
         self, key: str, default_key: str, read: Callable[[Settings, str], T]
     ) -> Callable[[str], T]:
-        """The first pattern wins that matches a module's name, or its end from after a dot."""
+        """Return a look-up by module. The first pattern that matches its last parts wins."""
         file = self._settings.file
         default = read(Settings(_DEFAULTS | self._settings.values, file), default_key)
         entries = []

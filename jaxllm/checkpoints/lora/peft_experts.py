@@ -16,6 +16,8 @@ _FIRST_EXPERT = ".0.down_proj"
 
 
 class Stack(NamedTuple):
+    """One of a layer's tensors [experts, ...], as transformers holds it."""
+
     block: str  # such as model.layers.0.mlp.experts
     tensor: str
     experts: int
@@ -33,14 +35,14 @@ class Stack(NamedTuple):
         return [of_expert(f"{self.block}.{p}", e) for e in range(self.experts) for p in parts]
 
     def roles(self, a: tuple[int, ...], b: tuple[int, ...]) -> set[bool]:
-        """Whether a pair of these shapes is swapped. Both answers if the matrix is square."""
+        """Return whether a pair of these shapes is swapped: both answers for a square matrix."""
         sizes = {False: (self.inputs, self.outputs), True: (self.outputs, self.inputs)}
         return {swapped for swapped, size in sizes.items() if (*a[1:], *b[:1]) == size}
 
     def split(
         self, a: np.ndarray, b: np.ndarray, swapped: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A [rank, in] and B [out, rank] for each of `modules`."""
+        """Yield A [rank, in] and B [out, rank] for each of `modules`."""
         rows = a.reshape(self.experts, -1, a.shape[1])
         columns = np.ascontiguousarray(b.reshape(len(b), -1, self.experts).T)
         for down, up in zip(*((columns, rows) if swapped else (rows, columns)), strict=True):
@@ -48,11 +50,12 @@ class Stack(NamedTuple):
 
 
 def of_expert(module: str, expert: int | None) -> str:
+    """Return a canonical name with an expert's number in it, if there is one."""
     return Names().spelled(module, expert)[0]
 
 
 def stacks(modules: Mapping[str, tuple[int, int]]) -> Iterator[Stack]:
-    """From the (in, out) of every module, with each expert's apart."""
+    """Yield a model's stacks, given the (in, out) of every module, each expert's included."""
     for name in modules:
         if (block := name.removesuffix(_FIRST_EXPERT)).endswith(".experts"):
             count = 1

@@ -30,7 +30,10 @@ def require_same_tables(
     *,
     updated: bool,
 ) -> None:
-    """Dummy weights have no `base`. If `updated`, the model's tables are no longer those in it."""
+    """Refuse an adapter whose saved embedding or head differs from the model's.
+
+    Dummy weights have no `base`. If `updated`, the model's tables are no longer those in it.
+    """
     if not tables or (base is not None and adapter in _compared.setdefault(base, set())):
         return
     if updated:
@@ -65,7 +68,7 @@ def is_tied(base: Checkpoint, names: Names) -> bool:
 
 
 def _is_copy(copy: Tensor, original: BaseTensor) -> bool:
-    """Allows for a model that was loaded in one float type and then saved in another."""
+    """Whether `copy` equals `original`, even after a round trip through a 16-bit type."""
     rows = max(1, BLOCK_ELEMENTS // original.shape[1])
     detours = [original.dtype, np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)]
     for start in range(0, original.shape[0], rows):

@@ -69,11 +69,11 @@ class _StridedTensor:
 
 
 class _Refused(Exception):
-    """The file may be sound, but it is more than a dictionary of float tensors."""
+    """The file may be valid, but it is more than a dictionary of float tensors."""
 
 
 def read_pickled(path: Path) -> dict[str, Tensor]:
-    """The tensors by name. Only their descriptions are read, and all are checked."""
+    """Return the tensors by name. Only their descriptions are read, and all are checked."""
     with path.open("rb") as file:
         start = file.read(len(LFS_POINTER))
         if start == LFS_POINTER.encode():

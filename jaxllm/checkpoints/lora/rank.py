@@ -10,7 +10,7 @@ from jaxllm.types.errors import ConfigError
 
 
 def needed_rank(folder: Path, max_rank: int | None) -> int:
-    """Also refuses a config that cannot be applied, or that is surely over `max_rank`."""
+    """Return the rank to start with. Refuses a config that is unusable or over `max_rank`."""
     stamp(folder)
     ranks = PeftConfig(folder / ADAPTER_CONFIG).declared_ranks
     lowest, highest = min(ranks), max(ranks)

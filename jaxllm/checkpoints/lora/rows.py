@@ -1,4 +1,4 @@
-"""Lays an adapter's matrices out on the host as the devices' bank holds them."""
+"""Lays an adapter's matrices out on the host as the devices' LoRA pool holds them."""
 
 import hashlib
 import math
@@ -26,12 +26,12 @@ from pallas_kernels.lora.adapters import count_columns
 
 class AdapterRows(NamedTuple):
     rows: np.ndarray  # [highest rank, devices * columns]
-    ranks: np.ndarray  # int32 [sites]
+    ranks: np.ndarray  # int32 [LoRA layers]
     alters_head: bool
 
 
 def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Only what is written takes memory. NumPy's huge pages would take in the experts between."""
+    """Return zeros that take memory only where written. NumPy's huge pages would take more."""
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # the system has no huge pages
         memory.madvise(mmap.MADV_NOHUGEPAGE)
@@ -54,11 +54,11 @@ class AdapterReader:
         size = cache(layout.size)
         shapes: dict[str, tuple[int, int]] = {}
         untargeted: set[str] = set()
-        for site, modules, _ in adapters.sites(model):
+        for layer, modules, _ in adapters.sites(model):
             own = {
-                of_expert(module, expert): (size(site.inputs), size(axis))
-                for module, (_, axis) in zip(modules, site.outputs, strict=True)
-                for expert in (range(size(Axis.EXPERTS)) if site.stacked else [None])
+                of_expert(module, expert): (size(layer.inputs), size(axis))
+                for module, (_, axis) in zip(modules, layer.outputs, strict=True)
+                for expert in (range(size(Axis.EXPERTS)) if layer.stacked else [None])
             }
             shapes |= own
             untargeted.update(() if modules[0] in placed else own)
@@ -74,11 +74,11 @@ class AdapterReader:
         self._arrays[adapter] = arrays
 
     def distrust_tables(self) -> None:
-        """The checkpoint's embedding or head is no longer the model's."""
+        """Note that the model's embedding or head is no longer the checkpoint's."""
         self.adaptable = self.adaptable._replace(tables_updated=True)
 
     def read(self, adapter: AdapterRef) -> AdapterRows:
-        """Gives the same rows every time, or raises RequestError."""
+        """Return an adapter's rows, the same ones every time, or raise RequestError."""
         try:
             rows = self._read(self._as_stamped_here(adapter))
         except RequestError:
@@ -90,7 +90,7 @@ class AdapterReader:
         return rows
 
     def digest(self, adapter: AdapterRef) -> bytes | None:
-        """Of the weights that it gave when first read."""
+        """Return the hash of an adapter's weights as they were first read."""
         return self._digests.get(adapter)
 
     def forget(self, adapter: AdapterRef) -> None:
@@ -98,7 +98,7 @@ class AdapterReader:
         self._arrays.pop(adapter, None)
 
     def _digest(self, adapter: AdapterRows) -> bytes:
-        """Of the rows in use. The others may be gigabytes of zeros that take no memory."""
+        """Hash the rows in use. The others may be gigabytes of zeros that take no memory."""
         digest = hashlib.sha256(adapter.ranks)
         rows = adapter.rows.reshape(len(adapter.rows), -1, self._columns).swapaxes(0, 1)
         for region, rank in zip(self.regions, adapter.ranks, strict=True):
@@ -111,7 +111,7 @@ class AdapterReader:
         return structs.replace(adapter, stamp=stamp(Path(adapter.folder)))
 
     def _read_restamped(self, adapter: AdapterRef) -> AdapterRows | None:
-        """chmod, a backup's hard link or a second copy changes the stamp, but not the weights."""
+        """Return the rows if only the files' stamp has changed, as by chmod or a hard link."""
         with suppress(RequestError):
             digest, now = self._digests.get(adapter), stamp(Path(adapter.folder))
             if digest and now != adapter.stamp:
@@ -138,7 +138,7 @@ class AdapterReader:
         return AdapterRows(rows.reshape(len(rows), -1), np.array(ranks, np.int32), alters_head)
 
     def _places(self, region: adapters.Region) -> Iterator[tuple[int | None, slice, int]]:
-        """Each expert, the devices that hold it and its first column. A dense layer is one."""
+        """Yield each expert, its devices and its first column. A dense layer counts as one."""
         if not region.site.stacked:
             yield None, slice(None), region.column
             return
@@ -160,7 +160,7 @@ class AdapterReader:
         pairs: Mapping[str, LowRank],
         adapter: AdapterRef,
     ) -> int:
-        """Returns the highest rank that it wrote."""
+        """Write one expert's part of a region into `rows`, and return its highest rank."""
         parts, rank = len(region.modules), 0
         ends = np.cumsum([region.inputs] * parts + [*region.outputs])
         pieces = np.split(rows[:, devices, column:], ends, axis=2)

@@ -1,7 +1,7 @@
 """Reads slices of a converted checkpoint's arrays, and checks every chunk that it reads.
 
-The arrays are in Zarr 3, as Orbax keeps them. Reading the chunks here copies each byte once, where
-TensorStore copies it several times, and spares a start the import of both libraries.
+The arrays are in Zarr 3, as Orbax keeps them. They are read here because a load through
+TensorStore takes markedly more processor time: docs/convert.md has the figures.
 """
 
 import os
@@ -25,7 +25,7 @@ _CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end with their own
 
 
 class _Overlap(NamedTuple):
-    """What a cell of a grid has in common with a box."""
+    """The intersection of one cell of a grid, such as a chunk, with the box that is read."""
 
     cell: tuple[int, ...]
     in_cell: tuple[slice, ...]
@@ -76,7 +76,7 @@ class OrbaxTensor:
 
 
 def converted_tensors(folder: Path) -> dict[str, Tensor]:
-    """Under canonical names, with a tensor for each expert. Every file has been checked."""
+    """Check every file, and return the tensors by canonical name, one for each expert."""
     manifest = Manifest.read(folder)
     manifest.verify(folder, manifest.weight_files)
     tensors: dict[str, Tensor] = {}

@@ -22,7 +22,7 @@ from jaxllm.hub.manifest import Array
 from jaxllm.progress import muted
 from jaxllm.types.tensor import Tensor
 
-# A device's share of a matrix is some of its rows or some of its columns, so a chunk is a tile.
+# A device's shard of a matrix is some of its rows or some of its columns, so a chunk is a tile.
 CHUNK_COLUMNS = 256
 CHUNK_BYTES = 128 << 10
 SHARD_BYTES = 128 << 20
@@ -34,7 +34,7 @@ _CHECKSUMMED = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name
 def write_orbax(
     folder: Path, tensors: Mapping[str, Tensor], advance: Callable[[int], object]
 ) -> dict[str, Array]:
-    """One tensor is read to its end before the next is begun. Nothing is synced to the disk."""
+    """Write the tensors strictly in order, and return how each is cut. Nothing is synced."""
     arrays = {name: _cut(tensor) for name, tensor in tensors.items()}
     _describe_tree(folder, arrays)
     threads = ThreadPoolExecutor(min(MAX_WRITERS, os.cpu_count() or 1), "jaxllm-write")
@@ -64,7 +64,7 @@ def _cut(tensor: Tensor) -> Array:
 
 
 def _even_part(size: int, most: int) -> int:
-    """The last chunk is stored at full size, so this leaves the least padding."""
+    """Return a part's size, up to `most`, that leaves the least padding in the last part."""
     parts = -(-size // max(1, most))
     return -(-size // parts)
 
@@ -89,7 +89,7 @@ def _describe_tree(folder: Path, arrays: dict[str, Array]) -> None:
 def _write(
     folder: Path, tensor: Tensor, array: Array, threads: ThreadPoolExecutor
 ) -> Iterator[int]:
-    """Yields the bytes of each shard once it is written."""
+    """Write one array, and yield the size of each shard once it is written."""
     with _as_os_error():
         store = tensorstore.open(_spec(folder, array), create=True).result()
 
@@ -129,7 +129,7 @@ def _spec(folder: Path, array: Array) -> dict[str, Any]:
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """TensorStore reports the operating system's errors as text."""
+    """Raise OSError for the system's errors, which TensorStore reports as text."""
     try:
         yield
     except ValueError as error:

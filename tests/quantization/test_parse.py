@@ -61,7 +61,7 @@ def parse(quantization, model_type="llama"):
         ({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, {"activations": "static"}),
     ],
 )
-def test_schemes(config, scheme):
+def test_each_method_gives_its_scheme(config, scheme):
     quantization = parse(config, "mixtral")
     assert {quantization.scheme(module) for module in (QUERY, *EXPERTS)} == {Fp8Scheme(**scheme)}
     assert quantization.scheme("lm_head") is quantization.scheme(LAYER + "mlp.router") is None
@@ -117,7 +117,7 @@ def test_targets_and_exemptions_match_compressed_tensors(groups, ignore):
         ("llama", native(modules_to_not_convert=["*.1.*q_proj"]), {QUERY}),
     ],
 )
-def test_q7_exemptions_in_every_spelling(model_type, config, exempt):
+def test_exemptions_are_matched_under_every_name(model_type, config, exempt):
     everything = set(parse(compressed(), model_type).modules)
     assert everything - set(parse(config, model_type).modules) == exempt
 
@@ -145,7 +145,7 @@ def test_a_checkpoint_may_quantize_only_its_cache():
         ("llama-4-maverick-fp8", 48 * 7 + 24 * 3, None),
     ],
 )
-def test_real_configs(configs, name, count, block):
+def test_real_configs_quantize_every_projection(configs, name, count, block):
     model = parse_model_config(Settings.read(configs / name / "config.json"))
     schemes = [model.quantization.scheme(module) for module in model.quantization.modules]
     assert schemes == [Fp8Scheme(block=block)] * count
@@ -178,7 +178,7 @@ def test_real_configs(configs, name, count, block):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
     ],
 )
-def test_refusals(config, message):
+def test_an_unsupported_scheme_is_refused_by_name(config, message):
     with pytest.raises(ConfigError, match=rf"config\.json.*{message}"):
         parse(config)
 
