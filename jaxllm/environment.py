@@ -13,16 +13,18 @@ _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
 @dataclass(frozen=True)
 class Variable:
+    """An environment variable that has both a JAXLLM_ and a VLLM_ name."""
+
     suffix: str
     help: str
 
     @property
     def names(self) -> tuple[str, str]:
-        """The first that is not blank decides."""
+        """Both names, in order of precedence."""
         return _OURS + self.suffix, _VLLMS + self.suffix
 
     def read(self) -> tuple[str, str]:
-        """The name that decides and its value, which is empty if neither is set."""
+        """Return the first name that is not blank and its value, which is empty if both are."""
         values = ((name, os.environ.get(name, "").strip()) for name in self.names)
         return next((pair for pair in values if pair[1]), (self.names[0], ""))
 
@@ -77,7 +79,7 @@ def logging_level() -> int:
 
 
 def log_unused() -> None:
-    """Names only: a value may be a secret."""
+    """Warn of VLLM_ variables that have no effect here: by name, as a value may be a secret."""
     used = {name for variable in VARIABLES for name in variable.names}
     if unused := sorted(name for name in os.environ.keys() - used if name.startswith(_VLLMS)):
         _log.warning("These variables of vLLM's are not used: %s.", ", ".join(unused))

@@ -13,7 +13,7 @@ THRESHOLD = 20_000
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """A block that raises the threshold puts it back, unless another has been set meanwhile."""
+    """Raise the collector's threshold for the block. Restore it, unless it was set meanwhile."""
     original = gc.get_threshold()[0]
     if raises := 0 < original < THRESHOLD:
         gc.set_threshold(THRESHOLD)

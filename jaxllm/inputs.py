@@ -1,4 +1,4 @@
-"""Where vLLM has these names."""
+"""The prompt types, under vLLM's import path."""
 
 from jaxllm.types.prompts import PromptType, TextPrompt, TokensPrompt
 

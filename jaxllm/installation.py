@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def source_digest() -> str:
-    """Of the files as they are now. A checkout's version number does not change with them."""
+    """Return a hash of the source files as they are now. A checkout's version would not change."""
     digest = hashlib.sha256()
     for package in ("jaxllm", "pallas_kernels"):
         for source in sorted((Path(__file__).parents[1] / package).rglob("*.py")):

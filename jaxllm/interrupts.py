@@ -16,7 +16,7 @@ _REMINDER = signal.SIGURG  # ignored by default, so a late one harms nothing
 
 
 def take[T](queue: SimpleQueue[T]) -> T:
-    """As `queue.get()`, which sleeps through a signal that arrives just before it blocks."""
+    """Wait as `queue.get()` does, but without sleeping through a signal that comes just before."""
     while True:
         with suppress(Empty):
             return queue.get(timeout=_WAKE_SECONDS)
@@ -31,7 +31,7 @@ def deferred_interrupt() -> AbstractContextManager[None]:
 
 
 def deferred_signals() -> AbstractContextManager[None]:
-    """The same for SIGTERM too, around a short step that must not be cut in half."""
+    """Deliver Ctrl-C and SIGTERM only after the block, a short step that must not be cut."""
     return _deferred(*_STOP_SIGNALS, _REMINDER)
 
 
@@ -54,7 +54,7 @@ def _deferred(*numbers: signal.Signals) -> Iterator[None]:
 
 @contextmanager
 def winding_down(ask_to_stop: Callable[[], object]) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM only calls `ask_to_stop`, and takes effect once the block ends.
+    """Call `ask_to_stop` on the first Ctrl-C or SIGTERM, and deliver that after the block.
 
     A second takes effect at once. `ask_to_stop` may run between any two lines of the block.
     """
@@ -80,7 +80,7 @@ def winding_down(ask_to_stop: Callable[[], object]) -> Iterator[None]:
 
 @contextmanager
 def ended_by_signals(*, on_sigterm: type[BaseException] | None = None) -> Iterator[None]:
-    """Ctrl-C and SIGTERM raise in this block, again and again until the exception leaves it.
+    """Make Ctrl-C and SIGTERM raise in the block, again and again until the exception leaves it.
 
     Once is not enough: Python drops what a finalizer or a weak reference's callback raises, some
     libraries catch everything, and a wait sleeps through a signal that comes just before it.
@@ -133,7 +133,7 @@ def _handling(number: int, handler: Callable[[int, FrameType | None], object]) -
 
 
 def _is_main_thread() -> bool:
-    """No other thread runs or may set a handler."""
+    """Return whether this is the main thread, the only one that runs or may set signal handlers."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -146,7 +146,7 @@ def _is_being_handled(wanted: BaseException) -> bool:
 
 @contextmanager
 def _reminding() -> Iterator[None]:
-    """From the first Ctrl-C or SIGTERM on, wakes this thread at intervals with `_REMINDER`."""
+    """After the first Ctrl-C or SIGTERM, send `_REMINDER` to this thread at intervals."""
     # The interpreter writes each signal's number here, even while this thread sleeps.
     numbers, wakeup = os.pipe()
     os.set_blocking(wakeup, False)

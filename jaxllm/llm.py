@@ -144,11 +144,11 @@ class LLM:
         return self._deltas(request)
 
     def get_tokenizer(self) -> Any:
-        """The model's transformers tokenizer."""
+        """Return the model's transformers tokenizer."""
         return self._client.frontend.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without `sampling_params` uses: generation_config.json over the defaults."""
+        """Return the settings of a call that gives none, with generation_config.json applied."""
         return self._client.frontend.default_sampling_params()
 
     def reset_prefix_cache(self) -> bool:
@@ -210,7 +210,7 @@ class LLM:
         lora_request: Any,
         shows_progress: bool = False,
     ) -> list[_Request]:
-        """Check every request, so that a bad one is refused before any work is done."""
+        """Prepare and check every request, so that a bad one is refused before any work is done."""
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         count = len(inputs)
@@ -288,7 +288,7 @@ class LLM:
 
 
 def _plain_copy(token_ids: list[int]) -> list[int] | None:
-    """Several times as quick as unpacking them later. None if any is not Python's own integer."""
+    """Copy token ids, or return None if any is not a Python int. It beats unpacking them later."""
     try:
         return msgspec.convert(token_ids, list[int])
     except msgspec.ValidationError:
@@ -300,7 +300,7 @@ def _built[T](positions: Sequence[T] | None) -> list[T] | None:
 
 
 def _as_batch(inputs: Any, element_of_one: type) -> list[Any]:
-    """One input or many, as a list. A list of `element_of_one` is a single input."""
+    """Return one input or many as a list. A list of `element_of_one` is a single input."""
     if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
         return [inputs]
     batch = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
@@ -308,7 +308,7 @@ def _as_batch(inputs: Any, element_of_one: type) -> list[Any]:
 
 
 def _one_each(name: str, given: Any, count: int, *kinds: type) -> Sequence[Any]:
-    """An argument that is one for all prompts or one for each, as one for each."""
+    """Return a value for each prompt, from an argument that has one for all or one for each."""
     if isinstance(given, kinds):
         return [given] * count
     kind = kinds[0].__name__

@@ -1,4 +1,4 @@
-"""Where vLLM has these names."""
+"""`Logprob`, under vLLM's import path."""
 
 from jaxllm.types.outputs import Logprob
 

@@ -1,4 +1,4 @@
-"""Where vLLM has these names."""
+"""The output classes, under vLLM's import path."""
 
 from jaxllm.types.outputs import CompletionOutput, RequestOutput
 

@@ -48,7 +48,7 @@ def show_log() -> None:
 
 @contextmanager
 def muted(logger_name: str, is_noise: Callable[[str], bool]) -> Iterator[None]:
-    """Meanwhile, drop these messages from another library's log."""
+    """Drop the messages that `is_noise` picks from another library's log, during the block."""
 
     def wanted(record: logging.LogRecord) -> bool:
         return not is_noise(record.getMessage())
@@ -62,7 +62,7 @@ def muted(logger_name: str, is_noise: Callable[[str], bool]) -> Iterator[None]:
 
 
 def bar(description: str, total: int, **options: Any) -> tqdm:
-    """A progress bar that suits the terminal or the notebook."""
+    """Return a progress bar that suits the terminal or the notebook."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # without ipywidgets, a notebook gets a text bar
         from tqdm.auto import tqdm as auto
@@ -71,7 +71,7 @@ def bar(description: str, total: int, **options: Any) -> tqdm:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """tqdm keeps its locks if interrupted while drawing, and the engine's next log line hangs."""
+    """Release tqdm's locks if Ctrl-C ends the block, or the engine's next log line would hang."""
     try:
         yield
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Where vLLM has these names."""
+"""The sampling parameters, under vLLM's import path."""
 
 from jaxllm.types.sampling import SamplingParams
 from jaxllm.types.structured import StructuredOutputsParams

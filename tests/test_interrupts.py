@@ -89,7 +89,7 @@ def test_a_deferred_signal_waits_for_the_end_of_the_block(number, stop):
     assert done == ["imported"]
 
 
-def test_so_does_one_that_was_dropped_before_the_block(monkeypatch):
+def test_a_signal_dropped_before_a_deferred_block_waits_for_its_end(monkeypatch):
     monkeypatch.setattr(interrupts, "_WAKE_SECONDS", PATIENCE)  # the test sends the reminder
     done = []
     with pytest.raises(SystemExit), ended_by_signals(on_sigterm=SystemExit):

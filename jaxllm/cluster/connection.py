@@ -28,7 +28,7 @@ type Variables = Mapping[str, str | None]  # None removes one
 
 
 class _Connection:
-    """Engines in one process share it. One that the user made is never ended."""
+    """A Ray connection that a process's engines share. It never ends one that the user made."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # the garbage collector may close an engine at any time
@@ -38,7 +38,7 @@ class _Connection:
 
     @contextmanager
     def __call__(self, config: EngineConfig) -> Iterator[Variables]:
-        """Yields the variables that a worker must be given."""
+        """Connect for the block, and yield the environment variables that a worker needs."""
         with self._lock:
             if not ray.is_initialized():
                 address = _running_cluster()
@@ -59,7 +59,7 @@ connected = _Connection()
 
 
 def _running_cluster() -> str | None:
-    """RAY_ADDRESS, or else the one that `ray start` has noted on this host."""
+    """Return RAY_ADDRESS, or else the address that `ray start` left on this host, or None."""
     given = os.environ.get("RAY_ADDRESS", "").strip()
     if given == "local":
         return None
@@ -91,7 +91,7 @@ def _join(address: str) -> Variables:
 
 
 def _start_local(config: EngineConfig) -> Variables:
-    """On loopback. By default Ray would also probe for a cloud, and report to its makers."""
+    """Start a Ray cluster on loopback, with its cloud probe and usage report turned off."""
     options, real_home = config.options, os.path.expanduser("~")
     variables: dict[str, str | None] = {
         "RAY_USAGE_STATS_ENABLED": "0",

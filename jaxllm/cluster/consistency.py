@@ -17,7 +17,7 @@ type Facts = dict[str, str]
 
 
 def facts(folders: list[str]) -> Facts:
-    """Of this host, with what it has of the models' folders."""
+    """Describe this host's versions, and the files that it has in the models' folders."""
     found = {
         "Python": ".".join(map(str, sys.version_info[:2])),
         "jaxllm": f"{jaxllm.__version__} with the source {installation.source_digest()[:12]}",
@@ -30,7 +30,7 @@ def facts(folders: list[str]) -> Facts:
 
 
 def probe() -> Any:
-    """`facts` as a function that is sent by value, and so also runs where jaxllm is missing."""
+    """Return `facts` as a function that is pickled by value, so it runs where jaxllm is missing."""
 
     def on_a_host(folders: list[str]) -> dict[str, str]:
         import sys
@@ -46,6 +46,7 @@ def probe() -> Any:
 
 
 def require_alike(here: Facts, there: Facts, host: str) -> None:
+    """Raise a ConfigError that names the first fact in which `host` differs from this one."""
     for what, ours in here.items():
         if (theirs := there.get(what, "missing")) != ours:
             cure = (

@@ -21,12 +21,12 @@ class _Begun(NamedTuple):
     sample: Callable[[Mapping[int, Mask | None]], Callable[[], StepResult]]
 
     def is_running(self) -> bool:
-        """Asking would take longer than a quick mask does."""
+        """Return False, since asking the hosts would take longer than a quick mask does."""
         return False
 
 
 class ClusterExecutor:
-    """Every host is sent every call. The last has the output head, and so a step's result."""
+    """Sends every call to every host. The last has the head, and so returns a step's result."""
 
     def __init__(self, workers: WorkerGroup, capacity: Capacity, reservation: ExitStack) -> None:
         self.capacity, self._workers, self._reservation = capacity, workers, reservation

@@ -1,4 +1,4 @@
-"""What an executor needs of its workers, however calls reach them, and how they are started."""
+"""The interface of a group of workers, whatever carries its calls, and how it loads a model."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -20,7 +20,7 @@ class WorkerGroup(Protocol):
     def results(self, replies: Replies, *, is_step: bool = False) -> list[Any]: ...
     def ask(self, method: str, *arguments: Any) -> list[Any]: ...
     def put_object(self, value: object) -> object:
-        """Returns what to send in place of a large argument, so that it is copied only once."""
+        """Return a reference to send in place of a large argument, so that it is copied once."""
 
     def on_failure(self, callback: Callable[[Exception], object]) -> None: ...
     def close(self) -> None: ...

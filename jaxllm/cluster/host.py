@@ -1,4 +1,4 @@
-"""One host's share of a deployment, as the calls that its worker is sent."""
+"""One host's part of a deployment: the methods that its worker calls."""
 
 import gc
 import socket
@@ -20,7 +20,10 @@ _PLANS = msgpack.Decoder(StepPlan)
 
 
 class Host:
-    """The first four calls start it, in this order. Each ends on every host before the next."""
+    """Wraps this host's executor. `free_address`, `join`, `load` and `warm` start it, in order.
+
+    Each of those four must end on every host before the next begins.
+    """
 
     def __init__(self) -> None:
         self._reader = ThreadPoolExecutor(1, "jaxllm-results")
@@ -31,14 +34,14 @@ class Host:
             return f"{f'[{ip}]' if ':' in ip else ip}:{free.getsockname()[1]}"
 
     def join(self, config: EngineConfig, *member: Any) -> tuple[int, int]:
-        """Returns the total and the free memory of a device."""
+        """Join the other hosts' devices, and return the total and free memory of a device here."""
         self._config, self._layouts = config, hosts.join(config, hosts.Membership(*member))
         total, free = allocator.measure(*self._layouts)
         return total, free
 
     @collecting_rarely()
     def load(self, total: int, free: int, warm_up: bool | None) -> Capacity:
-        """Given the same memory, all hosts come to the same capacity."""
+        """Load and compile the model. Given the same memory, all hosts return the same capacity."""
         config, layouts, memory = self._config, self._layouts, allocator.Memory(total, free)
         self._everything = start.wants_warm_up(config, layouts[0], warm_up)
         self._executor = start.load(config, layouts, lambda: memory, self._everything)
@@ -63,7 +66,7 @@ class Host:
         return self._executor.observe(_PLANS.decode(plan))
 
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[bytes | None]:
-        """Gives a digest of its weights, since each host reads a copy of its own."""
+        """Load an adapter. The future gives a digest, to compare the hosts' copies."""
         loader = self._executor.adapters
         assert loader is not None
         digest: Future[bytes | None] = Future()
@@ -87,12 +90,15 @@ class Host:
         self._executor.sleep(keep_weights=keep_weights)
 
     def relay(self, method: str, *arguments: Any) -> Any:
-        """Any other method of the executor."""
+        """Call any other method of the executor by name."""
         return getattr(self._executor, method)(*arguments)
 
     def _read(self, wait: Callable[[], StepResult]) -> Future[bytes]:
-        """A host answers only when its devices are done, even if it has nothing to sample. Or an
-        error on them would go unseen, and steps would pile up under one time limit."""
+        """Return a future of the step's encoded result, which ends only when the devices are done.
+
+        That holds even with nothing to sample. Otherwise a device's error would go unseen, and
+        steps would pile up under one time limit.
+        """
         mark = self._executor.stages[-1].run("mark")
 
         def read() -> bytes:

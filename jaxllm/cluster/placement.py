@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 @contextmanager
 def reserved(options: EngineOptions) -> Iterator[list[Place]]:
-    """The hosts, in the order of the pipeline."""
+    """Reserve the GPUs for the block, and yield their hosts in pipeline order."""
     deadline = time.monotonic() + RESERVE_SECONDS
     while True:
         free = {
@@ -47,7 +47,7 @@ def reserved(options: EngineOptions) -> Iterator[list[Place]]:
 
 
 def choose_gpu_counts(free: list[int], options: EngineOptions) -> list[int] | None:
-    """How many GPUs to take on each of the fewest hosts. If it can be, no stage is on two."""
+    """Return how many GPUs to take on each of the fewest hosts, splitting no stage if possible."""
     for unit in (options.tensor_parallel_size, 1):
         counts, left = [], options.devices_per_replica
         for available in sorted(free, reverse=True):

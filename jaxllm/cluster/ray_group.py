@@ -1,4 +1,4 @@
-"""The workers, seen from the engine: calls to all of them, and a watch that none is lost."""
+"""The worker group on Ray: sends calls to every worker, and watches for one that dies or hangs."""
 
 import itertools
 import threading
@@ -30,7 +30,7 @@ class Member:
 
 
 class RayWorkerGroup:
-    """When one worker dies or hangs, all are killed, and every wait raises the same error."""
+    """Implements `WorkerGroup`. If a worker dies or hangs, all are killed and every wait raises."""
 
     def __init__(self, members: Sequence[Member], timeout_seconds: float) -> None:
         self.members, self._timeout_seconds = members, timeout_seconds
@@ -63,7 +63,7 @@ class RayWorkerGroup:
         return self.results(self.send(method, *arguments))
 
     def results(self, replies: Replies, *, is_step: bool = False) -> list[Any]:
-        """Waits for all, unless one has failed for good. A step has a limit, compiling aside."""
+        """Wait for every host's reply, or a fatal error. A step times out unless one compiles."""
         pending, waited, refusals = set(replies), 0.0, []
         while pending:
             done, _ = wait([*pending, self._failure], TICK_SECONDS, FIRST_COMPLETED)
@@ -88,6 +88,7 @@ class RayWorkerGroup:
 
     @contextmanager
     def within(self, seconds: float, complaint: str) -> Iterator[None]:
+        """Fail the group with `complaint` if the block takes longer than `seconds`."""
         timer = threading.Timer(seconds, self._fail, [complaint])
         timer.start()
         try:
@@ -99,7 +100,7 @@ class RayWorkerGroup:
         self._failure.add_done_callback(lambda failure: callback(failure.result()))
 
     def flush_logs(self) -> None:
-        """Log what the hosts have said by now: the open questions may have been asked before."""
+        """Log the hosts' lines so far. It polls twice, as an open poll may predate the last."""
         for _ in range(2):
             wait([each.question for each in self.members if each.question], TICK_SECONDS)
             self._look(0)
@@ -154,7 +155,7 @@ class RayWorkerGroup:
         member.question, member.silent_seconds = member.actor.report.remote().future(), 0.0
 
     def _fail_stuck(self, unfinished: list[Member]) -> None:
-        """Hosts wait for one that is behind them. If it is silent, the watch will say so."""
+        """Blame a hung step on the hosts furthest behind. A silent host is left to the watch."""
         if any(member.silent_seconds > BLAME_SECONDS for member in self.members):
             return
         least = min(member.report.calls_made for member in unfinished)
@@ -166,7 +167,7 @@ class RayWorkerGroup:
         )
 
     def _fail(self, message: str) -> EngineError:
-        """Only the first cause counts."""
+        """Kill the workers, and return an error with the message of the first failure."""
         with self._failing:
             if not self._failure.done():
                 for member in self.members:
@@ -196,7 +197,7 @@ def _log(member: Member, report: Report) -> None:
 
 
 def _announce(member: Member, phase: str | None) -> None:
-    """So that a server does not take a host that compiles for a stuck engine."""
+    """Pass on a host's phase, so that a server does not take compiling for a stuck engine."""
     before = member.report.phase
     changes = [(before, True), (phase, False)] if phase != before else []
     for name, ended in changes:

@@ -1,4 +1,4 @@
-"""The Ray actor on each host. It keeps calls in order, and answers for its health meanwhile."""
+"""The Ray actor on each host. It runs calls in order, and answers health checks meanwhile."""
 
 import asyncio
 import faulthandler
@@ -23,7 +23,7 @@ class Report(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """In place of a call's result."""
+    """The error of a call, returned in place of its result."""
 
     kind: type[JaxllmError] | None  # None if nobody foresaw it
     message: str
@@ -42,7 +42,7 @@ class Worker:
     def __init__(
         self, defaults: Mapping[str, str], overrides: Mapping[str, str], log_level: int
     ) -> None:
-        """Its variables are set before JAX and the hub's client are imported, which read them."""
+        """Set the environment variables before JAX and the hub's client read them on import."""
         os.environ.update({**defaults, **os.environ, **overrides})
         faulthandler.enable()
         self._collector = _Collector()

@@ -18,16 +18,16 @@ REMEMBERED_UNLOADS = 1024
 class _Slot:
     index: int
     loading: bool = True
-    ref_count: int = 0  # running sequences
+    ref_count: int = 0  # the running sequences that use it
     gate: float = OPEN  # only sequences with a lower ticket may be admitted
 
 
 class AdapterSlots:
-    """Gives adapters turns in the slots. The caller carries out the loads and says how they end.
+    """Assigns LoRA adapters to device slots. The caller runs the loads and reports how they end.
 
-    For each adapter that waits for a slot, one slot is gated: it serves the requests that have
-    already arrived, and no later ones. So every turn ends, yet serves a whole batch. Strict order
-    of arrival would instead swap adapters for nearly every request.
+    A ticket is a sequence's number in order of arrival. For each adapter that waits for a slot, one
+    slot is gated: it serves the tickets already issued, and no later ones. So every turn ends, yet
+    serves a whole batch. Strict order of arrival would swap adapters for nearly every request.
     """
 
     def __init__(self, num_slots: int, waiting: WaitingQueue) -> None:
@@ -43,16 +43,17 @@ class AdapterSlots:
         return tuple(sorted(adapter.name for adapter in self._slots))
 
     def gates(self) -> dict[AdapterRef | None, float]:
-        """What can run now, each with the ticket from which its sequences must go on waiting."""
+        """Return the adapters that can run now, each with the first ticket that must still wait."""
         ready = [(adapter, slot.gate) for adapter, slot in self._slots.items() if not slot.loading]
         return dict([(None, OPEN), *ready])
 
     def awaited(self) -> set[AdapterRef]:
-        """The adapters whose requests cannot start until they reach a slot."""
+        """Return the adapters whose requests are waiting for them to reach a slot."""
         ready = self.gates()
         return {adapter for adapter in self._waiting.lines if adapter and adapter not in ready}
 
     def hold(self, adapter: AdapterRef | None) -> int:
+        """Take a reference to the adapter's slot, and return the slot's index."""
         if adapter is None:
             return NO_ADAPTER
         slot = self._slots[adapter]
@@ -60,14 +61,14 @@ class AdapterSlots:
         return slot.index
 
     def release(self, adapter: AdapterRef | None) -> None:
-        """Steps in flight need no hold: a load leaves alone what was dispatched before it."""
+        """Drop a reference. Steps in flight need none: a load never affects an earlier step."""
         if adapter is not None:
             self._slots[adapter].ref_count -= 1
             self._slots.move_to_end(adapter)
             self.drop_if_unloaded(adapter)
 
     def assign(self) -> list[tuple[AdapterRef, int]]:
-        """The loads to start now, for the adapters whose requests have waited longest."""
+        """Give slots to the adapters that have waited longest, and return the loads to start."""
         if not self._waiting:
             self._set_gates(0)
             return []
@@ -87,12 +88,14 @@ class AdapterSlots:
         return loads
 
     def installed(self, adapter: AdapterRef) -> None:
+        """Mark an adapter's load into its slot as complete."""
         slot = self._slots[adapter]
         slot.loading = False
         slot.gate = max(slot.gate, self._waiting.next_ticket)  # its turn starts only now
         self.drop_if_unloaded(adapter)
 
     def failed(self, adapter: AdapterRef) -> None:
+        """Free the slot of an adapter whose load failed."""
         self._free.append(self._slots.pop(adapter).index)
         self.drop_if_unloaded(adapter)
 
@@ -102,7 +105,7 @@ class AdapterSlots:
         self.drop_if_unloaded(adapter)
 
     def drop_if_unloaded(self, adapter: AdapterRef | None) -> None:
-        """Let go of an unloaded adapter, unless a sequence or a load still needs it."""
+        """Free an unloaded adapter's slot, unless a sequence or a load still needs it."""
         if adapter is None or adapter not in self._leaving or adapter in self._waiting.lines:
             return
         if slot := self._slots.get(adapter):
@@ -113,23 +116,24 @@ class AdapterSlots:
         self._dropped.append(adapter)
 
     def take_dropped(self) -> list[AdapterRef]:
-        """The adapters whose host copies can go."""
+        """Return the adapters dropped since the last call, whose host copies can be freed."""
         dropped, self._dropped = self._dropped, []
         return dropped
 
     def _count_unplaced(self) -> int:
-        """How many adapters have waiting sequences but no slot."""
+        """Count the adapters that have waiting sequences but no slot."""
         lines = self._waiting.lines
         return len(lines) - (None in lines) - sum(adapter in lines for adapter in self._slots)
 
     def _is_spare(self, adapter: AdapterRef) -> bool:
+        """Return whether this adapter's slot can be given to another now."""
         slot, waiting = self._slots[adapter], self._waiting
         if slot.loading or slot.ref_count:
             return False
         return adapter not in waiting.lines or waiting.first_ticket(adapter) >= slot.gate
 
     def _set_gates(self, count: int) -> None:
-        """Have this many slots gated: those that have been for longest, then the least busy."""
+        """Gate `count` slots, preferring those already gated and then the least busy."""
         slots = self._slots
         if min(count, len(slots)) == sum(slot.gate != OPEN for slot in slots.values()):
             return

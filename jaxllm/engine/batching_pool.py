@@ -8,7 +8,7 @@ from typing import Any
 
 
 class BatchingPool(Executor):
-    """Jobs gather until `start`, and one thread then does them all, in order.
+    """An executor that queues jobs until `start`, and then runs them in order on one thread.
 
     Another thread joins in only if a job turns out to be slow, so that those behind it go on.
     """
@@ -32,12 +32,12 @@ class BatchingPool(Executor):
             self._threads.submit(self.work)
 
     def start_all(self) -> None:
-        """For jobs that nobody will `wait` for."""
+        """Start every thread, for jobs that nobody will `wait` for."""
         for _ in range(self._max_threads):
             self.start()
 
     def wait(self, job: Future[Any], seconds: float) -> bool:
-        """Whether it ended in time. If no job even began meanwhile, another thread is started."""
+        """Return whether the job ended in time. If no job began meanwhile, start another thread."""
         before = self.num_queued
         try:
             job.exception(seconds)
@@ -54,7 +54,7 @@ class BatchingPool(Executor):
         self._threads.shutdown(wait, cancel_futures=cancel_futures)
 
     def work(self) -> None:
-        """Do the gathered jobs on this thread."""
+        """Run the queued jobs on the calling thread."""
         while True:
             try:
                 future, job = self._jobs.popleft()

@@ -1,4 +1,4 @@
-"""Follows an answer through its grammar, and works out off the loop which tokens may come next."""
+"""Structured output: computes each request's next token mask, off the engine's loop."""
 
 import os
 import time
@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.0005
 
 
 class Workers(NamedTuple):
-    """Each kind of work has threads of its own, so that none queues behind a slower kind."""
+    """A thread pool for each kind of grammar work, so that none queues behind a slower kind."""
 
     quick: BatchingPool  # masks that a step waits for
     fresh: Executor  # ordinary compilations
@@ -34,7 +34,7 @@ class Workers(NamedTuple):
 
     @classmethod
     def threads(cls) -> Self:
-        """They start when first used."""
+        """Create the pools. Their threads start when first used."""
         count = max(2, min(4, (os.cpu_count() or 1) // 4))  # more would only queue for the GIL
         fresh, slow = (
             ThreadPoolExecutor(count, f"jaxllm-{pool}-masks") for pool in cls._fields[1:]
@@ -47,7 +47,10 @@ class Workers(NamedTuple):
 
 
 class GrammarMatcher:
-    """It outlives preemptions: it only ever sees the tokens that the client is sent."""
+    """Tracks a request's place in its grammar, across preemption.
+
+    It sees only the tokens that the client is sent. `mask` is the future of the next token's mask.
+    """
 
     def __init__(self, request: EngineRequest, vocabulary: Vocabulary, workers: Workers) -> None:
         assert request.constraint is not None
@@ -68,7 +71,7 @@ class GrammarMatcher:
         self._request_mask(None)
 
     def advance(self, token_id: int) -> None:
-        """Take the token that was drawn from the last mask, and start on the next."""
+        """Consume the token that was sampled under the last mask, and request the next mask."""
         self._num_generated += 1
         if token_id == self._awaited:
             self._awaited = None
@@ -137,7 +140,7 @@ class GrammarMatcher:
         return mask
 
     def _without(self, token_ids: list[int], mask: bytearray) -> bytearray:
-        """Unless the grammar leaves nothing else."""
+        """Return the mask without these tokens, or unchanged if it would then allow nothing."""
         if not token_ids:
             return mask
         rest = mask.copy()
@@ -149,7 +152,7 @@ class GrammarMatcher:
 def await_quick_masks(
     matchers: Iterable[GrammarMatcher], pool: BatchingPool, devices_are_busy: Callable[[], bool]
 ) -> None:
-    """Wait while that costs other requests little."""
+    """Wait for the masks that are expected soon, as long as that delays other requests little."""
     masks = [matcher.mask for matcher in matchers if matcher.is_quick]
     deadline = time.monotonic() + GRACE_SECONDS
     latest, num_queued = deadline + GRACE_SECONDS_PER_MASK * len(masks), pool.num_queued

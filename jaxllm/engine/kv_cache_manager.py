@@ -1,4 +1,4 @@
-"""Which pages each sequence holds: in each group of layers, only those that it can still see."""
+"""Allocates the KV cache's pages to sequences, and finds and caches their prefixes."""
 
 from jaxllm.engine.pages import PagePool
 from jaxllm.engine.sequence import Run, Sequence
@@ -6,7 +6,11 @@ from jaxllm.types.step import NO_PAGE, Capacity
 
 
 class KVCacheManager:
-    """One pool serves every group. Lists of pages are in rows, as `Capacity` describes."""
+    """Keeps each sequence's pages for every group of layers, all from one pool.
+
+    A group with an attention window keeps only the pages inside it. Lists of pages are in rows of
+    one page for each group, as `Capacity` describes.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.num_pages)
@@ -24,7 +28,10 @@ class KVCacheManager:
         return self.pool.num_free // self._num_groups
 
     def find(self, sequence: Sequence, rows: int) -> list[int]:
-        """The longest prefix, of up to `rows`, for which each group has what its end can see."""
+        """Return the pages of the sequence's longest cached prefix, of at most `rows` rows.
+
+        A prefix is a hit if each group has the pages that are visible from its end.
+        """
         found: list[list[int]] = []  # for each group so far
         while (group := len(found)) < self._num_groups:
             first, tag = self._first_row(group, rows * self._page_size), self._tags[group]
@@ -42,12 +49,13 @@ class KVCacheManager:
         return pages if any(page != NO_PAGE for page in pages) else []
 
     def cost(self, length: int, cached: list[int]) -> int:
-        """The most free pages that a sequence takes on its way from `cached` to `length`."""
+        """Return the most free pages that a sequence needs to get from `cached` to `length`."""
         pages_for = self._capacity.pages_for
         new = pages_for(length - len(cached) // self._num_groups * self._page_size)
         return min(pages_for(length), new + self.pool.count_free(self._held(cached)))
 
     def start(self, sequence: Sequence, slot: int, cached: list[int]) -> Run:
+        """Take references to the `cached` pages, and return a run that starts after them."""
         self.pool.acquire(self._held(cached))
         rows = len(cached) // self._num_groups
         return Run(
@@ -63,32 +71,34 @@ class KVCacheManager:
         )
 
     def grow(self, run: Run) -> None:
+        """Allocate one more row of pages to the run."""
         run.last_row = [self.pool.allocate() for _ in self._windows]
         run.pages += run.last_row
 
     def reach(self, run: Run) -> int:
-        """How many tokens a run could hold with every free page."""
+        """Return how many tokens the run could hold if it took every free page."""
         return (len(run.pages) // self._num_groups + self.free_rows) * self._page_size
 
     def extend(self, run: Run, end: int) -> list[int]:
-        """Grow to hold `end` tokens. Returns the pages to be written."""
+        """Allocate pages for `end` tokens, and return those that the new tokens are written to."""
         self.grow_to(run, end)
         return run.pages[run.num_scheduled // self._page_size * self._num_groups :]
 
     def grow_to(self, run: Run, end: int) -> list[int]:
-        """Returns the new pages."""
+        """Allocate pages for `end` tokens, and return the new ones."""
         had = len(run.pages)
         for _ in range(had // self._num_groups, -(-end // self._page_size)):
             self.grow(run)
         return run.pages[had:]
 
     def trim(self, run: Run) -> None:
-        """Give back the pages that only wrong guesses were written to."""
+        """Free the pages that hold only rejected draft tokens."""
         kept = -(-run.num_scheduled // self._page_size) * self._num_groups
         self.pool.release(run.pages[kept:])
         del run.pages[kept:]
 
     def cache(self, run: Run, num_tokens: int) -> None:
+        """Add the full pages of the run's first `num_tokens` tokens to the prefix cache."""
         keys = run.sequence.page_keys(run.num_cached_rows, num_tokens // self._page_size)
         for row, key in enumerate(keys, run.num_cached_rows):
             for index, tag in enumerate(self._tags, row * self._num_groups):
@@ -97,7 +107,7 @@ class KVCacheManager:
             run.num_cached_rows = row + 1
 
     def free_outside_windows(self, run: Run) -> None:
-        """Give back what no token after those scheduled can see. If published, it stays a hit."""
+        """Release the pages that have left their group's window. Cached ones can still be hit."""
         for group in self._local:
             old, new = run.first_rows[group], self._first_row(group, run.num_scheduled)
             if old < new:
@@ -109,6 +119,7 @@ class KVCacheManager:
                 run.first_rows[group] = new
 
     def uncache(self, run: Run) -> None:
+        """Remove the run's pages from the prefix cache."""
         self.pool.uncache(self._held(run.pages))
 
     def release(self, run: Run) -> None:

@@ -53,7 +53,7 @@ def run_engine(
 
 
 def explain(error: BaseException) -> str:
-    """The message for an error in an engine. One that nobody foresaw also logs its stack."""
+    """Return the message to show for an engine's error. Log the stack of an unexpected one."""
     if isinstance(error, JaxllmError):
         return str(error)
     log.error("Unexpected error in the engine", exc_info=error)
@@ -62,7 +62,7 @@ def explain(error: BaseException) -> str:
 
 @dataclass(frozen=True)
 class _LoadEnded:
-    """Joins the commands, so that it wakes the loop and is dealt with on the loop's thread."""
+    """Reports the end of an adapter's load through the inbox, for the loop's own thread."""
 
     adapter: AdapterRef
     load: Future[None]
@@ -70,7 +70,7 @@ class _LoadEnded:
 
 
 class _MaskReady:
-    """Only wakes the loop, which may be idle while a sequence waits for a late mask."""
+    """Wakes the loop, which may be idle while a sequence waits for a late mask."""
 
 
 type _Message = Command | _LoadEnded | _MaskReady | Exception
@@ -124,7 +124,10 @@ class _Loop:
                 self._report(outputs)
 
     def _dispatch_constrained(self, plan: StepPlan, in_flight: _InFlight) -> None:
-        """Masks follow from the last step's tokens. They are made while this step's body runs."""
+        """Dispatch a step that needs grammar masks, which are computed during its forward pass.
+
+        They depend on the previous step's tokens, so only the sampler waits for them.
+        """
         scheduler, step = self._scheduler, self._executor.begin(plan)
         outputs, is_alone = [], scheduler.num_open == 1
         # In a pipeline those tokens are known already, and waiting would leave stages idle.
@@ -236,7 +239,7 @@ class _Loop:
 
 
 def _failure(adapter: AdapterRef, load: Future[None]) -> str | None:
-    """Why a load failed, if it did. Should that have broken a device, the next step will say so."""
+    """Return why a load failed, or None. If it broke a device, the next step reports that."""
     match load.exception():
         case None:
             return None

@@ -16,13 +16,15 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Submit(_Message):
+    """Adds requests to the engine's queue."""
+
     requests: list[EngineRequest]
-    # By the id of one of those: the ids and sample indexes of its further samples, which follow it.
+    # By the id of one of those: the ids and sample indexes of its other samples, which follow it.
     samples: dict[int, list[tuple[int, int]]] = {}
 
     @classmethod
     def packed(cls, requests: Iterable[EngineRequest]) -> Self:
-        """A prompt goes once for all its samples, and only the first of equal tiles has pixels."""
+        """Build the message with one copy of each prompt and of each tile's pixels."""
         firsts: list[EngineRequest] = []
         samples: dict[int, list[tuple[int, int]]] = {}
         for request in requests:
@@ -41,6 +43,7 @@ class Submit(_Message):
         return cls([_with_tiles(first, once) for first in firsts], samples)
 
     def unpacked(self) -> list[EngineRequest]:
+        """Return the requests that `packed` was given."""
         pixels: dict[bytes, bytes] = {}
 
         def restored(tile: Tile) -> Tile:
@@ -58,7 +61,7 @@ def _with_tiles(request: EngineRequest, change: Callable[[Tile], Tile]) -> Engin
 
 
 class UseVocabulary(_Message):
-    """Comes before any request with a constraint."""
+    """Gives the engine the tokenizer for grammars, before any request with a constraint."""
 
     vocabulary: Vocabulary
 
@@ -84,13 +87,13 @@ class LoadAdapter(_Message):
 
 
 class UnloadAdapter(_Message):
-    """Requests already submitted still finish. Then the adapter's slot and host copy go."""
+    """Frees an adapter's slot and host copy, once the requests already submitted have finished."""
 
     adapter: AdapterRef
 
 
 class Change(_Message):
-    """Happens after the requests that were submitted before it, and before all later ones.
+    """A change of weights or memory, made after all earlier requests and before all later ones.
 
     The reply is None, or what went wrong.
     """

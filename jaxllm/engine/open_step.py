@@ -11,15 +11,17 @@ LEAST_SHRUNK_STEP = 512
 
 
 class OpenStep:
+    """A step's plan so far, with its remaining token budget."""
+
     def __init__(self, max_tokens: int, decodes: int) -> None:
         self._max_tokens = self.budget = max_tokens
         self.decodes = decodes  # how many more sequences may feed back a token that the host holds
         self.tiles = StepTiles()
         self.plan = StepPlan([], [], self.tiles.to_encode)
         self.runs: list[Run] = []  # one for each chunk
-        self.to_cache: list[Run] = []  # those that complete a page of known tokens
+        self.to_cache: list[Run] = []  # those that complete a page of known tokens, to be cached
         self.filled_keys: set[bytes] = set()
-        self.to_slide: list[Run] = []  # those that may need a new page next
+        self.to_slide: list[Run] = []  # those whose windows may have left a page
         self.short_of_pages = False
 
     @property
@@ -27,13 +29,14 @@ class OpenStep:
         return self._max_tokens - self.budget
 
     def chunk_limit(self, start: int) -> int:
-        """The most tokens of a chunk from `start` that the step's other sequences wait for."""
+        """Return the longest chunk from `start` that the step's other sequences should wait for."""
         if not self.runs or start < LONG_CONTEXT:
             return self.budget
         size = max(LEAST_SHRUNK_STEP, self._max_tokens >> (start // LONG_CONTEXT).bit_length())
         return max(size - self.spent, size // 2)  # however many others there are
 
     def include(self, run: Run, chunk: Chunk) -> None:
+        """Add a run's chunk to the step, and charge it to the budget."""
         count = len(chunk.token_ids)
         run.num_scheduled += count
         run.steps_in_flight += 1

@@ -1,4 +1,4 @@
-"""Whether a step that is just above a bucket's edge should leave its last tokens to the next one.
+"""Decides whether a step just above a bucket's size should leave its last tokens to the next step.
 
 Times are in tokens: the time that one more token adds to a large step.
 """
@@ -12,22 +12,25 @@ CONTEXT_LIKE_WEIGHTS = 65536
 
 
 def edge_below(costs: StepCosts, size: int) -> int:
-    """The largest step of up to `size` tokens that has no padding."""
+    """Return the largest bucket of at most `size` tokens."""
     return costs.buckets[bisect_right(costs.buckets, size) - 1]
 
 
 def is_worth_cutting(costs: StepCosts, size: int, rest: int, context: int, decodes: int) -> bool:
-    """Whether to move the `rest` of a step's last chunk, which follows `context` tokens, to the
-    next step. That one has `decodes` tokens of other sequences in any case."""
+    """Return whether it is faster to move the last `rest` tokens of a step to the next step.
+
+    They follow `context` tokens of their sequence. The next step has `decodes` tokens of other
+    sequences in any case.
+    """
     if decodes + rest > costs.buckets[-1]:
         return False
     saved = _time(costs, size) - _time(costs, size - rest)
-    # The sequence runs for one more step, so it also bears its share of what that costs anyway.
+    # The sequence runs for one more step, so it also bears its part of what that costs anyway.
     added = _time(costs, decodes + rest) - _time(costs, decodes) * decodes / (decodes + 1)
     return saved > added + costs.least_tokens * context / CONTEXT_LIKE_WEIGHTS
 
 
 def _time(costs: StepCosts, size: int) -> float:
-    """Reading the weights and computing overlap only in part."""
+    """Estimate a step's time. Reading the weights and computing overlap only in part."""
     padded = costs.buckets[bisect_left(costs.buckets, size)]
     return max(costs.least_tokens, padded + costs.least_tokens / 2)

@@ -1,4 +1,4 @@
-"""The prefix cache's names for full pages: hashes of all that decides their contents."""
+"""The prefix cache's keys for full pages: hashes of everything that decides their contents."""
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache
@@ -18,7 +18,7 @@ BLOCK_PAGES, REMEMBERED_BLOCKS = 64, 1024
 
 
 class PageKeys:
-    """Those of consecutive pages. Each is the state of one running hash at its page's end."""
+    """The keys of consecutive pages. Each is the digest of one running hash at its page's end."""
 
     def __init__(self, running_hash: "HASH", page_size: int) -> None:
         self.keys: list[bytes] = []
@@ -26,7 +26,7 @@ class PageKeys:
         self._hash = running_hash
 
     def add(self, token_ids: TokenIds, tiles: list[Tile], position: int) -> None:
-        """Take the full pages of these tokens, the first of which is at `position`."""
+        """Append the keys of the full pages of these tokens, which start at `position`."""
         data, step = token_ids.data, self.page_size * ID_BYTES
         marks: dict[int, bytes] = {}  # by the offset in `data` of the page where the tiles start
         for tile in tiles:
@@ -40,7 +40,7 @@ class PageKeys:
             append(digest())
 
     def continued(self) -> "PageKeys":
-        """For the pages that follow these in one sequence."""
+        """Return an empty `PageKeys` for the pages that follow these in one sequence."""
         return PageKeys(self._hash.copy(), self.page_size)
 
 

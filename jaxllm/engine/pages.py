@@ -1,4 +1,4 @@
-"""The pages of the KV cache: who holds them, and which tokens they are known to contain."""
+"""The pool of KV cache pages: reference counts, the prefix cache's index, and LRU eviction."""
 
 from array import array
 from collections import OrderedDict
@@ -8,17 +8,17 @@ import numpy as np
 
 
 class PagePool:
-    """Counts the holders of each page. A published page stays findable until it is reused."""
+    """Counts the references to each page. A cached page can be found until it is reallocated."""
 
     def __init__(self, num_pages: int) -> None:
         # An array, as hundreds of sequences may let go of a long prefix at once.
         self._ref_counts = np.zeros(num_pages, np.int32)
-        self._empty = list(reversed(range(num_pages)))  # free, and of no use to anyone
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # free but published, oldest first
+        self._empty = list(reversed(range(num_pages)))  # free and not cached
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free but cached, oldest first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._limit = num_pages  # pages from here on are neither handed out nor published
-        self._reserved: list[int] = []  # those of them that nobody holds
+        self._limit = num_pages  # pages from here on are neither allocated nor cached
+        self._reserved: list[int] = []  # those of them with no reference
 
     @property
     def num_free(self) -> int:
@@ -33,20 +33,20 @@ class PagePool:
         return self.num_free + self.num_reserved
 
     def reserve_from(self, first: int) -> None:
-        """Take the last pages out of use. Those that are held follow as they are given back."""
+        """Take the pages from `first` on out of use. Those in use follow as they are released."""
         self._limit = first
         self.uncache(range(first, len(self._ref_counts)))
         self._reserved += [page for page in self._empty if page >= first]
         self._empty = [page for page in self._empty if page < first]
 
     def release_reserved(self) -> int:
-        """Returns how many pages that frees. They are taken after the other blank ones."""
+        """Return the reserved pages to use, after the other empty ones. Returns their number."""
         freed, self._reserved, self._limit = self._reserved, [], len(self._ref_counts)
         self._empty[:0] = freed
         return len(freed)
 
     def allocate(self) -> int:
-        """Take a page to write to, evicting a published one only if no other is free."""
+        """Return a page to write to, evicting a cached one only if no other is free."""
         if self._empty:
             page = self._empty.pop()
         else:
@@ -56,7 +56,7 @@ class PagePool:
         return page
 
     def release(self, pages: list[int]) -> None:
-        """Give back a sequence's pages. Its tail, useless without its head, is evicted first."""
+        """Drop a reference to each of a sequence's pages. Its last pages will be evicted first."""
         if not pages:
             return
         index = _as_index(pages)
@@ -68,12 +68,12 @@ class PagePool:
                 (self._empty if page < self._limit else self._reserved).append(page)
 
     def cache(self, page: int, key: bytes) -> None:
-        """Offer a full page, which will never be written again, to later sequences."""
+        """Add a full page, which will never be written again, to the prefix cache."""
         if page < self._limit and self._page_of.setdefault(key, page) == page:
             self._key_of[page] = key
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The published pages for the longest leading run of `keys`."""
+        """Return the cached pages for the longest prefix of `keys`."""
         pages = []
         for key in keys:
             page = self._page_of.get(key)
@@ -83,18 +83,18 @@ class PagePool:
         return pages
 
     def count_free(self, pages: list[int]) -> int:
-        """How many of these published pages nobody holds."""
+        """Count those of these cached pages that have no reference."""
         return len(self._unreferenced(_as_index(pages)))
 
     def acquire(self, pages: list[int]) -> None:
-        """Hold published pages, to read only."""
+        """Take a reference to each of these cached pages, for reading only."""
         index = _as_index(pages)
         for page in self._unreferenced(index):
             del self._evictable[page]
         self._ref_counts[index] += 1
 
     def uncache(self, pages: Iterable[int]) -> None:
-        """Stop offering these pages. Their holders keep them."""
+        """Remove these pages from the prefix cache. Sequences that use them keep them."""
         for page in pages:
             if page in self._key_of:
                 del self._page_of[self._key_of.pop(page)]

@@ -30,7 +30,7 @@ class PrefillChunker:
         self._prefix_caching = prefix_caching
 
     def cached_prefix(self, sequence: Sequence, rows: int) -> list[int]:
-        """The pages of up to `rows`, that end between tiles if those must stay whole."""
+        """Return a cache hit of at most `rows` rows, which splits no tile that must stay whole."""
         while True:
             cached = self._kv_cache.find(sequence, rows)
             end = len(cached) // len(self._capacity.windows) * self._page_size
@@ -39,13 +39,13 @@ class PrefillChunker:
             rows = allowed // self._page_size
 
     def chunk_end(self, sequence: Sequence, start: int, step: OpenStep) -> int:
-        """Where a chunk from `start` would end, if there were no lack of pages."""
+        """Return where a chunk from `start` would end if there were enough pages."""
         fair = max(start + step.chunk_limit(start), self._tiles.whole_around(sequence, start).stop)
         end = min(sequence.length, start + step.budget, fair)
         return self._tiles.reach(sequence, start, end, step.tiles)
 
     def add_chunk(self, run: Run, step: OpenStep, *, is_last: bool) -> None:
-        """A chunk of as many of the tokens that the host holds as the step and the pages allow."""
+        """Add as many of the run's known tokens as fit. `is_last` says that no chunk follows."""
         sequence, start = run.sequence, run.num_scheduled
         wanted = self.chunk_end(sequence, start, step)
         if wanted == sequence.length and is_last:
@@ -60,7 +60,7 @@ class PrefillChunker:
             step.budget = 0
 
     def _end_with_least_padding(self, run: Run, step: OpenStep) -> int:
-        """The end of a step's last chunk: at a bucket's edge, if the rest is cheaper later."""
+        """Return where a step's last chunk ends: at a bucket, if the rest is cheaper later."""
         sequence, start, costs = run.sequence, run.num_scheduled, self._capacity.step_costs
         if costs is None:
             return sequence.length
@@ -68,7 +68,7 @@ class PrefillChunker:
         if (room := edge_below(costs, size) - step.spent) <= 0:
             return sequence.length
         end = self._tiles.whole_around(sequence, start + room).start
-        decodes = 0  # a pipeline gives them steps of their own, and a cut takes their guesses
+        decodes = 0  # a pipeline gives them steps of their own, and a cut costs their draft tokens
         if self._capacity.feeds_back_on_devices:
             decodes = sum(each.num_scheduled < each.sequence.max_computed for each in step.runs)
         is_cheaper = is_worth_cutting(costs, size, sequence.length - end, end, decodes)

@@ -50,8 +50,8 @@ _FED_BACK = [LAST_SAMPLED]
 class Scheduler:
     """Spends a budget of tokens on each step: on running sequences first, then in arrival order.
 
-    Steps may be planned before earlier ones have returned. `absorb` takes them in the same order.
-    Requests whose adapter is not in a slot are passed over, as `adapters` decides.
+    Steps may be planned before earlier ones have returned. `update_from_output` takes their results
+    in the same order. Requests whose adapter is not in a slot are skipped, as `adapters` decides.
 
     In a pipeline, a sampled token goes back to the first stage by way of the host. So a sequence
     decodes in one step at a time, and sequences are spread over as many steps as there are stages.
@@ -137,7 +137,7 @@ class Scheduler:
         return outputs
 
     def reset_prefix_cache(self) -> bool:
-        """Forget every cached page and image. Refused while sequences run: they cache theirs."""
+        """Drop every cached page and image. Returns False, and drops none, while sequences run."""
         if self._running:
             return False
         self._kv_cache.pool.uncache_all()
@@ -173,16 +173,17 @@ class Scheduler:
         return step.plan
 
     def matchers(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
-        """By slot, for those of the plan's constrained sequences that have not ended since."""
+        """Return the matchers of the plan's constrained sequences that still run, by slot."""
         runs = filter(None, map(self._constrained.get, plan.constrained))
         return {run.slot: run.sequence.matcher for run in runs if run.sequence.matcher}
 
     def take_masks(
         self, plan: StepPlan, wake: Callable[[], object]
     ) -> tuple[dict[int, Mask | None], list[EngineOutput]]:
-        """The masks that are ready, and the errors of grammars, once earlier steps are absorbed.
+        """Return the masks that are ready, by slot, and an output for each grammar that failed.
 
-        A sequence whose mask is late sits steps out. When that comes, any thread calls `wake`.
+        Call it after the results of earlier steps are in. A sequence whose mask is late has its
+        sample deferred, and `wake` is called, on any thread, when that mask is ready.
         """
         masks, errors = {}, []
         for slot, matcher in self.matchers(plan).items():
@@ -199,7 +200,7 @@ class Scheduler:
         return masks, errors
 
     def update_from_output(self, result: StepResult) -> list[EngineOutput]:
-        """Take the result of the oldest step in flight."""
+        """Apply the result of the oldest step in flight, and return the outputs for clients."""
         outputs: list[EngineOutput] = []
         for run, chunk in zip(*self._in_flight.popleft(), strict=True):
             run.steps_in_flight -= 1
@@ -237,7 +238,10 @@ class Scheduler:
         return output
 
     def _append_accepted(self, run: Run, chunk: Chunk, result: StepResult) -> list[EngineOutput]:
-        """A guess counts as scheduled only now, so a wrong one is neither cached nor built on."""
+        """Append the token after each accepted draft token, and free the pages of rejected ones.
+
+        A draft token counts as scheduled only now, so a rejected one is never cached or built on.
+        """
         outputs = []
         for token_id, logprobs in result.accepted[run.slot]:
             if not run.ended:
@@ -250,13 +254,14 @@ class Scheduler:
         return outputs
 
     def _advance_running(self, step: OpenStep) -> None:
+        """Give each running sequence its next chunk, oldest first."""
         via_host = not self._capacity.feeds_back_on_devices
         for run in list(self._running.values()):
             if run.ended or not step.budget:  # preemption has taken all from here on
                 break
             position = run.num_scheduled
             if run.deferred:
-                if via_host and run.steps_in_flight:  # that step must still be seen as put off
+                if via_host and run.steps_in_flight:  # that step must still be seen as deferred
                     continue
                 if run.sequence.matcher and run.sequence.matcher.mask.done():
                     step.include(run, Chunk(run.slot, position, [], [], True))
@@ -283,7 +288,7 @@ class Scheduler:
             step.include(run, Chunk(run.slot, position, _FED_BACK, run.last_row, True))
 
     def _make_room(self, run: Run, end: int, step: OpenStep) -> bool:
-        """Free pages for `end` tokens, at the cost of newer runs. If not, it sits this step out.
+        """Preempt newer runs until this one has pages for `end` tokens. Returns False if it cannot.
 
         The oldest run always gets its pages in the end, so preemption cannot go round in circles.
         """
@@ -301,7 +306,10 @@ class Scheduler:
         return any(run.num_scheduled == run.sequence.max_computed for run in self._running.values())
 
     def _admit_waiting(self, step: OpenStep) -> None:
-        """Only once the running prompts are all scheduled, so that none has pages yet to take."""
+        """Admit waiting sequences in order, while tokens, slots and pages last.
+
+        Running prompts must be fully scheduled first, so that none still needs pages.
+        """
         kv_cache, num_groups = self._kv_cache, len(self._capacity.windows)
         num_passed_over = 0  # each keeps its claim to a slot
         lookups = 0
@@ -352,7 +360,7 @@ class Scheduler:
         self._prefill.add_chunk(run, step, is_last=self._fills_step_last(run, step))
 
     def _fills_step_last(self, run: Run, step: OpenStep) -> bool:
-        """Whether no other chunk can follow this run's."""
+        """Return whether no other chunk can follow this run's in the step."""
         is_newest = run is next(reversed(self._running.values()))
         return is_newest and (
             len(self._waiting) == len(step.plan.admissions) or not self._free_slots

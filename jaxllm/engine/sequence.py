@@ -17,7 +17,7 @@ from jaxllm.types.token_ids import ID_BYTES, TokenIds
 
 
 class Sequence:
-    """A request and the tokens that the host has read for it. It outlives preemptions."""
+    """A request and the tokens that the host has read for it, kept across preemption."""
 
     def __init__(self, request: EngineRequest, prompt_keys: PromptKeys) -> None:
         self.request = request
@@ -53,13 +53,13 @@ class Sequence:
         return raw
 
     def tiles_in(self, start: int, end: int, length: int = 1) -> list[Tile]:
-        """Those with any of their first `length` tokens from `start` up to `end`."""
+        """Return the tiles that have any of their first `length` tokens in `[start, end)`."""
         tiles = self.request.tiles
         first = bisect_left(tiles, start - length + 1, key=_start_of)
         return tiles[first : bisect_left(tiles, end, key=_start_of)]
 
     def page_keys(self, first: int, end: int) -> list[bytes]:
-        """The names of its full pages from `first` up to `end`."""
+        """Return the prefix cache's keys for its full pages in `[first, end)`."""
         if first >= end:
             return []
         shared = self._prompt_keys.full_pages
@@ -72,7 +72,7 @@ class Sequence:
         return shared.keys[first:] + later.keys[max(0, first - count) : end - count]
 
     def append(self, token_id: int, logprobs: PackedLogprobs | None) -> EngineOutput:
-        """Take a sampled token, and say what the client is to be told."""
+        """Append a sampled token, check for a stop, and return the output for the client."""
         position = self.length
         self.output_token_ids.append(token_id)
         self.length += 1
@@ -101,15 +101,15 @@ def _start_of(tile: Tile) -> int:
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """One stay of a sequence in a slot: from an admission to its end or its preemption."""
+    """A running sequence's slot and pages, from its admission to its end or its preemption."""
 
     sequence: Sequence
     slot: int
     pages: list[int]  # in rows, up to that of the last token scheduled
     last_row: list[int]  # shared by the chunks that decode into it
     first_rows: list[int]  # for each group: before this row, it has NO_PAGE
-    num_cached_rows: int  # leading rows that the prefix cache has been offered
+    num_cached_rows: int  # leading rows that were added to the prefix cache
     num_scheduled: int  # leading tokens that are computed, or will be by a step in flight
     steps_in_flight: int = 0
-    deferred: bool = False  # its body has run, and its sample waits for a late mask
+    deferred: bool = False  # its forward pass has run, and its sample waits for a late mask
     ended: bool = False  # if so, what its steps in flight return is dropped

@@ -1,16 +1,19 @@
-"""Decides whether the cache's last pages hold the packed weights, or keys and values."""
+"""Decides whether the KV cache's last pages, its tail, hold packed weights or keys and values."""
 
 from jaxllm.engine.pages import PagePool
 from jaxllm.progress import log
 from jaxllm.types.step import Capacity
 
 # The copy returns after so many steps that it would have made quicker, during which sequences held
-# at most this share of the other pages. Those steps would have saved far more than packing costs.
+# at most this fraction of the other pages. They would have saved far more than packing costs.
 CALM_STEPS, CALM_FRACTION = 1024, 0.875
 
 
 class TailPolicy:
-    """The copy is in place, or gone, or returning: then it waits for the tail's last holders."""
+    """Evicts the packed copy of the weights when pages run short, and restores it when load falls.
+
+    A restore waits until no sequence uses a page of the tail.
+    """
 
     def __init__(self, capacity: Capacity, pool: PagePool) -> None:
         self._pool, self._num_pages = pool, capacity.num_pages
@@ -21,7 +24,7 @@ class TailPolicy:
         pool.reserve_from(self._first_page)
 
     def evict_packed(self) -> bool:
-        """For a sequence that is short of pages. Returns whether any more are now free."""
+        """Give the tail's pages to the KV cache. Returns whether that freed any."""
         self._calm_steps = 0
         gained = self._pool.release_reserved()
         if gained and not self.copy_is_gone:
@@ -30,13 +33,14 @@ class TailPolicy:
         return gained > 0
 
     def find_room(self, pages: int) -> bool:
-        """Whether so many are free. The copy does not give way if that would not be enough."""
+        """Return whether `pages` are free, evicting the packed copy only if that is enough."""
         pool = self._pool
         if pages > pool.num_free and (self.copy_is_gone or pages <= pool.num_unreferenced):
             self.evict_packed()
         return pages <= pool.num_free
 
     def count_step(self, tokens: int) -> None:
+        """Count a step of `tokens` tokens toward restoring the packed copy."""
         if not self.copy_is_gone:
             return
         if self._num_pages - self._pool.num_unreferenced > CALM_FRACTION * self._first_page:
@@ -47,11 +51,14 @@ class TailPolicy:
                 self.request_restore()
 
     def request_restore(self) -> None:
-        """Have the copy return as soon as it can, unless pages run short before that."""
+        """Reserve the tail for the packed copy again. A shortage of pages cancels this."""
         self._pool.reserve_from(self._first_page)
 
     def restore_if_vacant(self) -> None:
-        """Before a step is planned, since a step may read pages that it has given back."""
+        """Restore the packed copy if no sequence uses the tail.
+
+        Call it before planning a step, since a step may read pages that it has released.
+        """
         if self.copy_is_gone and self._pool.num_reserved == self._num_pages - self._first_page:
             self.copy_is_gone = False
             log.info("The packed weights return, as the KV cache can spare their memory.")

@@ -1,4 +1,4 @@
-"""Which tiles of images have their features on the devices, and what that allows a step to take."""
+"""The encoder cache: which image tiles have their features on the devices."""
 
 from collections import OrderedDict
 
@@ -13,7 +13,7 @@ type _Key = tuple[bytes, bytes]  # a request's cache scope, and the hash of a ti
 
 
 class StepTiles:
-    """The tiles of one step."""
+    """The tiles that one step reads, and those that it must encode first."""
 
     def __init__(self) -> None:
         self.used: set[_Key] = set()
@@ -21,7 +21,7 @@ class StepTiles:
 
 
 class TileCache:
-    """Steps run in order, so a slot is needed only for the step that is being planned."""
+    """An LRU cache of tiles' features. Steps run in order, so only the open step pins a slot."""
 
     def __init__(self, capacity: TileCapacity) -> None:
         self._capacity, self._length = capacity, capacity.tokens
@@ -31,14 +31,14 @@ class TileCache:
         self._slots.clear()
 
     def whole_around(self, sequence: Sequence, position: int) -> range:
-        """The tokens that must share a step with this one."""
+        """Return the positions that must be computed in the same step as `position`."""
         if self._capacity.whole:
             for tile in sequence.tiles_in(position, position + 1, self._length):
                 return range(tile.start, tile.start + self._length)
         return range(position, position + 1)
 
     def reach(self, sequence: Sequence, start: int, end: int, step: StepTiles) -> int:
-        """How far towards `end` a chunk from `start` can go. It may be nowhere."""
+        """Return the furthest end, up to `end`, at which a chunk's tiles still fit the step."""
         end = self.whole_around(sequence, end).start
         used, new = set(step.used), len(step.to_encode)
         for key, tile in self._tiles_in(sequence, start, end):
@@ -49,7 +49,7 @@ class TileCache:
         return end
 
     def feed(self, sequence: Sequence, chunk: Chunk, step: StepTiles) -> None:
-        """Make a chunk's tokens name their features, within what `reach` allowed."""
+        """Give a chunk's tiles slots, and replace their token ids with references to features."""
         start, end = chunk.start, chunk.start + len(chunk.token_ids)
         tiles = self._tiles_in(sequence, start, end)
         for key, _ in tiles:  # first, so that none of them makes way for another

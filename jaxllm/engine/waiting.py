@@ -11,7 +11,7 @@ from jaxllm.types.requests import AdapterRef
 
 
 class WaitingQueue:
-    """A line for each adapter and one for the base model, so passing over a line costs nothing."""
+    """A FIFO line for each adapter and one for the base model, so that skipping a line is free."""
 
     def __init__(self) -> None:
         self.next_ticket = 0
@@ -52,7 +52,7 @@ class WaitingQueue:
         return [self._sequences.pop(request_id) for request_id in self._lines.pop(adapter, ())]
 
     def in_order(self, gates: Mapping[AdapterRef | None, float]) -> Iterator[Sequence]:
-        """The sequences of these lines whose tickets are below their gates, oldest first."""
+        """Yield, oldest first, the sequences whose tickets are below their line's gate."""
 
         def before(gate: float, line: OrderedDict[int, Sequence]) -> Iterator[Sequence]:
             return takewhile(lambda sequence: sequence.ticket < gate, line.values())

@@ -24,7 +24,7 @@ class LoadedAdapter(NamedTuple):
 
 
 class Adapters:
-    """Safe to use from several threads. Only `load`, `fetch` and `read` ever wait."""
+    """A thread-safe registry of loaded adapters. Only `load`, `fetch` and `read` ever block."""
 
     def __init__(self, options: EngineOptions, calls: Calls) -> None:
         self._options = options
@@ -75,7 +75,7 @@ class Adapters:
         raise UnknownAdapterError(f"No adapter named {_SHORT.repr(name)} is loaded. {way_out}")
 
     def list(self) -> list[LoadedAdapter]:
-        """In the order in which the names were first loaded."""
+        """Return the loaded adapters, in the order in which their names were first loaded."""
         with self._lock:
             return [LoadedAdapter(name, source) for name, (_, source) in self._named.items()]
 
@@ -87,7 +87,7 @@ class Adapters:
             )
 
     def fetch(self, source: str) -> Path:
-        """The folder of an adapter, which is downloaded if need be."""
+        """Return an adapter's folder, downloading it if need be."""
         return fetch_adapter(source, self._options)
 
     def read(self, name: str, source: Path | AdapterArrays) -> AdapterRef:

@@ -19,7 +19,7 @@ SPARE_SEQUENCES = 4
 
 
 class Load:
-    """What one replica has been given. Any thread may take from it without a lock."""
+    """One replica's open requests. Any thread may remove from it without a lock."""
 
     def __init__(self) -> None:
         self.open: set[int] = set()  # request ids
@@ -32,7 +32,7 @@ class Load:
                 self.open.discard(output.request_id)
 
     def drop(self, request_ids: Iterable[int]) -> list[int]:
-        """Returns those that were here."""
+        """Remove these requests, and return the ids of those that were on this replica."""
         dropped = [id_ for id_ in request_ids if id_ in self.open]
         for id_ in dropped:
             self.open.discard(id_)
@@ -47,7 +47,7 @@ class Balancer:
     """
 
     def __init__(self, cache_tokens: Sequence[int]) -> None:
-        """For each replica, the size of its prefix cache: 0 if it has none."""
+        """`cache_tokens` has the size of each replica's prefix cache, or 0 if it has none."""
         self.loads = [Load() for _ in cache_tokens]
         self._cache_tokens = cache_tokens
         self._indexes = [PrefixIndex(size) for size in cache_tokens]
@@ -55,7 +55,7 @@ class Balancer:
         self._order = list(range(len(cache_tokens)))
 
     def place(self, requests: Iterable[EngineRequest]) -> dict[int, list[EngineRequest]]:
-        """By replica, in the order given."""
+        """Choose a replica for each request, and return each replica's requests in order."""
         by_replica = defaultdict(list)
         backlogs = [sum(load.prefills.copy().values()) for load in self.loads]
         for _, group in groupby(requests, attrgetter("prompt_identity")):

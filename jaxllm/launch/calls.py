@@ -16,7 +16,10 @@ type Send = Callable[[Command], None]
 
 
 class Calls:
-    """Apart from the client, so that its parts can call without keeping it from being collected."""
+    """Sends commands and waits for their replies.
+
+    It is apart from the client, so that the client's parts can call without keeping it alive.
+    """
 
     def __init__(self, router: Router, send: Send) -> None:
         self.send = send

@@ -37,14 +37,14 @@ class Start:
 
 
 class Phase(Struct, tag=True, array_like=True):
-    """May come at any time. A crash is then known to be in this phase, or after it."""
+    """The start or end of a phase of slow work. It tells the parent where a crash happened."""
 
     name: str
     ended: bool
 
 
 class Started(Struct, tag=True, array_like=True):
-    """Events follow, unless there is an error."""
+    """The outcome of the engine's start. Events follow, unless it has an error."""
 
     error: str | None = None
     is_config_error: bool = False
@@ -87,7 +87,7 @@ def main() -> None:
 
 
 def _listen(parent: Connection, commands: SimpleQueue[Command]) -> None:
-    """Queue the parent's commands. Without them, the process has no reason to go on."""
+    """Queue the parent's commands, and end the process when the parent hangs up."""
     decoder = msgpack.Decoder(Command)
     try:
         while True:

@@ -96,7 +96,7 @@ class Client:
         return self._updates(generations, inbox.put, partial(take, inbox))
 
     def gather(self, generations: Sequence[Generation]) -> Generator[list[Update]]:
-        """As `stream`, but a delta may hold several steps' tokens, which costs the host less."""
+        """Run generations as `stream` does, but join steps' deltas, which costs the host less."""
         if any(each.has_stop_strings for each in generations):  # the engine waits to hear of those
             return self.stream(generations)
         inbox = GatheringInbox()
@@ -115,7 +115,7 @@ class Client:
                     yield updates
 
     def exchange(self, generations: Sequence[Generation]) -> Exchange:
-        """For a caller that has a mailbox of its own, and closes the exchange."""
+        """Return an exchange for a caller with a mailbox of its own, who must close it."""
         self._send_vocabulary()
         return Exchange(generations, self._router, self._calls.send)
 
@@ -130,7 +130,7 @@ class Client:
         return self._calls.ask(ResetPrefixCache)
 
     def update_weights(self, arrays: dict[str, Any]) -> None:
-        """For an engine on a thread. It empties `arrays`."""
+        """Replace weights in an engine on a thread, which empties `arrays`."""
         self._change("Updating weights", partial(UpdateWeights, arrays=arrays))
 
     def sleep(self, *, keep_weights: bool) -> None:
@@ -149,18 +149,18 @@ class Client:
         return range(len(self._replicas.hosts))
 
     def stats(self, replica: int = 0) -> EngineStats:
-        """A scheduler's state after all that was sent so far. Waits for its current step."""
+        """Return a scheduler's state after all commands sent so far. Waits for its current step."""
         return self._calls.ask(GetStats, self._replicas.hosts[replica].send)
 
     async def astats(self, replica: int = 0) -> EngineStats:
         return await self._calls.ask_async(GetStats, self._replicas.hosts[replica].send)
 
     def phase(self, replica: int) -> str | None:
-        """Slow work that an engine in a child process has announced, such as compiling."""
+        """Return the slow work, such as compiling, that an engine's process has announced."""
         return self._replicas.hosts[replica].phase
 
     def give_up(self, replica: int, message: str) -> None:
-        """Treat a stuck engine as one that has died of this."""
+        """Declare a stuck engine dead with this message, after logging its stacks."""
         self._replicas.hosts[replica].log_stacks()
         self._replicas.listener(replica)(Died(message))
 
@@ -186,7 +186,7 @@ class Client:
 
 @contextmanager
 def _starting(options: EngineOptions) -> Iterator[tuple[Router, Replicas]]:
-    """If the block fails, the replicas that it has started are ended."""
+    """Yield a new router and replica set, and shut them down if the block fails."""
     if options.enable_expert_parallel and options.data_parallel_size > 1:
         log.info(
             "Each replica holds all the experts, spread over its own devices. vLLM would spread "

@@ -13,12 +13,14 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Assignment(NamedTuple):
+    """The config and the environment of one replica's process."""
+
     config: EngineConfig
     environment: dict[str, str]  # what its process gets, over ours
 
 
 def assign_devices(config: EngineConfig) -> list[Assignment]:
-    """JAX takes memory on each GPU that it sees, so a child sees only its own, as if alone."""
+    """Give each replica's process only its own GPUs, since JAX takes memory on all that it sees."""
     options = config.options
     count, size = options.data_parallel_size, options.devices_per_replica
     if count == 1 or options.distributed_executor_backend == "ray":  # each reserves its own
@@ -34,7 +36,7 @@ def assign_devices(config: EngineConfig) -> list[Assignment]:
 
 
 def _visible_gpus() -> list[str]:
-    """By the names that CUDA_VISIBLE_DEVICES takes."""
+    """Return the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     if os.environ.get("JAX_PLATFORMS", "").startswith("cpu"):
         return []
     count = count_gpus()

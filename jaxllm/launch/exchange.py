@@ -36,11 +36,12 @@ class Exchange:
         return not self._open
 
     def submit(self, mailbox: Mailbox, count: int | None = None) -> None:
-        """With a `count`, the requests beyond it wait for `submit_more`."""
+        """Subscribe the mailbox and send the requests: the first `count`, if given, or all."""
         self._router.subscribe(self._open, mailbox)
         self.submit_more(count)
 
     def submit_more(self, count: int | None) -> None:
+        """Send the next `count` requests that `submit` held back."""
         wanted = (each for each in islice(self._unsent, count) if each.id in self._open)
         self._send(Submit.packed(wanted))
 

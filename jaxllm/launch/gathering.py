@@ -14,7 +14,7 @@ MAX_HELD_SECONDS, MAX_HELD_OUTPUTS = 0.02, 512
 
 
 class GatheringInbox:
-    """Waking the caller for each step would take the GIL from an engine on a thread.
+    """Buffers outputs, since waking the caller every step would take the GIL from the engine.
 
     The end of a request is never held back. Several engines may `put`.
     """
@@ -35,7 +35,7 @@ class GatheringInbox:
             self._bell.put(None)
 
     def take(self) -> Mail:
-        """Each request's outputs are joined into one."""
+        """Wait for the buffered outputs, and return them joined into one for each request."""
         if error := take(self._bell):
             return error
         joined: dict[int, EngineOutput] = {}

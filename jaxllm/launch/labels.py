@@ -11,12 +11,12 @@ from jaxllm.types.errors import ConfigError, EngineError
 
 
 def label_of(replica: int, count: int) -> str:
-    """What its messages start with. An only engine needs no name."""
+    """Return the prefix of a replica's messages, which is empty if it is the only one."""
     return f"Replica {replica}: " if count > 1 else ""
 
 
 def label_process(label: str) -> None:
-    """From now on, for the lines of every thread."""
+    """Prefix every later log line of this process with `label`."""
     log.addFilter(partial(_prefix, label))
 
 
@@ -32,7 +32,7 @@ _of_thread = _ThreadLabel()
 
 @contextmanager
 def labelled(label: str) -> Iterator[None]:
-    """Meanwhile, for this thread's lines, and for an error that ends the block."""
+    """Prefix this thread's log lines in the block, and an error that ends it, with `label`."""
     if label:
         log.addFilter(_of_thread)  # which does nothing the second time
     _of_thread.text = label

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 
 class KeyedLocks:
-    """`with locks[key]`. A lock exists only while someone holds it or waits for it."""
+    """Locks by key, used as `with locks[key]`. Each exists only while it is held or awaited."""
 
     def __init__(self) -> None:
         self._guard = threading.Lock()

@@ -31,7 +31,7 @@ class Lease:
 
 
 class LoraRequests:
-    """Safe to use from several threads."""
+    """A thread-safe cache of the adapters that `LoRARequest`s name."""
 
     def __init__(self, adapters: Adapters) -> None:
         self._adapters = adapters
@@ -40,7 +40,7 @@ class LoraRequests:
         self._leases: dict[_Key, Lease] = {}
 
     def resolve(self, requests: Iterable[LoRARequest]) -> dict[LoRARequest, Lease | RequestError]:
-        """The adapter of each distinct request of one call, or why it cannot be loaded."""
+        """Return a lease for each distinct request of one call, or the error of its load."""
         current = {request: self._current(request) for request in dict.fromkeys(requests)}
         resolved: dict[LoRARequest, Lease | RequestError] = {
             request: lease for request, lease in current.items() if lease

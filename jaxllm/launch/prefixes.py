@@ -1,7 +1,7 @@
 """What a replica probably has in its prefix cache, going by the prompts that it was sent.
 
 The engine's own keys name every page, and are too slow to make on a server's event loop. A wrong
-guess here costs only time.
+estimate here costs only time.
 """
 
 from collections import OrderedDict
@@ -35,14 +35,14 @@ def blocks_of(request: EngineRequest) -> list[Block]:
 
 
 class PrefixIndex:
-    """Like the cache itself, it holds `capacity` tokens, and drops the least recently used."""
+    """An LRU set of the blocks sent to one replica, of `capacity` tokens like its KV cache."""
 
     def __init__(self, capacity: int) -> None:
         self._room = capacity
         self._lengths: OrderedDict[int, int] = OrderedDict()  # by key, oldest first
 
     def match(self, blocks: list[Block]) -> int:
-        """How many leading tokens are here."""
+        """Return how many leading tokens of a prompt's blocks are in the index."""
         found = 0
         for key, length in blocks:
             if key not in self._lengths:

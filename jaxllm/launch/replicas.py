@@ -31,7 +31,7 @@ from jaxllm.types.step import Capacity
 
 
 class EngineHandle(Protocol):
-    """Where an engine runs."""
+    """An engine on a thread or in a child process, as its client sees it."""
 
     def send(self, command: Command) -> None:
         """Queue a command without blocking. An engine that has ended ignores it."""
@@ -48,7 +48,7 @@ class EngineHandle(Protocol):
 
 
 class Replicas:
-    """A request goes to one replica, and any other command to all.
+    """Sends each request to one replica, and any other command to all.
 
     The garbage collector may abort, unload or close on any thread at any point, and closing waits
     for the threads that bring events. So none of these takes the lock.
@@ -67,11 +67,11 @@ class Replicas:
         return label_of(replica, self._count)
 
     def listener(self, replica: int) -> Emit:
-        """For the events of this replica's host."""
+        """Return the callback that takes this replica's events."""
         return partial(self._receive, replica) if self._count > 1 else self._emit
 
     def started(self, capacities: Sequence[Capacity]) -> None:
-        """Before the first request."""
+        """Size the balancer for the replicas' caches. Call it before the first request."""
         self._balancer = Balancer([each.num_tokens * self._prefix_caching for each in capacities])
 
     @property

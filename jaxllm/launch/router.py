@@ -15,18 +15,18 @@ from jaxllm.types.requests import EngineOutput
 
 @dataclass(frozen=True, eq=False)
 class Mailbox:
-    """Gets lists of outputs or a call's value, and an EngineError if the engine ends first."""
+    """A subscriber's inbox, for outputs, a call's value, or an EngineError if the engine ends."""
 
     put: Callable[[Any], None]
     loop: asyncio.AbstractEventLoop | None = None  # where `put` must run, if it matters
 
 
 class Router:
-    """Shared by the client and the thread that receives events. It never refers to the client.
+    """Maps request and call ids to mailboxes. It holds no reference to the client.
 
     It takes no lock, because the garbage collector may close a stream or a client on any thread at
-    any point. A subscriber registers and then looks for the end; the end is recorded and then
-    looks for subscribers. So one of the two always sees the other.
+    any point. A subscriber registers and then looks for the end; the end is recorded and then looks
+    for subscribers. So one of the two always sees the other.
     """
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ type Create = Callable[[EngineConfig], Executor]
 
 
 def start_threads(config: EngineConfig, create: Create, replicas: Replicas) -> list[Capacity]:
-    """One after another, on the calling thread, where Ctrl-C can reach them."""
+    """Load each replica on the calling thread, where Ctrl-C works, and start its loop."""
     leave_stack_on_crash()
     capacities = []
     for replica in range(config.options.data_parallel_size):
@@ -41,7 +41,7 @@ def start_threads(config: EngineConfig, create: Create, replicas: Replicas) -> l
 def start_processes(
     config: EngineConfig, create: Create, replicas: Replicas
 ) -> list[EngineProcess]:
-    """Returns at once, while they load side by side."""
+    """Start a child process for each replica, and return while they load."""
     children = []
     for replica, assigned in enumerate(assign_devices(config)):
         with deferred_signals():  # or the caller might not know of a child to close
@@ -58,7 +58,7 @@ def start_processes(
 
 
 def wait_for_processes(children: list[EngineProcess], router: Router) -> list[Capacity]:
-    """The first to fail ends the wait, even one that was ready while another still loads."""
+    """Return the children's capacities once all are ready. Raise as soon as any fails or dies."""
     died: Future[Capacity] = Future()
     router.on_failure(died.set_exception)
     labels = {child.ready: label_of(at, len(children)) for at, child in enumerate(children)}

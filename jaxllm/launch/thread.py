@@ -17,14 +17,14 @@ _STDERR = 2
 
 
 def leave_stack_on_crash() -> None:
-    """A native crash takes this whole process with it, and would say nothing."""
+    """Enable faulthandler, or a native crash would end the process without a word."""
     if not faulthandler.is_enabled():
         with suppress(OSError, ValueError):  # standard error is closed
             faulthandler.enable(os.dup(_lasting_stderr()))
 
 
 def _lasting_stderr() -> int:
-    """In a notebook, descriptor 2 is a pipe whose reader would die with the process."""
+    """Return a descriptor for crash reports. A notebook's descriptor 2 dies with its process."""
     try:
         return sys.stderr.fileno()
     except (AttributeError, OSError, ValueError):  # it is no file
@@ -32,7 +32,7 @@ def _lasting_stderr() -> int:
 
 
 class EngineThread:
-    """Only the thread holds the executor, so its memory goes when the thread ends."""
+    """Runs an engine on a thread. Only that holds the executor, whose memory goes when it ends."""
 
     phase = None
 

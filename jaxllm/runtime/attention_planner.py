@@ -12,7 +12,7 @@ from pallas_kernels.attention.planner import Runs
 
 
 class AttentionPlanner:
-    """A step of decodes keeps the last step's schedules until a sequence enters a new tile."""
+    """Plans each step's attention. Decodes reuse a plan until one enters a new tile of keys."""
 
     def __init__(self, schedules: Schedules, capacity: Capacity) -> None:
         self._schedules, self._prefixes = schedules, SharedPrefixes(capacity)
@@ -30,7 +30,7 @@ class AttentionPlanner:
         return batching.place(chunks, self._prefixes.sort_key if self._may_share else None)
 
     def plan(self, placed: batching.Placed, tokens: np.ndarray) -> None:
-        """`tokens` holds the records of the chunks that were last placed."""
+        """Plan the schedules for the chunks that were last placed, whose metadata is `tokens`."""
         count, bucket = len(placed.chunks), len(tokens)
         if placed.num_decodes == count:
             slots, starts = tokens["slot"][:count], tokens["position"][:count]
@@ -52,11 +52,12 @@ class AttentionPlanner:
             self._prefixes.record(chunk)
 
     def words_for(self, stage: Stage) -> jax.Array:
+        """Return the current schedules on a stage's devices, uploading them if they are new."""
         if stage not in self._on_devices:
             self._on_devices[stage] = stage.put(self._words)
         return self._on_devices[stage]
 
     def forget(self) -> None:
-        """Give back the devices' memory."""
+        """Drop the current schedules, and free their device memory."""
         self._planned_for = None
         self._on_devices.clear()

@@ -33,11 +33,13 @@ class _Begun(NamedTuple):
 
 
 class DeviceExecutor:
-    """Dispatching never waits for the devices, so the host plans a step while the last one runs.
-    Only a draft model's guesses are waited for, and the packed copy as it gives way or returns.
+    """Implements `Executor` on this host's devices.
 
-    `route` is as much of the pipeline as this host has devices in, in order. With several hosts,
-    each must be given the same calls, and only those in the last stage have results.
+    Dispatching does not wait for the devices, so the host plans a step while the last one runs. It
+    waits only for a draft model's tokens, and when the packed weights are evicted or restored.
+
+    `route` has the stages and transfers that this host has devices in, in pipeline order. With
+    several hosts, each must be given the same calls, and only those in the last stage have results.
     """
 
     def __init__(
@@ -154,7 +156,7 @@ class DeviceExecutor:
     def _forward(
         self, plan: StepPlan, kind: str = "forward"
     ) -> tuple[batching.Placed, list[list[jax.Array]]]:
-        """Also returns what each stage's program of that kind does."""
+        """Dispatch the plan's forward pass. Returns the batch and each stage's program's result."""
         self._hand_over_tail(plan.copy_is_gone)
         for admission in plan.admissions:
             self._admit(admission)
@@ -164,7 +166,7 @@ class DeviceExecutor:
         chunks = self._proposer.fill(plan) if self._proposer else plan.chunks
         attention, results = self._attention, []
         placed = attention.place(chunks) if attention else batching.place(chunks)
-        if placed.chunks:  # or the step only draws samples that were put off
+        if placed.chunks:  # or the step only draws samples that were deferred
             bucket = bucket_for(placed.ends[-1], self._token_buckets)
             tokens = batching.token_metadata(placed, self._slots.adapters, self.capacity, bucket)
             adapted = (tokens["adapter"] != NO_ADAPTER).any()

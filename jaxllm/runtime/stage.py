@@ -41,12 +41,12 @@ class Stage:
         return result
 
     def warm_up(self, name: str) -> None:
-        """A program's first run loads its kernels and records its CUDA graph."""
+        """Run a program on idle inputs, which loads its kernels and records its CUDA graph."""
         self.run(name, *zeros_for_abstract(self.programs[name].idle_inputs))
         jax.block_until_ready(self._held.state)
 
     def hand_over_tail(self, copy_is_gone: bool) -> None:
-        """To the cache or to the packed copy. If that is a change, it waits for the devices."""
+        """Give the cache's tail to KV pages or to the packed weights. A change blocks."""
         if copy_is_gone != self._held.copy_is_gone:
             with self._running:
                 self._held.hand_over_tail(copy_is_gone)
@@ -58,7 +58,7 @@ class Stage:
 
     @contextmanager
     def lending_hidden(self) -> Iterator[list[jax.Array]]:
-        """This host's copies of `State.hidden`. The borrower puts their successors in the list."""
+        """Yield this host's shards of `State.hidden` in a list, where the caller replaces them."""
         with self._running:
             like = self._held.state.hidden
             copies = [shard.data for shard in like.addressable_shards]
@@ -70,7 +70,7 @@ class Stage:
         return self._held.why_not_ready()
 
     def device_memory(self) -> DeviceMemory:
-        """To change what the devices hold."""
+        """Return the stage's device memory, for a caller that is about to change it."""
         self._calls.clear()  # they have the old weights bound
         return self._held
 

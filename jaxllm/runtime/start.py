@@ -37,7 +37,10 @@ from jaxllm.types.step import Capacity
 
 
 def create_executor(config: EngineConfig, *, warm_up: bool | None = None) -> DeviceExecutor:
-    """Without `warm_up`, a program is compiled when first used. By default only a GPU warms up."""
+    """Load the model and return its executor.
+
+    Without `warm_up`, a program is compiled when first used. By default only a GPU warms up.
+    """
     with jax.set_mesh(None):  # a trainer's mesh may be current on this thread
         with phase("Starting the devices"):
             layouts = choose_layouts(config)
@@ -115,7 +118,7 @@ def warm(executor: DeviceExecutor, everything: bool) -> None:
 
 
 def _compile_and_warm(executor: DeviceExecutor) -> None:
-    """A single device runs each program while later ones compile. Collectives wait for them all."""
+    """Compile and run every program: overlapped on one device, in turn if there are collectives."""
     if any(part.programs.mesh.size > 1 for part in executor.parts):
         await_compiler(executor, everything=True)
         warm(executor, everything=True)
@@ -129,8 +132,11 @@ def _compile_and_warm(executor: DeviceExecutor) -> None:
 
 
 def _names(part: Stage | PipelineTransfer, everything: bool) -> list[str]:
-    """Bodies alternate between the smallest and the largest. Neighbours share kernels, so in order
-    of size every thread would wait for the same one, and the slowest to compile would come last."""
+    """Return the names of the programs to compile, in the order that finishes soonest.
+
+    Forward passes alternate between the smallest and the largest. Neighbours share kernels, so in
+    order of size every thread would wait for the same one, and the slowest would come last.
+    """
     first, names = part.programs.first_needed, part.programs.names
     if not everything:
         return first
@@ -142,7 +148,7 @@ def _names(part: Stage | PipelineTransfer, everything: bool) -> list[str]:
 def _open(
     options: EngineOptions, layout: Layout, model: Model
 ) -> tuple[Layout, Model, ModelCheckpoint | None]:
-    """The checked checkpoint, with the model as that stores it."""
+    """Open and check the checkpoint. Returns it with the layout and the model that match it."""
     if options.load_format == "dummy":
         return layout, model, None
     checkpoint = ModelCheckpoint(fetch_weights(options), layout.model)
@@ -168,7 +174,7 @@ def _draft(
 def _route(
     config: EngineConfig, whole: Model, layouts: list[Layout], capacity: Capacity
 ) -> list[Stage | PipelineTransfer]:
-    """The stages that have devices on this host, and the handovers before and after them."""
+    """Build the stages that have devices on this host, and the pipeline transfers around them."""
     compiler = partial(Compiler, cuda_graphs=not config.options.enforce_eager)
     length = capacity.max_model_len or config.max_model_len
 
@@ -213,7 +219,7 @@ def _closing_on_failure(executor: DeviceExecutor) -> Iterator[None]:
 
 @contextmanager
 def _naming_jaxs_limit(config: EngineConfig, layout: Layout) -> Iterator[None]:
-    """No flag of ours cures a limit that JAX took on before we were called."""
+    """Add advice on JAX's own memory limit, which no flag lifts, to an error or the log."""
     advice = allocator.describe_limit(layout, config.options.gpu_memory_utilization)
     try:
         yield

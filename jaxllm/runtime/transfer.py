@@ -13,7 +13,7 @@ from jaxllm.runtime.stage import Stage
 
 
 class TransferPrograms:
-    """One for each token bucket. Their one argument is both stages' `State.hidden`, end to end."""
+    """A transfer program for each token bucket. Each takes both stages' `State.hidden`, joined."""
 
     def __init__(self, sender: Layout, receiver: Layout, either: Programs) -> None:
         self.mesh = pair_mesh(sender.mesh, receiver.mesh)
@@ -36,7 +36,7 @@ class TransferPrograms:
 
 
 class PipelineTransfer:
-    """Each host that has devices in either stage takes part."""
+    """Runs the transfer between two stages, on every host that has devices in either."""
 
     def __init__(self, programs: TransferPrograms, compiler: Compiler, here: list[Stage]) -> None:
         self.programs, self.compiler, self._stages = programs, compiler, here

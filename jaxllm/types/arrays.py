@@ -12,7 +12,7 @@ _FORM = "Pass a flat mapping from tensor names to arrays, or (name, array) pairs
 
 
 def by_name(given: NamedArrays) -> dict[str, Any]:
-    """A new dict. The arrays themselves are not looked at."""
+    """Return the named arrays as a new dict. The arrays themselves are not checked."""
     pairs = given.items() if isinstance(given, Mapping) else given
     if not isinstance(pairs, Iterable):
         raise RequestError(f"Got a {type(given).__name__}. {_FORM}")

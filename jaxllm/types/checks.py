@@ -44,13 +44,13 @@ def text(name: str, value: Any) -> str:
 
 
 def int_if_whole(value: Any) -> Any:
-    """For files, where tools write 20 as 20.0. A very large float has lost digits, and stays."""
+    """Convert a float such as 20.0, as tools write in files, to an int if no digits are lost."""
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return int(value) if is_whole else value
 
 
 def _plain(value: Any) -> Any:
-    """The Python value of a NumPy or JAX scalar."""
+    """Return the Python value of a NumPy or JAX scalar, and anything else unchanged."""
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 

@@ -44,7 +44,7 @@ def unpack(row: PackedLogprobs) -> tuple[int, float, int, tuple[Any, ...], tuple
 
 
 def pack_columns(*columns: "np.ndarray") -> list[PackedLogprobs]:
-    """As `pack`, for many positions: each argument has a leading axis for them."""
+    """Pack many positions at once. The arguments are those of `pack`, with a leading axis."""
     import numpy as np
 
     size = _CHOSEN_BYTES + _TOP_BYTES * columns[-1].shape[1]
@@ -55,7 +55,7 @@ def pack_columns(*columns: "np.ndarray") -> list[PackedLogprobs]:
 
 
 def are_finite(rows: list[PackedLogprobs]) -> bool:
-    """Whether every chosen token's logprob is. The rows have equally many likeliest tokens."""
+    """Return whether every chosen token's logprob is finite. The rows must be of one size."""
     import numpy as np
 
     return bool(np.isfinite(np.frombuffer(b"".join(rows), _record(len(rows[0])))["logprob"]).all())

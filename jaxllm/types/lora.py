@@ -21,7 +21,7 @@ MAX_SOURCE_LENGTH = 4096
 
 @dataclass(frozen=True, eq=False)
 class AdapterArrays:
-    """What an adapter's two files would hold."""
+    """An adapter's tensors and config in memory, in place of its two files."""
 
     tensors: dict[str, "np.ndarray"]
     config: dict[str, Any]
@@ -50,7 +50,7 @@ class LoRARequest:
         lora_alpha: float,
         **config: Any,
     ) -> Self:
-        """An adapter from arrays under PEFT's names, which are copied to the host at once.
+        """Make an adapter from arrays under PEFT's names, which are copied to the host at once.
 
         The keyword arguments are those of PEFT's `LoraConfig`.
         """
@@ -111,7 +111,7 @@ def checked_name(what: str, name: Any) -> str:
 
 
 def checked_source(what: str, source: Any) -> str:
-    """A folder or a hub id."""
+    """Validate an adapter's folder or hub id, and return it as a string."""
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     return _bounded_text(what, source, MAX_SOURCE_LENGTH)
 

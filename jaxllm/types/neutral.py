@@ -1,6 +1,7 @@
-"""Arguments of vLLM's that are no setting here, with the values that ask for what we do anyway.
+"""vLLM arguments that jaxllm has no setting for, with the neutral values that it accepts.
 
-A script that passes one of those values runs. `None`, vLLM's "default", always counts as one.
+A neutral value asks for what jaxllm does anyway, so a script that passes one runs. `None`, vLLM's
+"default", is always neutral.
 """
 
 import reprlib
@@ -76,7 +77,7 @@ LORA_REQUEST: Table = {"is_3d_lora_weight": (False, True), "tensorizer_config_di
 def without_neutral(
     arguments: Mapping[str, Any], table: Table, error: type[JaxllmError]
 ) -> dict[str, Any]:
-    """The arguments that are not in the table. One that is, with another value, is refused."""
+    """Return the arguments that are not in the table. Refuse any value that is not neutral."""
     for name in sorted(arguments.keys() & table.keys()):
         value, neutral = arguments[name], (*table[name], None)
         if table[name] is not ANY and not any(_same(value, each) for each in neutral):

@@ -1,4 +1,4 @@
-"""What a request gives back. All but `Delta` have the shape of vLLM's."""
+"""The results of requests. All but `Delta` have the same fields as vLLM's classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

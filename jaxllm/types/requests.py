@@ -32,7 +32,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True):
 
 
 class AdapterRef(Struct, frozen=True, kw_only=True):
-    """One load of a LoRA adapter. Equal references always mean the same weights."""
+    """Identifies one load of a LoRA adapter. Equal references always mean the same weights."""
 
     name: str
     folder: str  # on this machine; an adapter from the hub is already downloaded
@@ -72,12 +72,12 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def prompt_identity(self) -> Hashable:
-        """Equal for requests whose prompts fill the same pages of the prefix cache."""
+        """A key that is equal for requests whose prompts fill the same cached pages."""
         tiles = tuple((tile.start, tile.key) for tile in self.tiles)
         return self.prompt_token_ids, tiles, self.adapter, self.cache_scope
 
     def child_request(self, request_id: int, sample_index: int) -> Self:
-        """It shares the prompt and all else that may be large. Only the first scores the prompt."""
+        """Return another of this request's `n` samples, with no prompt logprobs and no copying."""
         sampler = replace(self.sampler, sample_index=sample_index, prompt_logprobs=None)
         return replace(self, id=request_id, sampler=sampler)
 
@@ -128,7 +128,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     num_steps: int
     num_computed_tokens: int
     steps_by_size: dict[int, int]  # under k, the steps with over 2**(k - 1) and up to 2**k tokens
-    num_drafts: int = 0  # chunks with guesses
+    num_drafts: int = 0  # chunks with draft tokens
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     adapters_in_slots: tuple[str, ...] = ()  # by name, with those still being installed

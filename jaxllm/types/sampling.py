@@ -151,7 +151,7 @@ class SamplingParams:
             raise RequestError("stop needs text: set detokenize=True, or use stop_token_ids.")
 
     def clone(self) -> Self:
-        """A copy that shares nothing with this one. It is checked as a new one would be."""
+        """Return a deep copy, validated as a new one would be."""
         if unknown := vars(self).keys() - _NAMES - SAMPLING.keys():
             raise RequestError(
                 f"SamplingParams has no setting {min(unknown)!r}. It has: {', '.join(_NAMES)}."

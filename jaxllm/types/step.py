@@ -19,7 +19,7 @@ FIRST_FEATURE = -2
 NON_FINITE = -2
 # As an adapter slot: the base model.
 NO_ADAPTER = -1
-# As a page: one that its group of layers can no longer see.
+# As a page: one that has left its group's attention window.
 NO_PAGE = -1
 # What can be woken apart, by vLLM's tags: weights with adapters, and the rest of the state.
 WEIGHTS, KV_CACHE = "weights", "kv_cache"
@@ -33,7 +33,7 @@ def mask_size(vocab_size: int) -> int:
 
 
 class TileCapacity(Struct, frozen=True, kw_only=True):
-    """Room for the features of images' tiles."""
+    """The size of the encoder cache, which holds the features of image tiles."""
 
     slots: int  # numbered from 0
     tokens: int  # of each tile
@@ -42,23 +42,25 @@ class TileCapacity(Struct, frozen=True, kw_only=True):
 
 
 class Speculation(Struct, frozen=True):
+    """The settings of speculative decoding."""
+
     max_draft_tokens: int  # for one sequence in one step
-    # The shortest and the longest run of last tokens to look up. None leaves it to a draft model.
+    # The shortest and the longest n-gram to look up, or None for a draft model.
     lookup: tuple[int, int] | None = None
 
 
 class StepCosts(Struct, frozen=True):
-    """What decides a step's time on a GPU."""
+    """The sizes from which the scheduler estimates a step's time on a GPU."""
 
     buckets: tuple[int, ...]  # a step's tokens are padded to the next of these
     least_tokens: int  # however small a step is, it takes as long as computing so many
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
-    """What an executor can hold.
+    """The sizes and features of an executor, which are all that the scheduler knows of it.
 
-    Layers form groups by window. A page holds `page_size` tokens for the layers of any one group.
-    A sequence's pages are listed in rows, end to end. A row has one page for each group.
+    Layers form groups by window. A page holds `page_size` tokens for the layers of any one group. A
+    sequence's pages are listed in rows, end to end. A row has one page for each group.
     """
 
     num_pages: int
@@ -72,8 +74,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     stage_starts: tuple[int, ...] = (0,)  # the first layer of each stage of the pipeline
     speculation: Speculation | None = None
     packed_weights: bool = False  # whether small steps read a packed copy of the weights
-    packed_tokens: int = 0  # the most in such a step
-    tail_pages: int = 0  # the last pages, where the layers' copies lie until they give way
+    packed_tokens: int = 0  # the most tokens in such a step
+    tail_pages: int = 0  # the last pages, which hold the packed weights until evicted
     quick_tokens: int = 0  # a step of up to so many takes the devices about as long as the host
     step_costs: StepCosts | None = None  # with them, a prompt may be cut at a bucket's edge
 
@@ -83,14 +85,19 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
     @property
     def feeds_back_on_devices(self) -> bool:
-        """Whether LAST_SAMPLED may be used. In a pipeline that token is far from the embedding, and
-        guesses follow from it. Otherwise a sequence waits until the host has read its token."""
+        """Whether a sampled token can be the next step's input without the host, as LAST_SAMPLED.
+
+        It cannot in a pipeline, where it is sampled far from the embedding, nor with speculation,
+        whose draft tokens depend on it. A sequence then waits until the host has read its token.
+        """
         return self.num_stages == 1 and self.speculation is None
 
     def steps_in_flight(self, newest: "StepPlan") -> int:
-        """With feedback, one runs while the host reads the one before and plans the one after.
+        """Return how many steps may be dispatched but unread, given the newest plan.
 
-        If steps are quick, any delay of the host's would stall the devices, so another is queued.
+        With feedback on the devices, one runs while the host reads the one before and plans the one
+        after. If steps are quick, any delay of the host's would stall the devices, so a third is
+        queued.
         """
         if not self.feeds_back_on_devices:
             return self.num_stages
@@ -99,16 +106,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
     @property
     def num_tokens(self) -> int:
-        """That every layer has room for at once."""
+        """The number of tokens that the KV cache holds for every layer at once."""
         return self.num_pages // len(self.windows) * self.page_size
 
     @property
     def num_tokens_before_tail(self) -> int:
-        """The same, while the packed copy is in place."""
+        """The number of tokens that the KV cache holds while the packed weights are in its tail."""
         return (self.num_pages - self.tail_pages) // len(self.windows) * self.page_size
 
     def pages_for(self, length: int) -> int:
-        """The pages with which a sequence can always go on, until it has `length` tokens."""
+        """Return the most pages that a sequence needs at once on its way to `length` tokens."""
         rows = -(-length // self.page_size)
         ahead = self.tiles.tokens - 1 if self.tiles and self.tiles.whole else 0
         return sum(
@@ -117,12 +124,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
         )
 
     def rows_for(self, length: int) -> int:
-        """The same, as the size of a pool in rows."""
+        """Return `pages_for(length)` in whole rows of one page for each group."""
         return -(-self.pages_for(length) // len(self.windows))
 
 
 class Admission(Struct):
-    """A sequence takes a slot, for the first time or after a preemption."""
+    """The assignment of a slot to a sequence, for the first time or after a preemption."""
 
     slot: int
     request: EngineRequest
@@ -136,33 +143,33 @@ class Chunk(Struct, gc=False):
 
     slot: int
     start: int  # the position of the first token
-    token_ids: list[int]  # none, if it only draws the sample that an earlier step put off
+    token_ids: list[int]  # none, if it only draws the sample that an earlier step deferred
     pages: list[int]  # the rows that these tokens are written to
     samples: bool  # whether to sample a token after the last one
     # For prompt logprobs: the tokens that follow the first len(targets) of `token_ids`.
     targets: list[int] | None = None
-    # How many of its last tokens may be wrong. A token is sampled before each of them too.
+    # How many of its last tokens are draft tokens. A token is sampled in the place of each too.
     num_draft_tokens: int = 0
 
 
 class StepPlan(Struct):
-    """One step. A slot has at most one chunk, and every admission has one."""
+    """The work of one step. A slot has at most one chunk, and every admission has one."""
 
     admissions: list[Admission]
     chunks: list[Chunk]
     tiles: dict[int, Tile] = {}  # to encode first, by the slot that their features go to
-    constrained: list[int] = []  # the slots whose samples need masks
-    copy_is_gone: bool = False  # the cache has its tail, so even a small step reads plain weights
+    constrained: list[int] = []  # the slots whose samples need grammar masks
+    copy_is_gone: bool = False  # the packed weights are evicted, so every step reads plain ones
 
 
 class StepResult(Struct):
     """What a step produced, by slot."""
 
-    token_ids: dict[int, int]  # for each chunk that samples, unless that was put off
+    token_ids: dict[int, int]  # for each chunk that samples, unless that was deferred
     logprobs: dict[int, PackedLogprobs]  # for those whose request asks
     prompt_logprobs: dict[int, list[PackedLogprobs]]  # for each chunk with targets
-    # For a chunk with guesses, `token_ids` has the token in the place of the first. These follow
-    # it, one for each guess that was right.
+    # For a chunk with draft tokens, `token_ids` has the token sampled in the place of the first.
+    # These follow it, one for each accepted draft token.
     accepted: dict[int, list[tuple[int, PackedLogprobs | None]]] = {}
 
 
@@ -172,10 +179,10 @@ type Residuals = dict[int, dict[int, Any]]
 
 
 class BegunStep(Protocol):
-    """A step whose body is on its way, and whose sampler is not."""
+    """A step whose forward pass has been dispatched, and whose sampler has not."""
 
     def is_running(self) -> bool:
-        """Whether the devices still have work to do."""
+        """Return whether the devices still have work to do."""
 
     def sample(self, masks: Mapping[int, Mask | None]) -> Callable[[], StepResult]:
         """Start the sampler, before any other step, and return as `dispatch` does.
@@ -192,13 +199,13 @@ class Executor(Protocol):
     def capacity(self) -> Capacity: ...
 
     def dispatch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Start a step, once any draft model has guessed. The function returned waits for it."""
+        """Start a step, after any draft model has run, and return a function that waits for it."""
 
     def begin(self, plan: StepPlan) -> BegunStep:
-        """In place of `dispatch`, for a plan with constrained slots."""
+        """Start only the forward pass of a step that has constrained slots."""
 
     def observe(self, plan: StepPlan) -> tuple[StepResult, Residuals]:
-        """For `check`: run a step to its end, and also say what each layer was given."""
+        """Run a step to its end, and return its result and each layer's input, for `check`."""
 
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[None]:
         """In the background, bring an adapter into host memory and, if given, into a slot.
@@ -209,7 +216,7 @@ class Executor(Protocol):
         """
 
     def offer_adapter(self, adapter: AdapterRef, arrays: AdapterArrays) -> None:
-        """Until it is forgotten, loads of this adapter read these arrays and no files."""
+        """Make loads of this adapter read these arrays instead of files, until it is forgotten."""
 
     def trim_adapters(self, awaited: Container[AdapterRef]) -> None:
         """Bring host memory within its limit: the least recently used go first, `awaited` last."""
@@ -229,7 +236,7 @@ class Executor(Protocol):
     def wake_up(self, tags: Collection[str]) -> None: ...
 
     def why_not_ready(self) -> str | None:
-        """What keeps steps from running after those three, and its cure."""
+        """Return why steps cannot run after a sleep or an update, with the cure, or None."""
 
     def close(self) -> None:
         """Free the devices' memory."""

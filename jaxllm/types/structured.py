@@ -1,4 +1,4 @@
-"""The form that a request's answer must have."""
+"""The parameters of structured output, and their validation."""
 
 import json
 import reprlib
@@ -71,12 +71,12 @@ class StructuredOutputsParams:
 
     @property
     def subject(self) -> str:
-        """What an error calls the constraint."""
+        """The constraint's name in error messages."""
         return f"The structured output's {self.kind}"
 
     @classmethod
     def of(cls, value: Any) -> Self:
-        """A checked copy of one of these, or of its fields in a mapping, where None is unset."""
+        """Return a validated copy of an instance, or of a mapping of fields where None is unset."""
         given = vars(value) if isinstance(value, cls) else value
         if not isinstance(given, Mapping):
             raise RequestError(
@@ -95,7 +95,7 @@ class StructuredOutputsParams:
 
     @classmethod
     def from_response_format(cls, response_format: Any) -> Self | None:
-        """What OpenAI's `response_format` asks for. Plain text is None."""
+        """Convert OpenAI's `response_format`. Returns None for plain text."""
         match response_format:
             case {"type": "text" | "json_object" as kind} if any(
                 response_format.get(name) for name in ("schema", "json_schema")
@@ -128,7 +128,7 @@ class ToolCallParams(StructuredOutputsParams):
     """The calls that `tool_choice` forces. `json` is made from the tools, as a plain schema."""
 
     def __post_init__(self) -> None:
-        """The tools were checked, and have limits of their own."""
+        """Skip validation: the tools were checked, and have limits of their own."""
 
     @property
     def subject(self) -> str:
@@ -145,7 +145,7 @@ class CallNamesParams(StructuredOutputsParams):
     markers: tuple[str, ...] = ()  # the special tokens that the text may hold
 
     def __post_init__(self) -> None:
-        """The names were checked with the tools."""
+        """Skip validation: the names were checked with the tools."""
 
     @property
     def subject(self) -> str:
@@ -153,7 +153,7 @@ class CallNamesParams(StructuredOutputsParams):
 
 
 def json_document(name: str, value: Any) -> dict[str, Any]:
-    """A fresh copy of a JSON object, given as text or as a dict, that is within the limits."""
+    """Return a copy of a JSON object, given as text or a dict. Refuse one beyond the limits."""
     too_deep = RequestError(
         f"structured_outputs.{name} may nest objects and arrays at most {MAX_SCHEMA_NESTING} deep. "
         "Move inner parts to $defs."

@@ -13,7 +13,7 @@ ID_BYTES = 4
 
 
 class TokenIds(Struct, frozen=True, array_like=True, gc=False):
-    """Reads like a list, and as an int32 array in NumPy. A slice is a list."""
+    """Token ids as int32 bytes. It reads like a list or a NumPy array, and a slice is a list."""
 
     data: bytes
 

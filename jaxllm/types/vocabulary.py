@@ -1,4 +1,4 @@
-"""A tokenizer as grammars see it. The frontend checks them with it, and the engine follows them."""
+"""The tokenizer as llguidance needs it, to check grammars (frontend) and follow them (engine)."""
 
 from functools import cached_property
 
@@ -23,7 +23,7 @@ class Vocabulary(Struct, kw_only=True, dict=True, eq=False):
         return LLTokenizer(self.definition, eos_token=self.eos_token_ids)
 
     def prepare(self) -> None:
-        """This holds the GIL for about a second, so a server does it as it starts."""
+        """Build the tokenizer now, as a server does: it holds the GIL for about a second."""
         _ = self.tokenizer
 
     def matcher(self, grammar: str) -> LLMatcher:
@@ -31,14 +31,14 @@ class Vocabulary(Struct, kw_only=True, dict=True, eq=False):
         return LLMatcher(self.tokenizer, grammar + _ANY_SPELLING, log_level=0, limits=_LIMITS)
 
     def fault(self, grammar: str) -> str:
-        """What is wrong with a grammar, if anything."""
+        """Return a grammar's error message, or an empty string if it is valid."""
         matcher = self.matcher(grammar)
         matcher.compute_bitmask()  # some grammars compile, and allow no first token
         return complaint(matcher)
 
 
 def complaint(matcher: LLMatcher) -> str:
-    """What is wrong with a matcher, without the excerpt of its grammar."""
+    """Return a matcher's error message, shortened and without the excerpt of its grammar."""
     first, *rest = matcher.get_error().split("\n")
     if first == "NoExtensionBias":
         return "no token can come next"

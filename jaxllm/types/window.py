@@ -16,6 +16,6 @@ class AttentionWindow(NamedTuple):
         return max(0, position - self.size + 1)
 
     def most_pages(self, page_size: int, ahead: int = 0) -> int:
-        """That the keys which one query sees can lie in, with that many more after them."""
+        """Return the most pages that one query's keys, and `ahead` later tokens, can lie in."""
         worst_offset = page_size - (gcd(self.size, page_size) if self.chunked else 1)
         return -(-(worst_offset + self.size + ahead) // page_size)

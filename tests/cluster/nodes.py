@@ -34,7 +34,7 @@ class Nodes:
         return self._process.children(recursive=True)
 
     def workers(self):
-        """Ours, of whichever deployment."""
+        """Return our worker processes, of every deployment."""
         return [each for each in self.processes() if _title(each).startswith("ray::Worker")]
 
 

@@ -38,7 +38,7 @@ def peers(processes):
 
 
 @pytest.mark.parametrize(("inputs", "devices"), [(None, 1), ("dynamic", 8)])
-def test_fp8_maverick_on_two_hosts_of_eight_devices(tiny, tmp_path, inputs, devices):
+def test_fp8_maverick_runs_on_two_hosts_of_eight_devices(tiny, tmp_path, inputs, devices):
     """An A100 rounds no activations, and then the tokens are one device's. Where they are rounded,
     each device scales its own, so the tokens are those of as many devices in one process."""
     from tests.tiny_fp8 import calm, write_fp8_maverick

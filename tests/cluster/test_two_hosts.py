@@ -109,14 +109,14 @@ def test_each_replica_reserves_its_own_devices(two_small_nodes, tiny):
 
 
 @pytest.mark.slow
-def test_what_does_not_fit_keeps_its_reason_and_its_cure(two_small_nodes, tiny):
+def test_a_model_that_does_not_fit_reports_the_reason_and_the_cure(two_small_nodes, tiny):
     with pytest.raises(ConfigError, match=r"(?s)On host \d.*too few.*--num-gpu-blocks-override 16"):
         LLM(tiny(), **TWO_STAGES | {"num_gpu_blocks_override": 2})
     wait_until_nothing_is_left(two_small_nodes)
 
 
 @pytest.mark.slow
-def test_a_draft_model_spans_both_hosts_too(two_small_nodes, tiny):
+def test_a_draft_model_runs_on_both_hosts(two_small_nodes, tiny):
     draft = {"model": str(tiny()), "num_speculative_tokens": 3}
     with LLM(tiny(), tensor_parallel_size=3, speculative_config=draft, **ON_RAY) as llm:
         [output] = llm.generate(random_prompt(9), scored(13))
@@ -124,7 +124,7 @@ def test_a_draft_model_spans_both_hosts_too(two_small_nodes, tiny):
     assert_matches(output, reference_model(tiny()))
 
 
-def test_too_few_gpus_is_a_message(two_small_nodes, tiny, monkeypatch):
+def test_too_few_gpus_are_refused_with_a_message(two_small_nodes, tiny, monkeypatch):
     monkeypatch.setattr("jaxllm.cluster.placement.RESERVE_SECONDS", 0)
     with pytest.raises(ConfigError, match=r"size is 5, but.*free \(2 of 2 on .*; 2 of 2 on "):
         LLM(tiny(), tensor_parallel_size=5, **ON_RAY)

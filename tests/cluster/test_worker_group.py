@@ -31,44 +31,44 @@ class Actor:
 
 
 @pytest.fixture
-def fleet_of(monkeypatch):
+def group_of(monkeypatch):
     from jaxllm.cluster import ray_group
 
-    killed, fleets = [], []
+    killed, groups = [], []
     monkeypatch.setattr(ray_group, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(ray_group.ray, "kill", killed.append)
 
     def make(*actors):
         members = [ray_group.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
-        fleets.append(ray_group.RayWorkerGroup(members, timeout_seconds=0.1))
-        fleets[-1].flush_logs()
-        return fleets[-1], killed
+        groups.append(ray_group.RayWorkerGroup(members, timeout_seconds=0.1))
+        groups[-1].flush_logs()
+        return groups[-1], killed
 
     yield make
-    for each in fleets:
+    for each in groups:
         each.close()
 
 
-def test_a_step_that_hangs_blames_the_host_that_is_behind(fleet_of):
-    workers, killed = fleet_of(*(actors := [Actor(7), Actor(6), Actor(7)]))
+def test_a_step_that_hangs_blames_the_host_that_is_behind(group_of):
+    workers, killed = group_of(*(actors := [Actor(7), Actor(6), Actor(7)]))
     with pytest.raises(EngineError, match=r"hung for 0\.1 s on host 1\. "):
         workers.results(workers.send("dispatch"), is_step=True)
     assert killed == actors
 
 
-def test_a_device_that_hangs_is_not_blamed_on_a_host_that_has_ended_the_step(fleet_of):
-    workers, _ = fleet_of(done := Actor(7), Actor(7))
+def test_a_device_that_hangs_is_not_blamed_on_a_host_that_has_ended_the_step(group_of):
+    workers, _ = group_of(done := Actor(7), Actor(7))
     done.reply.set_result(None)
     with pytest.raises(EngineError, match=r" s on host 1\. "):
         workers.results(workers.send("dispatch"), is_step=True)
 
 
-def test_compiling_is_no_hang_and_is_announced(fleet_of):
+def test_compiling_is_no_hang_and_is_announced(group_of):
     from tests.server.harness import wait_for
 
     heard = []
     phase_watchers.append(watcher := lambda *news: heard.append(news))
-    workers, killed = fleet_of(idle := Actor(7), busy := Actor(6, "Compiling forward_4"))
+    workers, killed = group_of(idle := Actor(7), busy := Actor(6, "Compiling forward_4"))
 
     def finish_much_later():
         wait_for(lambda: busy.reports > 50)

@@ -36,7 +36,7 @@ PACKED_TOKENS = 4
 
 
 def adapter(name, serial=0):
-    """One whose name starts with "broken" never loads."""
+    """Return an adapter. One whose name starts with "broken" never loads."""
     return AdapterRef(name=name, folder=f"/{name}", stamp="", serial=serial)
 
 

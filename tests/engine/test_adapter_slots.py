@@ -1,4 +1,4 @@
-"""Whose turn it is. That swaps never change an answer is in test_random_traffic.py."""
+"""Which adapter gets a slot next. test_random_traffic.py checks that swaps change no answer."""
 
 import sys
 from itertools import count
@@ -30,7 +30,7 @@ def run(rig, steps):
         rig.step()
 
 
-def test_the_least_recently_used_adapter_gives_way():
+def test_the_least_recently_used_adapter_is_evicted():
     rig = Rig(max_loras=2)
     for name in "abacab":
         rig.finish(request(name))
@@ -43,7 +43,7 @@ def test_one_step_mixes_adapters_and_the_base_model():
     assert max(len(plan.chunks) for plan in rig.executor.plans) == 3
 
 
-def test_a_slow_load_holds_up_nobody_else():
+def test_a_slow_adapter_load_delays_no_other_request():
     rig = Rig(max_loras=2, max_num_seqs=1)
     rig.finish(request("a"))
     rig.load_ends = lambda: False
@@ -54,7 +54,7 @@ def test_a_slow_load_holds_up_nobody_else():
 
 
 @pytest.mark.parametrize("max_loras", [1, 2])
-def test_l9_each_adapter_is_loaded_once_for_all_the_requests_that_wait(max_loras):
+def test_each_adapter_is_loaded_once_for_all_the_requests_that_wait(max_loras):
     rig = Rig(max_loras=max_loras, max_num_seqs=4)
     requests = [request(name, 4) for name in [*"abc", "broken", None, *"de"] * 10]
     rig.finish(*requests)
@@ -77,7 +77,7 @@ def test_a_preempted_sequence_keeps_its_adapter():
 
 
 @pytest.mark.parametrize("residents", ["a", "abc"])
-def test_a_stream_for_resident_adapters_does_not_starve_another(residents):
+def test_requests_for_loaded_adapters_do_not_starve_another_adapter(residents):
     rig = Rig(max_loras=len(residents), max_num_seqs=64, num_pages=500)
     outsider = request("z")
     for step in range(30):
@@ -122,7 +122,7 @@ def test_the_work_of_a_step_does_not_grow_with_the_requests_passed_over(name_of)
     assert lines_run(5000) < 1.5 * lines_run(5)
 
 
-def test_l4_l5_cached_pages_belong_to_one_load_of_one_adapter():
+def test_cached_pages_belong_to_one_load_of_one_adapter():
     rig = Rig(max_loras=1)
     loaded = [(None, 0), ("a", 0), ("b", 0), ("a", 1), ("a", 0)]
     requests = [request(name, prompt=range(13), serial=serial) for name, serial in loaded]

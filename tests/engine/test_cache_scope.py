@@ -36,7 +36,7 @@ def test_an_image_is_encoded_once_for_each_scope(together):
 
 
 @pytest.mark.parametrize(("scope", "follows"), [(b"a", True), (b"b", False)])
-def test_a_prompt_draws_only_its_own_scope_to_a_replica(scope, follows):
+def test_prefix_routing_matches_only_within_a_cache_scope(scope, follows):
     balancer = Balancer([ROOMY] * 2)
     home = place(balancer, scoped(b"a", text(1000)), "first")
     assert (place(balancer, scoped(scope, text(1000))) == home) == follows

@@ -171,7 +171,9 @@ def test_a_step_waits_for_quick_masks_only_while_the_devices_are_busy():
 @pytest.mark.parametrize(
     ("polls_apart", "at_a_time", "waits"), [(1, 4, True), (1, 1, False), (4, 20, False)]
 )
-def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, at_a_time, waits):
+def test_a_step_keeps_waiting_while_masks_arrive_quickly(
+    monkeypatch, polls_apart, at_a_time, waits
+):
     clock = []
     matchers = [SimpleNamespace(is_quick=True, mask=Future()) for _ in range(40)]
     queue = [each.mask for each in matchers]
@@ -193,7 +195,7 @@ def test_it_waits_on_while_masks_keep_coming_quickly(monkeypatch, polls_apart, a
 @pytest.mark.parametrize(
     ("seconds", "first", "lane"), [(-1, "slow", "slow"), (60, "fresh", "quick")]
 )
-def test_no_work_queues_behind_a_slower_kind(monkeypatch, seconds, first, lane):
+def test_no_grammar_work_queues_behind_a_slower_kind(monkeypatch, seconds, first, lane):
     monkeypatch.setattr(grammar_matcher, "QUICK_SECONDS", seconds)
     workers = grammar_matcher.Workers(Lane(), Lane(), Lane())
     follower = grammar_matcher.GrammarMatcher(

@@ -35,7 +35,7 @@ def test_a_sequence_needs_the_most_pages_that_any_query_sees(chunked, page_size)
 
 @pytest.mark.parametrize(("window", "most"), [(WINDOW, 3), (CHUNK, 4)])
 @pytest.mark.parametrize("prefix_caching", [False, True])
-def test_a_long_sequence_keeps_only_what_it_can_see(window, most, prefix_caching):
+def test_a_long_sequence_keeps_only_the_pages_in_its_window(window, most, prefix_caching):
     rig = Rig(windows=(window,), prefix_caching=prefix_caching)
     long, peak = request([1, 2, 3] * 100, 300), 0
     rig.add(long)
@@ -46,7 +46,7 @@ def test_a_long_sequence_keeps_only_what_it_can_see(window, most, prefix_caching
     assert rig.answer(long) == solo(long, (window,))
 
 
-def test_e3_the_longest_request_runs_in_the_smallest_pool_and_a_longer_one_is_refused():
+def test_the_longest_request_runs_in_the_smallest_pool_and_a_longer_one_is_refused():
     windows = (None, CHUNK, CHUNK, WINDOW)
     rig = Rig(windows=windows, num_pages=25 + 4 + 4 + 3)
     exact, longer, short = request(range(50), 51), request(range(50), 52), request([3], 20)
@@ -69,7 +69,7 @@ def test_a_prompt_is_cut_to_the_free_pages_and_takes_none_from_those_that_decode
 @pytest.mark.parametrize(
     ("window", "first_row"), [(WINDOW, 8), (CHUNK, 8), (AttentionWindow(20), 5)]
 )
-def test_e6_a_hit_takes_only_the_pages_that_its_end_can_see(window, first_row):
+def test_a_hit_takes_only_the_pages_that_its_end_can_see(window, first_row):
     rig = Rig(windows=(None, window))
     rig.finish(request([*range(45), *range(25)]))
     assert cached_tokens(rig, [*range(40), 7]) == 40
@@ -84,7 +84,7 @@ def test_e6_a_hit_takes_only_the_pages_that_its_end_can_see(window, first_row):
     ("window", "length", "expected"),
     [(WINDOW, 48, 48), (WINDOW, 28, 0), (CHUNK, 44, 44), (CHUNK, 28, 24), (CHUNK, 12, 0)],
 )
-def test_e6_a_released_page_that_was_overwritten_is_no_hit(window, length, expected):
+def test_a_released_page_that_was_overwritten_is_no_hit(window, length, expected):
     rig = Rig(windows=(None, window), num_pages=26, max_num_batched_tokens=4)
     rig.finish(request(range(49)))
     rig.finish(request([9] * 16))  # takes the six pages that were released first
@@ -95,7 +95,7 @@ def test_the_start_of_a_chunk_is_no_hit_unless_something_was_cached():
     assert cached_tokens(Rig(windows=(CHUNK,)), range(33)) == 0
 
 
-def test_e7_a_nan_in_pages_that_other_groups_reuse_harms_nobody():
+def test_a_nan_in_pages_that_other_groups_reuse_harms_nobody():
     windows = (None, WINDOW)
     rig = Rig(windows=windows, num_pages=16)
     bad = request([*range(8), POISON, *range(30)], 5)

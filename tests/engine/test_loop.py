@@ -135,7 +135,7 @@ def asking(request_id, adapter):
     )
 
 
-def test_a_change_comes_between_the_requests_before_it_and_those_after(engine):
+def test_a_weight_or_memory_change_runs_between_earlier_and_later_requests(engine):
     """The first request is held up by its adapter, and the last is aborted while it is held."""
     order = []
     engine.executor.wake_up = lambda tags: order.append("change")
@@ -179,7 +179,7 @@ def test_load_calls_are_answered_when_they_end_and_take_no_slot(engine):
     assert engine.in_slots() == ()
 
 
-def test_l5_an_unloaded_adapter_serves_what_was_submitted_and_then_holds_nothing(engine):
+def test_an_unloaded_adapter_serves_what_was_submitted_and_then_holds_nothing(engine):
     request = asking(0, adapter("a"))
     engine.send(Submit([request]))
     engine.send(UnloadAdapter(request.adapter))
@@ -196,7 +196,7 @@ def test_l5_an_unloaded_adapter_serves_what_was_submitted_and_then_holds_nothing
         ("a", MemoryError("full"), "The adapter 'a' could not be loaded: MemoryError: full"),
     ],
 )
-def test_l9_a_failed_load_fails_only_its_requests_and_frees_the_slot(engine, name, error, message):
+def test_a_failed_load_fails_only_its_requests_and_frees_the_slot(engine, name, error, message):
     good = asking(1, adapter("good"))
     engine.send(Submit([asking(0, adapter(name)), good, asking(2, adapter(name))]))
     failed = outputs_of(engine.finish_load(error))
@@ -218,7 +218,7 @@ def test_without_slots_adapters_are_refused_with_the_flag(engine):
     assert engine.send(UnloadAdapter(adapter("a"))) == []
 
 
-def test_a_pipeline_keeps_a_step_in_each_stage_and_shares_the_sequences_among_them():
+def test_a_pipeline_keeps_a_step_in_each_stage_and_spreads_the_sequences_over_them():
     executor, commands, ends = TracingExecutor(stages=3), SimpleQueue(), []
     requests = [
         EngineRequest(id=n, prompt_token_ids=TokenIds.of([n]), max_tokens=20) for n in range(6)

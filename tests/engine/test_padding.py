@@ -42,11 +42,11 @@ def test_a_prompt_is_cut_only_if_its_padding_costs_more_than_another_step(sizes)
 
 
 @pytest.mark.parametrize("least_tokens", [None, 1800], ids=["a CPU", "experts"])
-def test_it_stays_whole_where_steps_are_dear(least_tokens):
+def test_a_prompt_is_not_cut_where_steps_are_expensive(least_tokens):
     assert step_sizes(scheduler_of(least_tokens), request(0, 2060)) == [2060]
 
 
-def test_it_stays_whole_if_a_long_context_would_be_read_again():
+def test_a_prompt_is_not_cut_if_a_long_context_would_be_read_again():
     scheduler = scheduler_of()
     step_sizes(scheduler, request(0, 64_000))
     assert step_sizes(scheduler, request(0, 64_000 + 1030)) == [1030]
@@ -57,7 +57,7 @@ def test_it_stays_whole_if_a_long_context_would_be_read_again():
     [({}, [512, 16]), ({"speculation": Speculation(1, (9, 9))}, [520, 8])],
     ids=["plain", "speculation"],
 )
-def test_the_rest_joins_decodes_that_need_a_next_step_anyway(others, sizes):
+def test_a_cut_prompts_remainder_joins_the_next_steps_decodes(others, sizes):
     scheduler = scheduler_of(**others)
     step_sizes(scheduler, *(request(id_, 1, max_tokens=9) for id_ in range(8)), most=1)
     assert step_sizes(scheduler, request(8, 512), most=2) == sizes
@@ -75,7 +75,7 @@ def test_a_tile_whose_tokens_see_each_other_is_not_cut():
     assert step_sizes(scheduler, request(0, 4140, tiles=tiles)) == [4070, 70]
 
 
-def test_the_rest_and_the_next_decodes_may_be_more_than_a_step_holds():
+def test_a_remainder_and_the_next_decodes_may_exceed_the_largest_bucket():
     """Sequences whose masks were late take none of this step's tokens, but one each of the next."""
     costs = StepCosts(tuple(token_buckets(256, on_gpu=True)), least_tokens=8)
     assert not is_worth_cutting(costs, size=250, rest=26, context=224, decodes=240)

@@ -14,7 +14,7 @@ def request_for(token_ids, **others):
     return EngineRequest(id=0, prompt_token_ids=TokenIds.of(token_ids), max_tokens=1, **others)
 
 
-def test_blocks_change_no_key(monkeypatch):
+def test_hashing_a_prompt_in_blocks_changes_no_page_key(monkeypatch):
     monkeypatch.setattr(page_keys, "REMEMBERED_BLOCKS", 8)
     rng, prompts = random.Random(0), OpenPrompts(page_size=2)
     for _ in range(300):

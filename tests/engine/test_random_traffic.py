@@ -15,11 +15,11 @@ from jaxllm.types.window import AttentionWindow
 from tests.engine.grammars import EOS, PATTERNS, constraint
 from tests.engine.simulator import FULL, POISON, VOCABULARY, Rig, adapter, is_broken, solo
 
-ANSWERS = {}  # by request id, for a guesser to cheat with
+ANSWERS = {}  # by request id, for a proposer to cheat with
 
 
 def random_tiles(rng, prompt, length):
-    """Their places follow from the tokens, so equal prompts often differ only in their images."""
+    """Place tiles by the prompt's tokens, so that equal prompts often differ only in images."""
     tiles, start = [], 0
     while length and start + length <= len(prompt):
         if is_tile := prompt[start] % 4 == 0:
@@ -204,7 +204,7 @@ def test_every_request_ends_as_if_it_ran_alone(first_seed, local, images):
         *(pytest.param(150, each, each, marks=pytest.mark.slow) for each in (False, True)),
     ],
 )
-def test_so_does_a_constrained_one_however_late_its_masks_are(count, local, images):
+def test_constrained_requests_end_as_if_alone_however_late_their_masks(count, local, images):
     seen = run_scenarios(range(count), local, images, grammars=True)
     for kind in (
         *("preemptions", "aborts", "hits", "adapter hits"),
@@ -216,7 +216,7 @@ def test_so_does_a_constrained_one_however_late_its_masks_are(count, local, imag
 @pytest.mark.parametrize(
     ("count", "stages"), [(25, 2), *(pytest.param(150, n, marks=pytest.mark.slow) for n in (2, 4))]
 )
-def test_so_does_one_in_a_pipeline(count, stages):
+def test_requests_end_as_if_alone_in_a_pipeline(count, stages):
     seen = run_scenarios(range(count), local=True, images=True, grammars=True, stages=stages)
     for kind in ("preemptions", "aborts", "hits", "late masks", "stop", "length", "cuts"):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
@@ -225,7 +225,7 @@ def test_so_does_one_in_a_pipeline(count, stages):
 @pytest.mark.parametrize(
     ("count", "stages"), [(40, 2), *(pytest.param(150, n, marks=pytest.mark.slow) for n in (1, 2))]
 )
-def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
+def test_requests_end_as_if_alone_with_speculation(monkeypatch, count, stages):
     """No lookup can predict a hash, so the drafts are the right answer with mistakes put in."""
     rng = random.Random(0)
 
@@ -248,7 +248,9 @@ def test_so_does_one_whose_tokens_are_guessed(monkeypatch, count, stages):
         *(pytest.param(200, True, stages, marks=pytest.mark.slow) for stages in (1, 2)),
     ],
 )
-def test_so_does_one_while_the_packed_copy_comes_and_goes(monkeypatch, count, local, stages):
+def test_requests_end_as_if_alone_while_packed_weights_come_and_go(
+    monkeypatch, count, local, stages
+):
     monkeypatch.setattr("jaxllm.engine.tail.CALM_STEPS", 2)
     monkeypatch.setattr(
         "jaxllm.engine.tail.CALM_FRACTION", 1.5

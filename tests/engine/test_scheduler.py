@@ -61,7 +61,7 @@ def test_a_late_stop_is_neither_reported_past_nor_cached():
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
-def test_e3_a_tight_pool_preempts_without_livelock(depth):
+def test_a_tight_pool_preempts_without_livelock(depth):
     rig = Rig(
         depth=depth, prefix_caching=False, num_pages=8, page_size=16, max_num_batched_tokens=16
     )
@@ -72,7 +72,7 @@ def test_e3_a_tight_pool_preempts_without_livelock(depth):
     assert admitted(rig).count(requests[0].id) == 1  # the oldest is never the victim
 
 
-def test_e3_a_request_that_can_never_fit_is_refused_at_once():
+def test_a_request_that_can_never_fit_is_refused_at_once():
     rig = Rig(num_pages=8, page_size=16)
     long, greedy, exact = request([1] * 200), request([1] * 100, 30), request([1] * 100, 29)
     rig.add(long, greedy, exact)
@@ -141,7 +141,7 @@ def test_generated_tokens_are_cached_for_the_next_turn():
     assert cached_tokens(rig, [1, 2, 3, *solo(turn).token_ids, 4]) == 12
 
 
-def test_the_cache_can_be_turned_off():
+def test_prefix_caching_can_be_turned_off():
     rig = Rig(prefix_caching=False)
     assert [cached_tokens(rig, range(20)) for _ in range(2)] == [0, 0]
 
@@ -202,7 +202,7 @@ def test_the_cache_is_reset_only_while_nothing_runs():
 
 
 @pytest.mark.parametrize("prompt_logprobs", [None, 0])
-def test_e7_a_nan_fails_its_request_and_leaves_nothing_cached(prompt_logprobs):
+def test_a_nan_fails_its_request_and_leaves_nothing_cached(prompt_logprobs):
     rig = Rig()
     bad = request([*range(8), POISON], 5, prompt_logprobs=prompt_logprobs)
     rig.finish(bad)
@@ -213,7 +213,7 @@ def test_e7_a_nan_fails_its_request_and_leaves_nothing_cached(prompt_logprobs):
 
 
 @pytest.mark.parametrize("aborted", [False, True])
-def test_e7_a_request_that_shares_a_prefix_with_a_failing_one_is_unharmed(aborted):
+def test_a_request_that_shares_a_prefix_with_a_failing_one_is_unharmed(aborted):
     rig = Rig()
     bad, good = request([*range(8), POISON], 5), request(range(9), 5)
     rig.add(bad, good)

@@ -1,4 +1,4 @@
-"""When the packed copy gives the cache's last pages up, and when it takes them back."""
+"""When the packed weights are evicted from the cache's last pages, and when they are restored."""
 
 import logging
 from itertools import count, groupby
@@ -15,13 +15,13 @@ IDS = count()
 
 @pytest.fixture
 def rig(monkeypatch):
-    """With room for 64 tokens beside the copy, and for 96 without it."""
+    """Return a rig with room for 64 tokens beside the packed weights, and 96 without them."""
     monkeypatch.setattr("jaxllm.engine.tail.CALM_STEPS", CALM)
     return Rig(num_pages=24, tail_pages=8, page_size=4)
 
 
 def request(length, max_tokens=1):
-    """With a prompt of its own."""
+    """Return a request whose prompt no other has."""
     number = next(IDS)
     prompt = [*divmod(number, VOCABULARY), *[0] * length][:length]
     return EngineRequest(
@@ -36,14 +36,14 @@ def history(rig):
     return [gone for gone, _ in groupby(plan.copy_is_gone for plan in rig.executor.plans)]
 
 
-def test_cached_prefixes_never_push_the_copy_out(rig):
+def test_cached_prefixes_never_evict_the_packed_weights(rig):
     for _ in range(10):
         rig.finish(request(60, 5))
     assert history(rig) == [False]
 
 
 @pytest.mark.parametrize("sizes", [[(96, 1)], [(4, 93)], [(30, 3)] * 3, [(4, 29)] * 3])
-def test_it_gives_way_before_anyone_waits_or_is_preempted(rig, sizes):
+def test_packed_weights_are_evicted_before_any_request_waits_or_is_preempted(rig, sizes):
     requests, whole = [request(*size) for size in sizes], Rig(num_pages=24, page_size=4)
     rig.finish(*requests)
     whole.finish(*requests)
@@ -52,14 +52,14 @@ def test_it_gives_way_before_anyone_waits_or_is_preempted(rig, sizes):
     assert [rig.answer(each) for each in requests] == list(map(solo, requests))
 
 
-def test_it_stays_for_a_request_that_would_have_to_wait_anyway(rig):
+def test_packed_weights_stay_for_a_request_that_would_have_to_wait_anyway(rig):
     rig.add(request(40, 10), request(60))
     for _ in range(8):
         rig.step()
     assert history(rig) == [False] and rig.scheduler.stats().num_waiting == 1
 
 
-def test_it_returns_after_enough_small_steps_and_says_so(rig, caplog):
+def test_packed_weights_are_restored_after_enough_small_steps_with_a_log_line(rig, caplog):
     caplog.set_level(logging.INFO, "jaxllm")
     rig.finish(request(96))
     for _ in range(2 * CALM):  # too large to gain from the copy
@@ -69,30 +69,30 @@ def test_it_returns_after_enough_small_steps_and_says_so(rig, caplog):
     assert history(rig) == [True]
     rig.finish(request(2))
     assert history(rig) == [True, False]
-    gave_way, returned = caplog.messages
-    assert "give way" in gave_way and "return" in returned
+    evicted, returned = caplog.messages
+    assert "give way" in evicted and "return" in returned
 
 
-def test_it_does_not_return_between_bursts_or_to_a_cache_that_is_nearly_full(rig):
+def test_packed_weights_are_not_restored_between_bursts_or_in_a_nearly_full_cache(rig):
     for size in [96, 60] * 3:
         rig.finish(request(size))
         rig.finish(request(2, CALM - 2))
     assert history(rig) == [True]
 
 
-def test_it_waits_for_the_tails_last_holder_and_a_shortage_calls_that_off(rig):
-    first, holder = request(64, 3), request(2, 2 * CALM)
-    rig.add(first, holder)
-    while len(rig.outputs[holder.id]) < CALM + 10:
+def test_a_restore_waits_until_the_tail_is_free_and_a_shortage_cancels_it(rig):
+    first, long_running = request(64, 3), request(2, 2 * CALM)
+    rig.add(first, long_running)
+    while len(rig.outputs[long_running.id]) < CALM + 10:
         rig.step()
     assert history(rig) == [False, True] and rig.scheduler._kv_cache.pool.num_reserved
     rig.finish(request(52))
     rig.finish(request(2))
     assert history(rig) == [False, True] and not rig.scheduler.stats().num_preemptions
-    assert rig.answer(holder) == solo(holder)
+    assert rig.answer(long_running) == solo(long_running)
 
 
-def test_it_returns_to_a_cache_that_was_emptied(rig):
+def test_packed_weights_are_restored_when_the_prefix_cache_is_reset(rig):
     rig.finish(request(96))
     rig.scheduler.reset_prefix_cache()
     rig.finish(request(2))

@@ -96,7 +96,7 @@ def hanging(config, *, warm_up):
 
 
 def second_refusing(config, *, warm_up):
-    """With Ray's options, under which a child knows which replica it is. The first never starts."""
+    """Never start replica 0. It needs Ray's options, under which a child knows its replica."""
     return (refusing if config.replica else hanging)(config, warm_up=warm_up)
 
 

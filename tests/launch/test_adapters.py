@@ -39,7 +39,7 @@ def said(client, name):
     return token
 
 
-def test_l5_a_name_serves_only_what_was_last_loaded_under_it(folder, tmp_path):
+def test_a_name_serves_only_what_was_last_loaded_under_it(folder, tmp_path):
     options = fakes.options(folder, skip_tokenizer_init=True, enable_lora=True)
     with Client.in_child_process(options, create_executor=Parrot) as client:
         adapters, path = client.adapters, write_adapter(tmp_path, 1)
@@ -131,7 +131,7 @@ def test_bad_names_and_paths_are_refused(client, folder, tmp_path):
     assert len(str(caught.value)) < 1000
 
 
-def test_without_the_flag_errors_name_it(folder, tmp_path):
+def test_without_enable_lora_errors_name_the_flag(folder, tmp_path):
     with launch(folder) as client:
         with pytest.raises(RequestError, match="--enable-lora"):
             client.adapters.load("x", str(tmp_path / "never looked at"))

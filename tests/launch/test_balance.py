@@ -28,7 +28,7 @@ def request(tokens, **fields):
 
 
 def place(balancer, request, until=None):
-    """It then runs `until` its "first" token or its "end", or stays in the queue."""
+    """Place a request, which runs `until` its "first" token or its "end", or stays in the queue."""
     [replica] = balancer.place([request])
     if until:
         reason = "length" if until == "end" else None
@@ -65,7 +65,7 @@ def test_requests_keep_clear_of_a_long_prefill_until_it_ends():
 
 
 @pytest.mark.parametrize("until", [None, "first"])
-def test_a_long_system_prompt_does_not_pile_all_on_one(until):
+def test_a_long_system_prompt_does_not_send_all_requests_to_one_replica(until):
     balancer, system = Balancer([ROOMY] * 4), text(30_000)
     place(balancer, request([*system, 0]), "end")
     for seed in range(64):
@@ -73,12 +73,12 @@ def test_a_long_system_prompt_does_not_pile_all_on_one(until):
         assert max(counts(balancer)) <= 1.25 * min(counts(balancer)) + 5
 
 
-def test_a_batch_is_shared_evenly_and_its_samples_mostly_stay_together():
+def test_a_batch_is_spread_evenly_and_its_samples_mostly_stay_together():
     balancer = Balancer([ROOMY] * 4)
     prompts = [text(4000, seed) for seed in range(64)]
-    shares = balancer.place([request(prompt) for prompt in prompts for _ in range(4)])
+    placed = balancer.place([request(prompt) for prompt in prompts for _ in range(4)])
     assert counts(balancer) == [64] * 4
-    assert [len({r.prompt_token_ids for r in each}) for each in shares.values()] == [16] * 4
+    assert [len({r.prompt_token_ids for r in each}) for each in placed.values()] == [16] * 4
 
 
 def test_many_samples_of_one_prompt_are_spread_and_it_is_hashed_once(monkeypatch):
@@ -106,7 +106,7 @@ def test_a_prefix_ends_at_another_adapter_or_image():
         assert index.match(blocks_of(replace(known, **changes))) == expected
 
 
-def test_what_cannot_read_the_cache_is_not_drawn_by_it():
+def test_a_request_that_cannot_use_the_cache_is_routed_by_load_alone():
     scoring = {"sampler": SamplerSettings(prompt_logprobs=0)}
     for capacity, fields in [(0, {}), (ROOMY, scoring)]:
         balancer = Balancer([capacity] * 2)

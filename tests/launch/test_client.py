@@ -63,11 +63,11 @@ def test_a_stream_gives_each_generation_its_own_deltas(client):
     assert_idle(client)
 
 
-def test_a_stream_of_nothing_ends(client):
+def test_a_stream_with_no_requests_ends(client):
     assert run(client) == []
 
 
-def test_s1_closing_a_stream_aborts_running_and_waiting_requests(client):
+def test_closing_a_stream_aborts_running_and_waiting_requests(client):
     stream = client.stream([start(client, max_tokens=ENDLESS, n=10)])
     next(stream)
     stats = client.stats()
@@ -141,7 +141,7 @@ def test_many_tasks_cost_one_wake_up_a_step(client):
         assert_right(generation)
 
 
-def test_s1_cancelling_a_task_aborts_its_request(client):
+def test_cancelling_a_task_aborts_its_request(client):
     async def main():
         task = asyncio.create_task(consume(client, start(client, max_tokens=ENDLESS, n=3)))
         await asyncio.sleep(0)
@@ -168,7 +168,7 @@ def test_the_prefix_cache_is_reset_unless_requests_run(client):
     assert cached_tokens() == 0
 
 
-def test_s2_a_step_that_raises_ends_every_stream_and_all_later_calls(launch):
+def test_a_step_that_raises_ends_every_stream_and_all_later_calls(launch):
     failures = SimpleQueue()
     dead = pytest.raises(EngineError, match="lower --max-num-batched-tokens")
     with launch() as client:
@@ -199,7 +199,7 @@ def test_closing_ends_open_streams_and_is_no_failure(launch):
     assert client.failure is None and not failures
 
 
-def test_e4_dropping_a_client_leaves_no_thread_process_or_file(launch):
+def test_dropping_a_client_leaves_no_thread_process_or_file(launch):
     def resources():
         process = psutil.Process()
         return set(threading.enumerate()), set(process.children()), process.num_fds()
@@ -214,7 +214,7 @@ def test_e4_dropping_a_client_leaves_no_thread_process_or_file(launch):
 
 
 @pytest.mark.slow
-def test_e4_the_process_exits_unaided_in_mid_stream(where, folder, tmp_path):
+def test_the_process_exits_unaided_in_mid_stream(where, folder, tmp_path):
     body = [
         f"client = fakes.start({where!r}, options.model, create_executor=fakes.working)",
         "stream = helpers.open_stream(client)",

@@ -1,4 +1,4 @@
-"""Outputs wait for company, but never an ending."""
+"""Outputs are buffered and joined, but a request's end is delivered at once."""
 
 import pytest
 
@@ -27,12 +27,12 @@ def test_outputs_are_joined_by_request_until_one_ends(inbox):
     ]
 
 
-def test_only_so_many_are_held(inbox):
+def test_the_number_of_buffered_outputs_is_bounded(inbox):
     inbox.put([EngineOutput(id_, [1]) for id_ in range(gathering.MAX_HELD_OUTPUTS)])
     assert not inbox._bell.empty()
 
 
-def test_an_engines_death_is_not_held(inbox):
+def test_an_engines_death_is_delivered_at_once(inbox):
     inbox.put([EngineOutput(0, [1])])
     inbox.put(error := EngineError("It died."))
     assert inbox.take() is error

@@ -34,7 +34,7 @@ def launch(folder, factory=fakes.working):
         (fakes.crashing_after_a_phase, "after the phase 'Loading'"),
     ],
 )
-def test_e1_a_native_crash_while_starting_names_the_signal_and_phase_and_leaves_a_stack(
+def test_a_native_crash_while_starting_names_the_signal_and_phase_and_leaves_a_stack(
     folder, capfd, factory, when
 ):
     with pytest.raises(EngineError, match=f"could not start.*SIGSEGV {when}"):
@@ -42,20 +42,20 @@ def test_e1_a_native_crash_while_starting_names_the_signal_and_phase_and_leaves_
     assert "in crashing" in capfd.readouterr().err
 
 
-def test_e1_a_bug_while_starting_is_named_and_leaves_a_stack(folder, capfd):
+def test_a_bug_while_starting_is_named_and_leaves_a_stack(folder, capfd):
     with pytest.raises(EngineError, match="could not start: KeyError: 'lost'"):
         launch(folder, fakes.buggy)
     assert "in buggy" in capfd.readouterr().err
 
 
-def test_e1_a_missing_interpreter_is_reported(folder, monkeypatch):
+def test_a_missing_interpreter_is_reported(folder, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(folder / "python"))
     with pytest.raises(EngineError, match="could not be started"):
         launch(folder)
 
 
 @pytest.mark.parametrize(("token", "cause"), [(fakes.CRASH, "SIGSEGV"), (fakes.EXIT, "code 3")])
-def test_e1_a_child_that_dies_while_serving_ends_every_stream(folder, token, cause):
+def test_a_child_that_dies_while_serving_ends_every_stream(folder, token, cause):
     with launch(folder) as client:
         stream = open_stream(client)
         with pytest.raises(EngineError, match=cause):
@@ -74,7 +74,7 @@ def test_a_bad_tokenizer_does_not_wait_for_the_child(folder, tmp_path):
     assert psutil.Process().children() == before
 
 
-def test_s2_a_stuck_child_blocks_neither_senders_nor_closing(folder):
+def test_a_stuck_child_blocks_neither_senders_nor_closing(folder):
     async def main(client):
         # More than a socket holds.
         prompts = [[fakes.HANG], *[[1] * 90_000] * 20]

@@ -245,7 +245,7 @@ def test_each_child_sees_only_its_own_gpus(folder, gpus, monkeypatch, visible, e
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     config = resolve(fakes.options(folder, data_parallel_size=2, tensor_parallel_size=2))
     assignments = assign_devices(config)
-    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in assignments] == expected
+    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in assignments] == expected
     gpus.count = 3
     with pytest.raises(ConfigError, match=r"needs 4 GPUs, 2 for each replica, but .* 3\. Lower"):
         assign_devices(config)

@@ -9,7 +9,7 @@ from tests.launch.helpers import PATIENCE_SECONDS, open_stream, run, start
 
 
 @pytest.mark.parametrize("dies", [False, True])
-def test_e4_the_executor_is_made_by_the_caller_then_closed_and_dropped(folder, dies):
+def test_the_executor_is_made_by_the_caller_then_closed_and_dropped(folder, dies):
     events = []
 
     def factory(config, *, warm_up):

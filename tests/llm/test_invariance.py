@@ -59,7 +59,7 @@ def test_an_answer_is_the_same_alone_batched_chunked_and_cached(tiny):
 
 
 @slow
-def test_without_the_option_it_is_not(tiny):
+def test_without_the_option_an_answer_depends_on_its_batch(tiny):
     assert count_differing(tiny("qwen3"), 2, batch_invariant=False) > 0
 
 
@@ -73,7 +73,7 @@ def test_without_the_option_it_is_not(tiny):
         ("llama", {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
     ],
 )
-def test_so_it_is_with_other_features(tiny, family, options):
+def test_an_answer_is_invariant_with_other_features(tiny, family, options):
     if ON_GPU and "tensor_parallel_size" in options:
         pytest.skip("needs simulated devices")
     assert count_differing(tiny(family), 8, **options) == 0
@@ -81,7 +81,7 @@ def test_so_it_is_with_other_features(tiny, family, options):
 
 @slow
 @pytest.mark.parametrize(("family", "devices"), [("mixtral", 1), ("llama", 4)])
-def test_so_it_is_among_adapters(tiny, tmp_path, family, devices):
+def test_an_answer_is_invariant_among_adapters(tiny, tmp_path, family, devices):
     if ON_GPU and devices > 1:
         pytest.skip("needs simulated devices")
     kinds = {1: {}, 2: {"r": 8, "target_modules": ["q_proj", "o_proj", "lm_head"]}}
@@ -95,7 +95,7 @@ def test_so_it_is_among_adapters(tiny, tmp_path, family, devices):
 
 
 @slow
-def test_guesses_and_scoring_give_the_bits_of_plain_decoding(tiny, monkeypatch):
+def test_speculation_and_scoring_give_the_bits_of_plain_decoding(tiny, monkeypatch):
     """vLLM's variable turns it on too."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     options = {"max_model_len": 160, "num_gpu_blocks_override": 40, "dtype": "float32"}
@@ -105,11 +105,13 @@ def test_guesses_and_scoring_give_the_bits_of_plain_decoding(tiny, monkeypatch):
         text = [*plain.prompt_token_ids, *plain.outputs[0].token_ids]
         [rescored] = llm.generate({"prompt_token_ids": text}, SamplingParams(prompt_logprobs=5))
     with LLM(tiny(), speculative_config=draft, **options) as llm:
-        [guessed] = llm.generate(random_prompt(9), scored(20))
+        [speculated] = llm.generate(random_prompt(9), scored(20))
     assert_matches(plain, reference_model(tiny()))
-    assert guessed.outputs[0].logprobs == plain.outputs[0].logprobs == rescored.prompt_logprobs[9:]
+    assert (
+        speculated.outputs[0].logprobs == plain.outputs[0].logprobs == rescored.prompt_logprobs[9:]
+    )
 
 
 @pytest.mark.gpu
-def test_a_real_model_over_200_compositions_on_the_kernels(smol):
+def test_a_real_model_is_invariant_over_200_batches_on_the_kernels(smol):
     assert count_differing(smol, 200, dtype="bfloat16") == 0

@@ -37,7 +37,7 @@ def assert_idle(llm):
     assert (stats.num_running, stats.num_waiting) == (0, 0)
 
 
-def test_one_prompt_or_many_in_any_form(llm):
+def test_generate_takes_one_prompt_or_many_in_any_form(llm):
     ids = [BOS, *map(byte_token, b"Hi")]
     forms = ["Hi", TextPrompt(prompt="Hi"), TokensPrompt(prompt_token_ids=ids), ids]
     [expected] = tokens(llm.generate("Hi", GREEDY))
@@ -88,7 +88,7 @@ def test_a_bad_batch_is_refused_before_any_of_it_runs(llm, prompts, params, mess
     assert llm._client.stats().num_steps == steps
 
 
-def test_t4_every_route_has_exactly_one_bos(llm):
+def test_every_route_has_exactly_one_bos(llm):
     [one] = llm.chat(HELLO, GREEDY)
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     many = llm.chat([HELLO, parts], GREEDY)
@@ -129,7 +129,7 @@ def test_deltas_add_up_to_the_outputs(llm):
         assert [delta.finish_reason for delta in own][-2:] == [None, answer.finish_reason]
 
 
-def test_t5_every_end_of_sequence_id_of_the_generation_config_stops(tiny, tmp_path):
+def test_every_end_of_sequence_id_of_the_generation_config_stops(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "generation_config.json").write_text(
         '{"eos_token_id": [1, 6], "temperature": 0, "max_new_tokens": 3}'
@@ -149,7 +149,7 @@ def test_min_tokens_holds_off_the_end(llm):
     assert output.outputs[0].token_ids.index(EOS) == 3
 
 
-def test_e8_the_advertised_length_is_the_enforced_one(llm):
+def test_the_advertised_length_is_the_enforced_one(llm):
     params = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
     [answer] = llm.generate({"prompt_token_ids": [9] * 63}, params)[0].outputs
     assert (len(answer.token_ids), answer.finish_reason) == (1, "length")

@@ -28,7 +28,7 @@ def reference(base, lora):
     return reference_with_adapter(base, lora.path) if lora else reference_model(base)
 
 
-def test_one_adapter_for_all_prompts_or_one_each(llm, tiny, loras):
+def test_generate_takes_one_adapter_for_all_prompts_or_one_each(llm, tiny, loras):
     prompts = [random_prompt(length) for length in (5, 9, 12)]
     each = [loras[0], None, loras[1]]
     for given, expected in [(each, each), (loras[1], [loras[1]] * 3)]:
@@ -48,7 +48,7 @@ def test_chat_and_stream_take_an_adapter(llm, tiny, loras):
         assert [id_ for delta in deltas for id_ in delta.token_ids] == tuned.outputs[0].token_ids
 
 
-def test_l5_overwritten_files_serve_neither_old_weights_nor_old_prefixes(llm, tiny, tmp_path):
+def test_overwritten_files_serve_neither_old_weights_nor_old_prefixes(llm, tiny, tmp_path):
     for seed, id_ in [(3, 10), (4, 11), (5, 11)]:
         lora = LoRARequest("x", id_, write_adapter(tmp_path, tiny(), seed=seed))
         for num_cached in (0, 48):

@@ -1,4 +1,4 @@
-"""Which weights a `LoRARequest` gets, on an executor that tells."""
+"""Which weights a `LoRARequest` gets, on an executor whose tokens reveal them."""
 
 import logging
 import pickle
@@ -73,7 +73,7 @@ def test_an_unchanged_adapter_is_read_once_and_keeps_its_cached_prefix(llm, lora
 
 
 @pytest.mark.parametrize("change", ["id", "path", "name and path", "files", "load_inplace"])
-def test_l5_a_changed_adapter_supersedes_the_old_one(llm, lora, change):
+def test_a_changed_adapter_supersedes_the_old_one(llm, lora, change):
     old, bystander = lora(1, "x", 1), lora(9)
     assert llm.said(old, bystander) == [1, 9]
     if change == "files":
@@ -132,7 +132,7 @@ def test_the_hub_is_asked_only_by_the_first_call(llm, hub):  # noqa: F811
     assert llm.said(LoRARequest("x", 2, REPO)) == [8]
 
 
-def test_l9_broken_adapters_fail_only_their_own_requests(llm, lora, tmp_path, logged):
+def test_broken_adapters_fail_only_their_own_requests(llm, lora, tmp_path, logged):
     good = [None, *map(lora, range(1, 6))]
     missing, broken = LoRARequest("gone", 6, tmp_path / "gone"), lora("bad", id_=7)
     with pytest.raises(GenerationError, match=r"3 of 9 requests.*index 0.*gone") as caught:

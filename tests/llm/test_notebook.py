@@ -37,7 +37,7 @@ next(unfinished)
 
 
 @pytest.mark.slow
-def test_e4_del_and_close_free_everything_and_the_process_exits_unaided(tiny):
+def test_del_and_close_free_everything_and_the_process_exits_unaided(tiny):
     printed = subprocess.check_output([sys.executable, "-c", ROUNDS, tiny()], timeout=300)
     loaded, freed = json.loads(printed)
     assert min(size for size, _ in loaded) > (tiny() / "model.safetensors").stat().st_size
@@ -77,7 +77,7 @@ def test_an_interrupt_during_the_first_imports_does_not_spoil_the_next_start(tin
     assert subprocess.check_output(command, text=True, timeout=300).split() == ["True"] * 3
 
 
-def test_e1_the_example_notebook_runs_and_shows_its_progress(tiny, tmp_path, monkeypatch):
+def test_the_example_notebook_runs_and_shows_its_progress(tiny, tmp_path, monkeypatch):
     import nbformat
     from nbclient import NotebookClient
 

@@ -34,7 +34,7 @@ OPTIONS = {
 
 @pytest.fixture
 def tails(monkeypatch, caplog):
-    """Those of every cache so far."""
+    """The tails of every KV cache made so far."""
     caplog.set_level(logging.INFO, "jaxllm")
     monkeypatch.setattr("jaxllm.engine.tail.CALM_STEPS", CALM)
     monkeypatch.setattr("jaxllm.runtime.start.wants_warm_up", lambda *_: False)
@@ -47,7 +47,7 @@ def tails(monkeypatch, caplog):
 
 @contextmanager
 def compiling_only_programs():
-    """A server has compiled those at its start."""
+    """Check that only step programs compile, which a server has done at its start."""
     names = []
 
     def note(event, duration_secs, fun_name="", **_):
@@ -62,7 +62,7 @@ def compiling_only_programs():
 
 
 def words_in(tails):
-    """Copied by their address, as JAX would keep what it has once read of an array."""
+    """Copy the bits by their address, as JAX would keep what it has once read of an array."""
     found = []
     for view in (view.words for tail in tails for view in tail.views.values()):
         if not view.is_deleted():
@@ -102,7 +102,7 @@ def go_and_return(llm, tails, caplog):
 
 
 @gpu_or_quick
-def test_the_copy_gives_way_and_returns_bit_for_bit(tiny, tails, caplog):
+def test_packed_weights_are_evicted_and_restored_bit_for_bit(tiny, tails, caplog):
     folder = tiny(hidden_size=96)  # which fills the spare bits, so that many words look like NaN
     with LLM(folder, **OPTIONS | {"num_gpu_blocks_override": 44}) as llm:
         assert_close(go_and_return(llm, tails, caplog), folder)
@@ -118,13 +118,13 @@ def test_the_copy_gives_way_and_returns_bit_for_bit(tiny, tails, caplog):
         ("mistral", {"num_gpu_blocks_override": 36}),
     ],
 )
-def test_so_it_does_in_a_split_model_and_with_windows(tiny, tails, caplog, family, options):
+def test_eviction_works_in_a_split_model_and_with_windows(tiny, tails, caplog, family, options):
     with LLM(tiny(family), **OPTIONS | options) as llm:
         assert_close(go_and_return(llm, tails, caplog), tiny(family))
 
 
 @pytest.mark.slow
-def test_so_it_does_in_an_fp8_cache(tiny, tails, caplog):
+def test_eviction_works_with_an_fp8_cache(tiny, tails, caplog):
     options = OPTIONS | {"kv_cache_dtype": "fp8", "num_gpu_blocks_override": 72}
     with LLM(tiny(), **options) as llm:
         outputs = go_and_return(llm, tails, caplog)
@@ -139,7 +139,7 @@ def test_so_it_does_in_an_fp8_cache(tiny, tails, caplog):
 
 
 @pytest.mark.slow
-def test_every_host_changes_at_the_same_step(tiny, tails, caplog, on_ranks):
+def test_every_host_evicts_and_restores_at_the_same_step(tiny, tails, caplog, on_ranks):
     llm = on_ranks(tiny(), tensor_parallel_size=2, **OPTIONS | {"num_gpu_blocks_override": 44})
     outputs = llm.generate(random_prompt(200), scored(2))
     for _ in range(2):
@@ -149,7 +149,7 @@ def test_every_host_changes_at_the_same_step(tiny, tails, caplog, on_ranks):
 
 
 @pytest.mark.slow
-def test_a_sleep_or_an_update_brings_the_copy_back(tiny, tails, caplog):
+def test_a_sleep_or_an_update_restores_the_packed_weights(tiny, tails, caplog):
     def negated(model):
         model.model.layers[0].mlp.down_proj.weight *= -1
 

@@ -29,7 +29,7 @@ def on_both(llm, params, prompts=PROMPTS, **arguments):
     return outputs
 
 
-def test_both_match_transformers_and_draw_alike_from_a_seed(llm, tiny):
+def test_replicas_match_transformers_and_sample_alike_from_a_seed(llm, tiny):
     for output in on_both(llm, scored(4)):
         assert_matches(output, reference_model(tiny()))
     outputs = on_both(llm, SamplingParams(seed=3, max_tokens=8, logprobs=0), PROMPTS[:1] * 2)
@@ -37,7 +37,7 @@ def test_both_match_transformers_and_draw_alike_from_a_seed(llm, tiny):
 
 
 @slow
-def test_each_has_devices_of_its_own(tiny):
+def test_each_replica_has_devices_of_its_own(tiny):
     def holding():
         return {id(array): array for array in jax.live_arrays()}
 
@@ -51,7 +51,7 @@ def test_each_has_devices_of_its_own(tiny):
 
 
 @slow
-def test_both_serve_an_adapter_and_a_grammar(llm, tiny, tmp_path):
+def test_replicas_serve_an_adapter_and_a_grammar(llm, tiny, tmp_path):
     lora = LoRARequest("x", 1, write_adapter(tmp_path, tiny(), seed=1))
     for output in on_both(llm, scored(4), lora_request=lora):
         assert_matches(output, reference_with_adapter(tiny(), lora.path))
@@ -60,7 +60,7 @@ def test_both_serve_an_adapter_and_a_grammar(llm, tiny, tmp_path):
 
 
 @slow
-def test_both_sleep_wake_and_take_new_weights(llm, tiny):
+def test_replicas_sleep_wake_and_take_new_weights(llm, tiny):
     for folder in (tiny(edit=trained), tiny()):
         llm.sleep(level=2)
         with pytest.raises(GenerationError, match=r"2 of 2 .* asleep"):

@@ -19,7 +19,7 @@ def greedy(max_tokens, **settings):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
 
 
-def test_a_script_written_for_vllm(llm):
+def test_a_script_written_for_vllm_runs(llm):
     prompts = ["The capital of France is", ALPHABET]
     outputs = llm.generate(prompts, greedy(4, logprobs=3, prompt_logprobs=1))
     tokenizer = llm.get_tokenizer()
@@ -65,7 +65,7 @@ def test_tokens_and_logprobs_are_those_of_transformers(llm, smol):
         ("i j", 3, (" g h i", "length", None)),
     ],
 )
-def test_t2_a_stop_string_never_leaks_and_held_text_is_not_lost(llm, stop, max_tokens, expected):
+def test_a_stop_string_never_leaks_and_held_text_is_not_lost(llm, stop, max_tokens, expected):
     params = greedy(max_tokens, stop=stop)
     deltas = list(llm.stream(ALPHABET, params))
     text = "".join(delta.text for delta in deltas)
@@ -74,12 +74,12 @@ def test_t2_a_stop_string_never_leaks_and_held_text_is_not_lost(llm, stop, max_t
     assert (answer.text, answer.finish_reason, answer.stop_reason) == expected
 
 
-def test_t4_smol_adds_no_bos_to_a_plain_prompt(llm):
+def test_smol_adds_no_bos_to_a_plain_prompt(llm):
     [output] = llm.generate(ALPHABET, greedy(1))
     assert llm.get_tokenizer().bos_token_id not in output.prompt_token_ids
 
 
-def test_e2_bad_requests_are_refused_by_name_while_a_good_one_streams(llm):
+def test_bad_requests_are_refused_by_name_while_a_good_one_streams(llm):
     bad_requests = [
         ("prompt", "", {}),
         ("prompt", {"prompt_token_ids": []}, {}),
@@ -103,7 +103,7 @@ def test_e2_bad_requests_are_refused_by_name_while_a_good_one_streams(llm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_t6_a_tiny_temperature_or_nucleus_gives_the_greedy_text(smol, dtype):
+def test_a_tiny_temperature_or_nucleus_gives_the_greedy_text(smol, dtype):
     settings = [*({"temperature": t} for t in (0, 1e-4, 1e-7, 1e-40)), {"top_p": 1e-9}]
     params = [SamplingParams(max_tokens=8, **each) for each in settings]
     with LLM(smol, dtype=dtype, max_model_len=64, max_num_seqs=5) as llm:

@@ -1,4 +1,4 @@
-"""Guesses change how many steps an answer takes, and nothing else."""
+"""Speculation changes how many steps an answer takes, and nothing else."""
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def test_lookup_leaves_greedy_answers_and_their_cached_pages_unchanged(tiny, sta
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "size"), [("llama", 1), ("gemma3_text", 2), ("maverick", 1)])
-def test_a_model_that_drafts_for_itself_is_always_right(tiny, family, size):
+def test_a_model_that_drafts_for_itself_has_every_token_accepted(tiny, family, size):
     """So the draft's cache has no hole: after a chunk, a prefix hit or a whole accepted run."""
     options = {"speculative_config": drafted_by(tiny(family)), "tensor_parallel_size": size}
     with LLM(tiny(family), **options, **LIMITS) as llm:
@@ -144,7 +144,7 @@ def test_the_memory_check_counts_the_draft_model(tiny):
 @pytest.mark.parametrize(
     "options", [{}, {"pipeline_parallel_size": 2, "packed_weights": "on", "dtype": "bfloat16"}]
 )
-def test_e5_nothing_compiles_after_warm_up_with_guesses(tiny, monkeypatch, options):
+def test_nothing_compiles_after_warm_up_with_speculation(tiny, monkeypatch, options):
     speculation = NGRAM if options else drafted_by(tiny(), 5)
     monkeypatch.setattr("jaxllm.runtime.start.wants_warm_up", lambda *_: True)
     with (

@@ -46,7 +46,7 @@ def crashing(tmp_path, *arguments):
 
 
 @pytest.mark.slow
-def test_e1_serve_exits_naming_the_signal_and_the_phase(tiny, tmp_path):
+def test_serve_exits_naming_the_signal_and_the_phase(tiny, tmp_path):
     run = crashing(tmp_path, "-m", "jaxllm", "serve", tiny("gemma3_text"), "--port", 0)
     assert run.returncode == 1
     assert "SIGSEGV in the phase 'Loading weights'" in run.stderr.splitlines()[-1]
@@ -54,7 +54,7 @@ def test_e1_serve_exits_naming_the_signal_and_the_phase(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_e1_a_script_that_crashes_has_logged_its_phases_and_leaves_a_stack(tiny, tmp_path):
+def test_a_script_that_crashes_has_logged_its_phases_and_leaves_a_stack(tiny, tmp_path):
     run = crashing(tmp_path, "-c", f"import jaxllm; jaxllm.LLM({str(tiny('gemma3_text'))!r})")
     assert run.returncode == -signal.SIGSEGV
     ended = re.findall(r"\d\d ([A-Z][\w ]+): done in [\d.]+ s", run.stderr)
@@ -63,7 +63,7 @@ def test_e1_a_script_that_crashes_has_logged_its_phases_and_leaves_a_stack(tiny,
 
 
 @pytest.mark.slow
-def test_e1_a_notebook_cell_that_crashes_leaves_a_stack(tiny, tmp_path):
+def test_a_notebook_cell_that_crashes_leaves_a_stack(tiny, tmp_path):
     from jupyter_client import KernelManager
 
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
@@ -88,7 +88,7 @@ def test_e1_a_notebook_cell_that_crashes_leaves_a_stack(tiny, tmp_path):
 @pytest.mark.parametrize(
     "python", [sys.executable, *os.environ.get("JAXLLM_TEST_PYTHONS", "").split()]
 )
-def test_e1_a_script_generates_on_each_python(tiny, python):
+def test_a_script_generates_on_each_python(tiny, python):
     """JAXLLM_TEST_PYTHONS names the interpreters of other environments that have jaxllm."""
     folder, ids = tiny("gemma3_text", tie_word_embeddings=False), [7, 8, 9]
     code = f"""

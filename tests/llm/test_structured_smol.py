@@ -30,7 +30,7 @@ def is_valid(answer, schema):
     return answer.finish_reason == "stop" and checker.is_valid(json.loads(answer.text))
 
 
-def test_fifty_schemas(llm):
+def test_answers_follow_fifty_schemas(llm):
     chats = [[{"role": "user", "content": f"Give me {what} as JSON."}] for what in SCHEMAS]
     params = [filling(each, temperature=0.7, seed=0, max_tokens=300) for each in SCHEMAS.values()]
     answers = [output.outputs[0] for output in llm.chat(chats, params)]
@@ -42,7 +42,7 @@ def test_fifty_schemas(llm):
     assert len(answers) == 50 and not invalid, invalid
 
 
-def test_s5_a_bad_schema_is_refused_and_white_space_ends(llm):
+def test_a_bad_schema_is_refused_and_white_space_ends(llm):
     with pytest.raises(RequestError, match="nope"):
         llm.generate("JSON:", filling({"type": "nope"}))
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}

@@ -21,7 +21,7 @@ PAGE, BUCKET, WINDOW = 16, 256, AttentionWindow(300)
 
 
 def planner_for(capacity):
-    layers = [SimpleNamespace(window=span) for span in capacity.windows]
+    layers = [SimpleNamespace(window=window) for window in capacity.windows]
     model = SimpleNamespace(layers=layers, vision=None, head_dim=128, fp8_cache=False)
     layout = SimpleNamespace(
         model=model,
@@ -42,9 +42,9 @@ class Stage:
 @pytest.mark.parametrize("seed", range(2))
 def test_sequences_share_keys_only_where_theirs_are_equal(seed):
     """Slots are reused, sequences are preempted, and windows move past the shared pages."""
-    rng, spans = random.Random(seed), (None, WINDOW)
+    rng, windows = random.Random(seed), (None, WINDOW)
     limits = {"max_num_seqs": 6, "max_num_batched_tokens": BUCKET}
-    rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, windows=spans, depth=1, **limits)
+    rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, windows=windows, depth=1, **limits)
     executor, stage, borrowed = rig.executor, Stage(), set()
     (planner, form), dispatch = planner_for(executor.capacity), executor.dispatch
 
@@ -55,7 +55,9 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
         placed = planner.place(plan.chunks)
         tokens = batching.token_metadata(placed, [-1] * 6, executor.capacity, BUCKET)
         planner.plan(placed, tokens)
-        for group, (span, words) in enumerate(zip(spans, planner.words_for(stage), strict=True)):
+        for group, (window, words) in enumerate(
+            zip(windows, planner.words_for(stage), strict=True)
+        ):
 
             def holds(slot, token, first, end, group=group):
                 pair = (slot, tokens["slot"][token])
@@ -68,7 +70,7 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
                     executor.pages[tables[0][n]] == executor.pages[tables[1][n]] for n in rows
                 )
 
-            sight = Sight(*span) if span else Sight()
+            sight = Sight(*window) if window else Sight()
             check_schedule(form, words, tokens["position"][: placed.ends[-1]], sight, holds)
         return lambda: result
 

@@ -23,7 +23,7 @@ VERSION_1 = {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_byte
         ("0::/", {}, []),
     ],
 )
-def test_the_room_under_each_limit(tmp_path, monkeypatch, membership, files, room):
+def test_the_room_under_each_cgroup_limit_is_read(tmp_path, monkeypatch, membership, files, room):
     for name, text in (files | {"self": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text.rstrip() + "\n")

@@ -42,7 +42,7 @@ def test_a_machine_with_no_gpu_simulates_the_devices_and_says_so(tiny):
     assert "3 simulated devices" in run.stderr and "Traceback" not in run.stderr
 
 
-def test_too_few_devices_in_a_jax_that_has_already_started(tiny):
+def test_too_few_devices_in_a_jax_that_has_already_started_are_refused(tiny):
     with pytest.raises(ConfigError, match="JAX_NUM_CPU_DEVICES=9"):
         layout_of(tiny(), tensor_parallel_size=9)
 

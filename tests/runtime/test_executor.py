@@ -24,7 +24,7 @@ LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "num_gpu_blocks_overr
 @pytest.mark.slow  # the short soak counts compilations too
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_e5_nothing_compiles_after_warm_up(tiny, family, devices, tmp_path):
+def test_nothing_compiles_after_warm_up(tiny, family, devices, tmp_path):
     if jax.device_count() < devices:
         pytest.skip("needs two devices")
     lora = {"enable_lora": True, "max_lora_rank": 24, "fully_sharded_loras": devices > 1}
@@ -86,7 +86,7 @@ def poison_token_5(model):
     model.lm_head.weight[5] = 0  # so that no other request generates it
 
 
-def test_e7_a_nan_fails_its_own_request_and_spoils_no_page(tiny):
+def test_a_nan_fails_its_own_request_and_spoils_no_page(tiny):
     folder = tiny(edit=poison_token_5)
     stem = random_prompt(20)["prompt_token_ids"]
     bad = {"prompt_token_ids": [*stem, 5, *random_prompt(100)["prompt_token_ids"]]}

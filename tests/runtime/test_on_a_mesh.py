@@ -107,7 +107,7 @@ def held_bytes():
     ("devices", "fully_sharded"),
     [pytest.param(1, False, marks=pytest.mark.slow), (4, False), (8, True)],
 )
-def test_each_device_holds_its_share_and_no_more(folder, devices, fully_sharded):
+def test_each_device_holds_its_shard_and_no_more(folder, devices, fully_sharded):
     options = LIMITS | LORA | {"tensor_parallel_size": devices, "num_gpu_blocks_override": 10}
     options |= {"fully_sharded_loras": fully_sharded, "skip_tokenizer_init": True}
     before = held_bytes()

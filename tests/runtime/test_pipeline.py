@@ -39,7 +39,9 @@ def slow(*values):
 
 
 @pytest.mark.parametrize(("stages", "size"), [slow(2, 1), slow(2, 2)])
-def test_p1_a_model_with_a_tower_and_no_architectures(tiny, tmp_path, monkeypatch, stages, size):
+def test_a_pipeline_runs_a_model_with_a_tower_and_no_architectures(
+    tiny, tmp_path, monkeypatch, stages, size
+):
     folder = shutil.copytree(tiny("gemma3"), tmp_path / "model")
     assert "architectures" not in json.loads((folder / "config.json").read_text())["text_config"]
     pixels = np.random.default_rng(0).integers(0, 256, (31, 40, 3), np.uint8)
@@ -54,7 +56,7 @@ def test_p1_a_model_with_a_tower_and_no_architectures(tiny, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("stages", [slow(2), slow(4)])
-def test_p5_a_tied_head_on_the_last_stage(tiny, stages):
+def test_a_tied_head_works_on_the_last_stage(tiny, stages):
     folder = tiny(tie_word_embeddings=True, num_hidden_layers=4)
     assert "lm_head.weight" not in tensors_of(folder)
     with LLM(folder, pipeline_parallel_size=stages, **LIMITS) as llm:
@@ -64,7 +66,7 @@ def test_p5_a_tied_head_on_the_last_stage(tiny, stages):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stages", [2, 3])
-def test_p5_p6_uneven_stages_keep_each_layers_window_and_rope(tiny, stages):
+def test_uneven_stages_keep_each_layers_window_and_rope(tiny, stages):
     folder, prompts = tiny("gemma3_text", num_hidden_layers=7), map(random_prompt, (40, 9, 23))
     with LLM(folder, pipeline_parallel_size=stages, **LIMITS) as llm:
         outputs = llm.generate(list(prompts), scored(12))
@@ -74,7 +76,7 @@ def test_p5_p6_uneven_stages_keep_each_layers_window_and_rope(tiny, stages):
         assert_matches(output, reference_model(folder))
 
 
-def test_p6_more_stages_than_layers_are_refused(tiny):
+def test_more_stages_than_layers_are_refused(tiny):
     with pytest.raises(ConfigError, match=r"--pipeline-parallel-size is 8.*only 7 layers"):
         LLM(tiny("gemma3_text", num_hidden_layers=7), pipeline_parallel_size=8)
 
@@ -85,7 +87,7 @@ def test_too_few_devices_names_both_flags_and_their_product(tiny):
 
 
 @pytest.mark.slow
-def test_t8_seeded_samples_and_grammars_are_those_of_one_device(tiny):
+def test_seeded_samples_and_grammars_are_those_of_one_device(tiny):
     kinds = [{}, {"presence_penalty": 1.5}, {"structured_outputs": {"regex": "[a-z]{20}"}}]
     params = [
         SamplingParams(n=4, seed=7, temperature=1, max_tokens=16, ignore_eos=True, **kind)
@@ -103,7 +105,7 @@ def test_t8_seeded_samples_and_grammars_are_those_of_one_device(tiny):
 
 
 @pytest.mark.slow
-def test_an_adapter_of_the_embedding_the_layers_and_the_head(tiny, tmp_path):
+def test_a_pipeline_applies_an_adapter_to_embedding_layers_and_head(tiny, tmp_path):
     modules = [*LINEARS, "embed_tokens", "lm_head"]
     folder = write_adapter(tmp_path, tiny(), r=20, target_modules=modules)
     options = {"enable_lora": True, "max_lora_rank": 24, "fully_sharded_loras": True}

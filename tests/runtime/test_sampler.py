@@ -82,7 +82,7 @@ def test_logprobs_are_the_models_own_whatever_the_settings(llm):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_t6_a_tiny_temperature_or_nucleus_is_greedy(tiny, dtype):
+def test_a_tiny_temperature_or_nucleus_is_greedy(tiny, dtype):
     settings = [{"temperature": t} for t in (0, 1e-4, 1e-7, 1e-40)] + [
         {"top_p": 1e-9},
         {"top_p": 1e-50},
@@ -94,7 +94,7 @@ def test_t6_a_tiny_temperature_or_nucleus_is_greedy(tiny, dtype):
     assert others == [greedy] * 5
 
 
-def test_t7_each_top_k_in_a_batch_gives_its_solo_answer(llm):
+def test_each_top_k_in_a_batch_gives_its_solo_answer(llm):
     params = [SamplingParams(seed=7, top_k=k, ignore_eos=True) for k in (-1, 0, 10**7, 1, 5)]
     minus_one, zero, huge, one, five = together = answers(llm, params)
     assert together == [answers(llm, [each])[0] for each in params]
@@ -102,7 +102,7 @@ def test_t7_each_top_k_in_a_batch_gives_its_solo_answer(llm):
     assert minus_one == zero == huge != five != one
 
 
-def test_t8_seeded_samples_differ_from_each_other_and_repeat(llm):
+def test_seeded_samples_differ_from_each_other_and_repeat(llm):
     params = SamplingParams(n=4, seed=7, ignore_eos=True)
     samples = answers(llm, [params])
     assert len(set(map(tuple, samples))) == 4
@@ -110,7 +110,7 @@ def test_t8_seeded_samples_differ_from_each_other_and_repeat(llm):
     assert answers(llm, [SamplingParams(n=3, presence_penalty=1), params])[3:] == samples
 
 
-def test_t9_every_step_and_every_unseeded_request_draws_afresh(tiny):
+def test_every_step_and_every_unseeded_request_draws_afresh(tiny):
     params = SamplingParams(max_tokens=64, ignore_eos=True)
     with LLM(tiny(edit=silence_head), dtype="float32", **LIMITS) as llm:
         first, second, seeded = (

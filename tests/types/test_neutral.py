@@ -75,6 +75,6 @@ def test_no_table_hides_a_real_setting():
         "lora.request.LoRARequest",
     ],
 )
-def test_vllms_import_paths(path):
+def test_vllms_import_paths_work(path):
     module, _, name = path.rpartition(".")
     assert getattr(importlib.import_module(f"jaxllm.{module}"), name) is getattr(jaxllm, name)

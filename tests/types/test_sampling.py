@@ -122,7 +122,7 @@ def test_numpy_values_become_plain_ones():
     assert repr(params) == repr(plain)
 
 
-def test_a_copy_shares_nothing():
+def test_a_clone_shares_nothing_with_its_original():
     params = SamplingParams(stop=["a"], stop_token_ids=[1], logit_bias={1: 1})
     copies = [params.clone(), copy.deepcopy(params), pickle.loads(pickle.dumps(params))]
     params.stop.append("b")

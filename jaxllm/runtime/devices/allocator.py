@@ -24,14 +24,14 @@ _LOWER_LIMITS = (
 
 
 class Memory(NamedTuple):
-    """In bytes, on the device that has least."""
+    """Total and free bytes, on the device that has least."""
 
     total: int
     free: int
 
 
 def configure() -> None:
-    """Before JAX starts, which would otherwise take 75% of each GPU for good.
+    """Choose JAX's allocator. Call it before JAX starts, or that takes 75% of each GPU for good.
 
     The driver's pool takes only what is asked for, does not fragment, and can give memory back.
     """
@@ -44,7 +44,7 @@ def configure() -> None:
 
 
 def measure(*stages: Layout) -> Memory:
-    """Of those of their devices that are on this host."""
+    """Return the least total and free memory among these stages' devices on this host."""
     if stages[0].gpu is None:
         count = sum(len(stage.mesh.local_devices) for stage in stages)
         return Memory(*(size // count for size in measure_host()))
@@ -63,7 +63,7 @@ def measure_host() -> Memory:
 
 
 def describe_limit(layout: Layout, wanted_fraction: float) -> str | None:
-    """With its cure, if JAX may use much less of a GPU than is wanted."""
+    """Return a warning with its cure if JAX may use much less of a GPU than is wanted, or None."""
     for device in _gpus(layout)[:1]:
         total = cuda.free_and_total_bytes(device.local_hardware_id)[1]
         fraction = ((device.memory_stats() or {}).get("bytes_limit") or total) / total
@@ -78,7 +78,7 @@ def describe_limit(layout: Layout, wanted_fraction: float) -> str | None:
 
 
 def steady(layout: Layout) -> list[jax.Array]:
-    """Make a program's working memory come back at the same address in every step.
+    """Keep a program's activation memory at the same address in every step. Returns the spacers.
 
     If it moves, XLA rewrites every node of the CUDA graph, which takes longer than a decode step.
     It moves when a small input is carved from the block that it has just freed. So this leaves
@@ -100,6 +100,7 @@ def release(layout: Layout) -> None:
 
 @contextmanager
 def explain_exhaustion(kind: type[JaxllmError], cure: str = _LOWER_LIMITS) -> Iterator[None]:
+    """Turn JAX's out-of-memory errors in the block into an error of this `kind`, with the cure."""
     try:
         yield
     except (RuntimeError, ValueError) as error:  # JAX raises either, by where it notices

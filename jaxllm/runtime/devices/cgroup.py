@@ -13,7 +13,7 @@ _NAMES = {
 
 
 def room() -> Iterator[int]:
-    """The bytes left under each limit on this process: its own group's, and those above it."""
+    """Yield the bytes left under the memory limit of this process's cgroup, and of each parent."""
     with suppress(OSError):  # not Linux
         for line in MEMBERSHIP.read_text().splitlines():
             _, controller, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""The few things about a GPU's memory that only its driver knows, or can do."""
+"""Calls to the CUDA driver, to measure, copy and release GPU memory."""
 
 import ctypes
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def _call(function: str, *arguments: Any) -> None:
 
 @contextmanager
 def _pool(ordinal: int) -> Iterator[ctypes.c_void_p]:
-    """The pool that JAX allocates from, with its device current on this thread."""
+    """Yield the memory pool that JAX allocates from, with its device current on this thread."""
     device, context, pool = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
     _call("cuDeviceGet", ctypes.byref(device), ordinal)
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
@@ -33,7 +33,7 @@ def _pool(ordinal: int) -> Iterator[ctypes.c_void_p]:
 
 
 def keep_freed_memory(ordinal: int) -> None:
-    """Otherwise the pool hands a step's working memory back, and maps it again for the next."""
+    """Make the pool keep freed memory, or it would unmap and map activations in every step."""
     with _pool(ordinal) as pool:
         threshold = ctypes.c_uint64(2**64 - 1)
         _call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, ctypes.byref(threshold))
@@ -54,7 +54,7 @@ def zero(ordinal: int, target: int, size: int) -> None:
 
 
 def _write(ordinal: int, function: str, target: int, what: Any, size: int) -> None:
-    """Waits only for the default stream: XLA may be recording a graph on one of its own."""
+    """Write to device memory and wait for the default stream only: XLA may be capturing another."""
     with _pool(ordinal):
         _call(function, ctypes.c_uint64(target), what, ctypes.c_size_t(size))
         _call("cuStreamSynchronize", None)

@@ -27,7 +27,10 @@ class Membership(NamedTuple):
 
 
 def join(config: EngineConfig, member: Membership) -> list[Layout]:
-    """The whole model on the mesh of each stage. Every host must call this at the same time."""
+    """Join the other hosts, and return the whole model's layout on each stage's mesh.
+
+    Every host must call this at the same time.
+    """
     count = member.device_counts[member.rank]
     jax.config.update("jax_num_cpu_devices", count)
     if len(member.device_counts) > 1:

@@ -16,14 +16,14 @@ _MULTICAST_BYTES = 2 * MIB  # one channel of one GPU, for sums within the switch
 
 
 def configure() -> None:
-    """Call before the first collective."""
+    """Set NCCL's environment variables. Call it before the first collective."""
     # Registering a graph's buffers makes the ranks wait for each other while they record it. XLA
     # records again on just the ranks whose buffers moved, and those would wait for ever.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def scratch_bytes(layout: Layout) -> int:
-    """What the collectives of a stage take on each of its GPUs."""
+    """Estimate the bytes that a stage's collectives take on each of its GPUs."""
     size, neighbours = layout.mesh.size, (not layout.is_first) + (not layout.is_last)
     if layout.gpu is None or (size == 1 and not neighbours):
         return 0

@@ -1,4 +1,4 @@
-"""Device memory by its address. JAX orders none of this with its own work: wait for that first."""
+"""Raw access to device memory by address. JAX does not order it with its own work: wait first."""
 
 import ctypes
 from typing import NamedTuple
@@ -20,13 +20,13 @@ class Pointer(NamedTuple):
 
 
 def pointers_to(array: jax.Array) -> list[Pointer]:
-    """One for each shard on this host."""
+    """Wait for an array, and return the address of each of its shards on this host."""
     shards = array.block_until_ready().addressable_shards
     return [Pointer(shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards]
 
 
 def view(pointers: list[Pointer], like: jax.ShapeDtypeStruct) -> jax.Array:
-    """A flat array that does not own its memory, and so must be deleted before that is freed."""
+    """Wrap memory as a flat array that does not own it. Delete the array before that is freed."""
     [length] = like.sharding.shard_shape(like.shape)
     shards = [_view_shard(pointer, length, like.dtype) for pointer in pointers]
     array = jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)

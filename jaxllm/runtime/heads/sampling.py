@@ -1,4 +1,4 @@
-"""The host's side of the output head: draws a step's tokens and scores its prompts."""
+"""The head for generation: samples a step's tokens, verifies draft tokens and scores prompts."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
@@ -19,7 +19,10 @@ type ReadScores = Callable[[], BySlot[list[PackedLogprobs]]]
 
 
 class SamplingHead:
-    """`altered` says, by adapter slot, whether that adapter has matrices for the head."""
+    """Implements `Head` with the `sample` and `score` programs.
+
+    `altered` says, by adapter slot, whether that adapter has matrices for the LM head.
+    """
 
     def __init__(
         self, stage: Stage, slots: batching.SlotSettings, altered: Mapping[int, bool]
@@ -57,7 +60,7 @@ class SamplingHead:
     def _set_masks(
         self, sampled: list[batching.Sampled], slots: set[int], masks: Mapping[int, Mask | None]
     ) -> None:
-        """Those of `slots` with no mask are late, and keep their rows of the body's output.
+        """Upload the masks of `slots`. A slot whose mask is late keeps its hidden state.
 
         Within a string, a mask is mostly the same as the last, and then it is not sent again.
         """
@@ -139,7 +142,7 @@ class SamplingHead:
         return read
 
     def _alters_head(self, rows: np.ndarray) -> bool:
-        """Few adapters do, so the others share the base model's programs for the head."""
+        """Return whether any row's adapter alters the LM head, which few adapters do."""
         return bool(self._altered) and any(map(self._altered.get, set(rows["adapter"].tolist())))
 
 
@@ -150,7 +153,7 @@ def _read(read_samples: ReadResult, read_scores: ReadScores) -> StepResult:
 
 
 def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs | None]:
-    """For each row, with as many of the likeliest tokens as it wants, if it wants logprobs."""
+    """Pack each row's logprobs with its `wanted` number of top tokens, or give None for it."""
     by_top = {
         top: pack_columns(*logprobs.columns_of(words, top))
         for top in set(wanted)
@@ -160,8 +163,11 @@ def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs 
 
 
 def _verify(drawn: list[Drawn], chunk: Chunk) -> list[Drawn]:
-    """A token's random key depends only on its position. So as long as each guess is the token that
-    was drawn in its place, the next draw is the very one that would be made without guesses."""
+    """Return the sampled tokens up to the first that differs from the draft token in its place.
+
+    A token's random key depends only on its position. So while each draft token is accepted, the
+    next sample is the very one that would be drawn without speculation.
+    """
     for index, draft_token in enumerate(chunk.token_ids[-chunk.num_draft_tokens :]):
         if drawn[index][0] != draft_token:
             return drawn[: index + 1]

@@ -1,4 +1,4 @@
-"""Turns a step plan into records. Its cost is a few list operations for each sequence."""
+"""Turns a step plan into batch metadata, at the cost of a few list operations for each sequence."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _SETTINGS = (
 )
 
 
-# A chunk that samples, and the index just past its row of the body's output.
+# A chunk that samples, and the index just past its row of the forward pass's output.
 type Sampled = tuple[Chunk, int]
 
 
@@ -35,7 +35,7 @@ class Placed(NamedTuple):
 
 
 def place(chunks: list[Chunk], by_prefix: Callable[[Chunk], bytes] | None = None) -> Placed:
-    """Decodes go first, then short chunks, then the others from the longest context down.
+    """Order a step's chunks: decodes, short chunks, then the others from the longest context down.
 
     That is the order in which attention's kernels take over from each other. Among the first two,
     `by_prefix` brings together those that can share their reading.
@@ -54,7 +54,7 @@ def place(chunks: list[Chunk], by_prefix: Callable[[Chunk], bytes] | None = None
 
 
 def before_draft_tokens(chunk: Chunk, end: int) -> list[Sampled]:
-    """The chunk as if it ended before each of its guesses, to sample in that one's place."""
+    """Return the chunk cut before each of its draft tokens, to sample in that token's place."""
     return [
         (Chunk(chunk.slot, chunk.start, chunk.token_ids[:-short], [], True), end - short)
         for short in range(chunk.num_draft_tokens, 0, -1)
@@ -64,7 +64,7 @@ def before_draft_tokens(chunk: Chunk, end: int) -> list[Sampled]:
 def token_metadata(
     placed: Placed, adapters: list[int], capacity: Capacity, bucket: int
 ) -> np.ndarray:
-    """`adapters` holds the adapter slot of each sequence slot."""
+    """Return each token's metadata, padded to `bucket`. `adapters` maps slots to adapter slots."""
     size, groups, count = capacity.page_size, len(capacity.windows), placed.num_decodes
     tokens = metadata.padding(metadata.token(groups), bucket)
     decodes, run = placed.chunks[:count], tokens[:count]
@@ -85,7 +85,7 @@ def token_metadata(
 
 
 def finish_metadata(placed: Placed, tokens: np.ndarray) -> np.ndarray:
-    """For the rows that are sampled from or scored."""
+    """Return the `finish` program's metadata: an entry for each row that is sampled or scored."""
     is_read = np.zeros(len(tokens), bool)
     for chunk, end in zip(placed.chunks, placed.ends, strict=True):
         if chunk.samples:
@@ -100,6 +100,7 @@ def finish_metadata(placed: Placed, tokens: np.ndarray) -> np.ndarray:
 
 
 def score_metadata(placed: Placed, adapters: list[int]) -> np.ndarray:
+    """Return the `score` program's metadata: an entry for each prompt token that is scored."""
     rows = [
         (*row, adapters[chunk.slot])
         for chunk, end in zip(placed.chunks, placed.ends, strict=True)
@@ -112,7 +113,7 @@ def score_metadata(placed: Placed, adapters: list[int]) -> np.ndarray:
 def mask_inputs(
     constrained: list[Sampled], masks: Mapping[int, Mask | None], shape: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For `set_masks`, whose masks have this shape."""
+    """Return the metadata and the bitmasks, uint8 of this `shape`, for the `set_masks` program."""
     rows, bits = metadata.padding(metadata.GUIDE, shape[0]), np.zeros(shape, np.uint8)
     rows[: len(constrained)] = [(end - 1, chunk.slot) for chunk, end in constrained]
     for row, (chunk, _) in enumerate(constrained):
@@ -122,7 +123,7 @@ def mask_inputs(
 
 
 class SlotSettings:
-    """How the sequence in each slot is run and sampled."""
+    """The sampling settings and the adapter of the sequence in each slot."""
 
     def __init__(self, capacity: Capacity) -> None:
         slots = capacity.max_num_seqs
@@ -139,16 +140,17 @@ class SlotSettings:
         self.needs_full_sampler[slot] = (
             penalties.are_used(settings) or settings.logprobs is not None
         )
-        record = self._metadata[slot]
-        record["slot"], record["has_bias"] = slot, bool(settings.logit_bias)
-        record["adapter"] = self.adapters[slot] = admission.adapter_slot
+        entry = self._metadata[slot]
+        entry["slot"], entry["has_bias"] = slot, bool(settings.logit_bias)
+        entry["adapter"] = self.adapters[slot] = admission.adapter_slot
         for name in _SETTINGS:
-            record[name] = getattr(settings, name)
+            entry[name] = getattr(settings, name)
         identity = f"{settings.seed} {settings.sample_index}".encode()
         self._keys[slot] = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
         self._first_stop[slot] = len(admission.request.prompt_token_ids) + settings.min_tokens
 
     def sample_metadata(self, sampled: list[Sampled], bucket: int) -> np.ndarray:
+        """Return the `sample` program's metadata, with random keys, padded to `bucket`."""
         slots = np.array([chunk.slot for chunk, _ in sampled])
         positions = np.array([chunk.start + len(chunk.token_ids) for chunk, _ in sampled])
         padded = metadata.padding(metadata.SAMPLE, bucket)

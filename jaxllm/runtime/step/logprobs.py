@@ -16,7 +16,7 @@ type Logprobs = jax.Array
 
 
 def compute(logits: jax.Array, token_ids: jax.Array) -> Logprobs:
-    """logits: float32 [rows, vocabulary]. token_ids: [rows].
+    """Return the `Logprobs` of `token_ids` [rows] under `logits`, float32 [rows, vocabulary].
 
     The logits are read once for the groups' maxima, and once more for the total and the rank.
     """
@@ -34,14 +34,17 @@ def compute(logits: jax.Array, token_ids: jax.Array) -> Logprobs:
 
 
 def columns_of(words: np.ndarray, top: int) -> tuple[np.ndarray, ...]:
-    """The fields in some rows of `Logprobs`, with only so many of the likeliest tokens."""
+    """Split rows of `Logprobs` into their fields, keeping only the `top` likeliest tokens."""
     floats, middle = words.view(np.float32), (words.shape[1] + 3) // 2
     likeliest = words[:, 3:middle][:, :top], floats[:, middle:][:, :top]
     return words[:, 0], floats[:, 1], words[:, 2], *likeliest
 
 
 def _top_k(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """`lax.top_k` would sort whole rows. The k largest lie in the k groups of largest maximum."""
+    """Return each row's k largest logits and their ids, without sorting it as `lax.top_k` would.
+
+    The k largest lie in the k groups with the largest maxima.
+    """
     rows, size = logits.shape
     padded = jnp.pad(logits, ((0, 0), (0, -size % GROUP)), constant_values=-jnp.inf)
     groups = padded.reshape(rows, -1, GROUP)

@@ -1,4 +1,4 @@
-"""What the host tells a program: an array of records, sent in one transfer as 32-bit words."""
+"""Batch metadata: a structured array for each program, sent in one transfer as 32-bit words."""
 
 from functools import cache
 
@@ -10,16 +10,13 @@ from jaxllm.types.step import NO_ADAPTER
 
 @cache
 def token(groups: int) -> np.dtype:
+    """Return the dtype of one token's metadata, for a model with `groups` groups of layers."""
     return np.dtype(
         [
             ("token_id", np.int32),  # or LAST_SAMPLED, or a feature
             ("slot", np.int32),
             ("position", np.int32),
-            (
-                "slot_mapping",
-                np.int32,
-                (groups,),
-            ),  # page * page_size + offset, in each group of layers
+            ("slot_mapping", np.int32, (groups,)),  # page * page_size + offset, in each group
             ("adapter", np.int32),  # its slot, or NO_ADAPTER
         ]
     )
@@ -57,27 +54,27 @@ _PADDING = {
 }
 
 
-def padding(record: np.dtype, count: int) -> np.ndarray:
-    """Records that write nothing."""
-    return np.array([tuple(_PADDING.get(name, 0) for name in record.names or ())], record).repeat(
+def padding(dtype: np.dtype, count: int) -> np.ndarray:
+    """Return `count` padding entries, for which a program writes nothing."""
+    return np.array([tuple(_PADDING.get(name, 0) for name in dtype.names or ())], dtype).repeat(
         count
     )
 
 
-def in_blocks(records: np.ndarray, size: int) -> np.ndarray:
-    """[blocks, size], padded."""
-    return np.concatenate([records, padding(records.dtype, -len(records) % size)]).reshape(-1, size)
+def in_blocks(entries: np.ndarray, size: int) -> np.ndarray:
+    """Pad the entries and reshape them to [blocks, size]."""
+    return np.concatenate([entries, padding(entries.dtype, -len(entries) % size)]).reshape(-1, size)
 
 
-def pack(records: np.ndarray) -> np.ndarray:
-    """Returns int32 [records, fields]."""
-    return records.view(np.int32).reshape(len(records), -1)
+def pack(entries: np.ndarray) -> np.ndarray:
+    """View the entries as int32 [entries, words]."""
+    return entries.view(np.int32).reshape(len(entries), -1)
 
 
-def unpack(words: jax.Array, record: np.dtype) -> dict[str, jax.Array]:
-    """On the device: each field as an array [records, *its shape]."""
+def unpack(words: jax.Array, dtype: np.dtype) -> dict[str, jax.Array]:
+    """Split packed words on the device into an array [entries, *shape] for each field."""
     fields = {}
-    for name, (kind, offset, *_) in (record.fields or {}).items():
+    for name, (kind, offset, *_) in (dtype.fields or {}).items():
         first, count = offset // 4, kind.itemsize // 4
         columns = words[:, first : first + count] if kind.shape else words[:, first]
         fields[name] = jax.lax.bitcast_convert_type(columns, kind.base)

@@ -15,7 +15,7 @@ MAX_COUNT = IN_PROMPT - 1
 
 
 class Penalties[Array](NamedTuple):
-    """For one slot, or with a leading axis for all. Lists of ids are padded past the vocabulary."""
+    """The penalty state of one slot, or of all with a leading axis. Ids pad past the vocabulary."""
 
     counts: Array  # uint16 [vocabulary]: times generated, plus IN_PROMPT
     bias_ids: Array  # int32 [MAX_LOGIT_BIASES]
@@ -43,6 +43,7 @@ def blank(vocab_size: int) -> Penalties[np.ndarray]:
 
 
 def of(admission: Admission, vocab_size: int) -> Penalties[np.ndarray]:
+    """Build the penalty state of a newly admitted sequence."""
     request, entry = admission.request, blank(vocab_size)
     generated, counts = np.unique(np.array(admission.output_token_ids, int), return_counts=True)
     entry.counts[generated] = counts.clip(max=MAX_COUNT)
@@ -54,7 +55,10 @@ def of(admission: Admission, vocab_size: int) -> Penalties[np.ndarray]:
 
 
 def apply(logits: jax.Array, table: Penalties[jax.Array], rows: dict[str, jax.Array]) -> jax.Array:
-    """logits: [rows, vocabulary]. A row ignores what it does not use, which may be stale."""
+    """Return `logits` [rows, vocabulary] with each row's biases, bans and penalties applied.
+
+    A row ignores the state that it does not use, which may be stale.
+    """
     row = {name: column[:, None] for name, column in rows.items()}
     counts, bias_ids, biases, stop_ids = (array[rows["slot"]] for array in table)
     each, nowhere = jnp.arange(len(logits))[:, None], logits.shape[1]
@@ -69,7 +73,7 @@ def apply(logits: jax.Array, table: Penalties[jax.Array], rows: dict[str, jax.Ar
 
 
 def count(table: Penalties[jax.Array], slots: jax.Array, tokens: jax.Array) -> Penalties[jax.Array]:
-    """Note that each of slots [rows] has generated its one of tokens [rows]."""
+    """Count one generated token, of `tokens` [rows], in each of `slots` [rows]."""
     before = table.counts[slots, tokens]
     after = before + ((before & MAX_COUNT) < MAX_COUNT)
     return table._replace(counts=table.counts.at[slots, tokens].set(after, mode="drop"))

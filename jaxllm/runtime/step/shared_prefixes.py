@@ -1,4 +1,4 @@
-"""Which of a step's sequences begin with the same pages, so that attention reads those once."""
+"""Finds a step's sequences that begin with the same pages, so that attention reads those once."""
 
 import numpy as np
 
@@ -47,11 +47,11 @@ class SharedPrefixes:
         return bool(hits) and len(chunks) > 1 and not hits.isdisjoint(c.slot for c in chunks)
 
     def sort_key(self, chunk: Chunk) -> bytes:
-        """In this order, sequences with a prefix in common are adjacent."""
+        """Return a key that sorts sequences with a common prefix next to each other."""
         return self._pages[chunk.slot]
 
     def common_tokens(self, slots: list[int]) -> np.ndarray:
-        """For each slot, how many first tokens lie in the same pages as those of the one before."""
+        """Return, for each slot, how many leading tokens share pages with the slot before it."""
         rows, before = [], b""
         for slot in slots:
             own, known = self._pages[slot], self._compared.get(slot)
