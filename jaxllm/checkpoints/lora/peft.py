@@ -10,7 +10,7 @@ from jaxllm.checkpoints.arrays import as_tensor
 from jaxllm.checkpoints.lora.peft_config import MERGE_IT, PeftConfig
 from jaxllm.checkpoints.lora.peft_experts import Stack, of_expert, stacks
 from jaxllm.checkpoints.lora.peft_tables import EMBEDDING, HEAD, bits, is_tied, require_same_tables
-from jaxllm.checkpoints.lora.pickled import Tensor, read_pickled
+from jaxllm.checkpoints.lora.pickled import read_pickled
 from jaxllm.checkpoints.safetensors import Checkpoint, read_header
 from jaxllm.config.names import TOWER, Names
 from jaxllm.config.settings import Settings
@@ -18,7 +18,7 @@ from jaxllm.hub.adapter_files import ADAPTER_CONFIG, stamp, weights_file
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
-from jaxllm.types.tensor import FLOAT_TYPES
+from jaxllm.types.tensor import FLOAT_TYPES, Tensor
 
 _PREFIX = "base_model.model."
 _LINEAR_PAIR = ("lora_A.weight", "lora_B.weight")

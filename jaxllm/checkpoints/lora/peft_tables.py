@@ -6,12 +6,11 @@ import ml_dtypes
 import numpy as np
 
 from jaxllm.checkpoints.lora.peft_config import MERGE_IT
-from jaxllm.checkpoints.lora.pickled import Tensor
 from jaxllm.checkpoints.safetensors import Checkpoint
 from jaxllm.config.names import Names
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.requests import AdapterRef
-from jaxllm.types.tensor import Tensor as BaseTensor
+from jaxllm.types.tensor import Tensor
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 # Casts may hold the GIL, which the engine's loop needs every few milliseconds.
@@ -56,7 +55,7 @@ def _compare_tables(tables: list[tuple[str, Tensor]], base: Checkpoint, names: N
             )
 
 
-def _base_table(base: Checkpoint, module: str, names: Names) -> BaseTensor:
+def _base_table(base: Checkpoint, module: str, names: Names) -> Tensor:
     twin = HEAD if module == EMBEDDING else EMBEDDING  # a tied model may store only one
     keys = (*names.spelled(f"{module}.weight"), *names.spelled(f"{twin}.weight"))
     return next(base.tensors[key] for key in keys if key in base.tensors)
@@ -67,7 +66,7 @@ def is_tied(base: Checkpoint, names: Names) -> bool:
     return head is embedding or _is_copy(head, embedding)
 
 
-def _is_copy(copy: Tensor, original: BaseTensor) -> bool:
+def _is_copy(copy: Tensor, original: Tensor) -> bool:
     """Whether `copy` equals `original`, even after a round trip through a 16-bit type."""
     rows = max(1, BLOCK_ELEMENTS // original.shape[1])
     detours = [original.dtype, np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +21,7 @@ import numpy as np
 from jaxllm.checkpoints.safetensors import StoredTensor
 from jaxllm.config.settings import LFS_POINTER, lfs_pointer_error
 from jaxllm.types.errors import ConfigError
+from jaxllm.types.tensor import Tensor, View
 
 MAX_PICKLE_BYTES = 4 << 20  # a tensor takes about 150
 MAX_AXES = 8
@@ -40,22 +41,16 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # a signature, then the lengths of two fields
 
 
-class Tensor(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray: ...
-
-
 @dataclass(frozen=True)
-class _StridedTensor:
-    """A view, such as a transpose, whose elements are not stored in order."""
+class _StridedTensor(View):
+    """A view, such as a transpose, whose elements lie in `stored` but not in order."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
+    sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
-    span: StoredTensor  # from its first element to its last
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sizes
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         return self._elements[index].view(self.dtype)
@@ -64,7 +59,7 @@ class _StridedTensor:
     def _elements(self) -> np.ndarray:
         size = self.dtype.itemsize
         strides = [stride * size for stride in self.strides]
-        bits = self.span.read().view(f"uint{8 * size}")
+        bits = self.stored.read().view(f"uint{8 * size}")
         return np.ndarray(self.shape, bits.dtype, bits, strides=strides).copy()
 
 
@@ -225,7 +220,7 @@ def _tensor(
     _require(first + length <= storage.shape[0])
     if strides == tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))):
         return tensor
-    return _StridedTensor(shape, storage.dtype, strides, replace(tensor, shape=(length,)))
+    return _StridedTensor(replace(tensor, shape=(length,)), shape, strides)
 
 
 def _is_tensor(value: Any) -> bool:
