@@ -107,6 +107,8 @@ class Snapshot:
         if commit != self._cached_commit() or not self._cached_listing(commit):
             self._storage.mkdir(parents=True, exist_ok=True)
             try:
+                # From version 2, `snapshot_download` hides a missing tree, so ask for it first.
+                next(iter(hub.HfApi().list_repo_tree(self._repo, revision=commit)), None)
                 return self._store_tree()
             except errors.HfHubHTTPError as error:
                 if error.response.status_code != 404 or not info.siblings:
