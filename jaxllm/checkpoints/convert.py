@@ -20,12 +20,7 @@ from jaxllm.config import files
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.settings import Settings
-from jaxllm.config.tokenizer_settings import (
-    FIX_MISTRAL_REGEX,
-    TOKENIZER_CONFIG,
-    is_mistral_of_transformers_4,
-    needs_mistral_regex_fix,
-)
+from jaxllm.config.tokenizer_settings import TOKENIZER_CONFIG, settings_for_copy
 from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
 from jaxllm.hub.manifest import WEIGHTS, File, Manifest
 from jaxllm.models.decoder import Model
@@ -65,10 +60,8 @@ def _small_files(config: EngineConfig) -> dict[str, bytes]:
         needed = files.tokenizer_files(files.list_with_templates(folder), str(folder))
         paths = {name: folder / name for name in needed}
         # The config.json that is written may no longer show where the tokenizer came from.
-        needs_fix = needs_mistral_regex_fix(folder)
-        if needs_fix != is_mistral_of_transformers_4(changed["config.json"]):
-            settings = Settings.read_optional(folder / TOKENIZER_CONFIG)
-            changed[TOKENIZER_CONFIG] = settings.updated({FIX_MISTRAL_REGEX: needs_fix})
+        if settings := settings_for_copy(folder, changed["config.json"]):
+            changed[TOKENIZER_CONFIG] = settings
     present = _names_in(config.folder, "*")
     paths |= {name: config.folder / name for name in files.CONFIG_FILES if name in present}
     try:
