@@ -5,11 +5,12 @@ transport, which is HTTP or gRPC. `Service.generate` drives both, and applies th
 cancelling and metrics. So a new protocol over HTTP is one endpoint and one route.
 """
 
-from collections.abc import AsyncIterable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from jaxllm.frontend import Generation
 from jaxllm.server.admission.controller import AdmittedRequest
+from jaxllm.server.admission.outputs import OutputCollector
 from jaxllm.types.outputs import Delta
 
 
@@ -72,8 +73,5 @@ class Call[Body](Protocol):
     async def send_response(self, admitted: AdmittedRequest, reply: Reply) -> None: ...
 
     async def send_stream(
-        self,
-        admitted: AdmittedRequest,
-        reply: Reply,
-        outputs: AsyncIterable[list[tuple[int, Delta]]],
+        self, admitted: AdmittedRequest, reply: Reply, outputs: OutputCollector
     ) -> None: ...

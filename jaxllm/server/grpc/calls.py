@@ -1,7 +1,7 @@
 """The gRPC transport: checks the key, decodes requests, sends replies and maps errors to codes."""
 
 import asyncio
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from jaxllm.progress import log
 from jaxllm.server.adapters import LoraDisabledError, UpdatesForbiddenError
 from jaxllm.server.admission.controller import AdmittedRequest
 from jaxllm.server.admission.off_loop import SIZE_LIMITS
+from jaxllm.server.admission.outputs import OutputCollector
 from jaxllm.server.admission.pacing import SLICE_BYTES
 from jaxllm.server.endpoint import Reply
 from jaxllm.server.errors import OverloadedError, SlowClientError, UnauthenticatedError
@@ -80,10 +81,7 @@ class GrpcCall:
         self.response = await _join(admitted, reply.response(), deltas)
 
     async def send_stream(
-        self,
-        admitted: AdmittedRequest,
-        reply: Reply,
-        outputs: AsyncIterable[list[tuple[int, Delta]]],
+        self, admitted: AdmittedRequest, reply: Reply, outputs: OutputCollector
     ) -> None:
         async for updates in outputs:
             for index, delta in updates:

@@ -1,17 +1,18 @@
 """The HTTP transport: reads a JSON body, and sends a reply whole or as server-sent events."""
 
-from collections.abc import AsyncIterable, Callable
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Self
 
 from aiohttp import web
 
 from jaxllm.server.admission.controller import AdmittedRequest
+from jaxllm.server.admission.outputs import OutputCollector
 from jaxllm.server.endpoint import Reply
 from jaxllm.server.errors import SlowClientError
 from jaxllm.server.http import errors
 from jaxllm.server.http.body import Body, BodyBudget
 from jaxllm.server.http.endpoint import REQUEST_ID, HttpEndpoint, JsonRequest
-from jaxllm.types.outputs import Delta
 
 MAX_BUFFERED_BYTES = 2**20  # a longer whole answer is sent as it is made, with no Content-Length
 
@@ -23,13 +24,19 @@ _STREAM_HEADERS = {
 
 
 class HttpCall:
-    """The `Call` of one HTTP request. Its owner must call `release_body` at the end."""
+    """The `Call` of one HTTP request. Leaving its `with` releases the body."""
 
     def __init__(self, request: web.BaseRequest, budget: BodyBudget) -> None:
         self.response = web.StreamResponse()
         self._request = request
         self._body = Body(budget)
         self._between_events = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release_body()
 
     @property
     def authorization(self) -> str | None:
@@ -81,10 +88,7 @@ class HttpCall:
         await response.write_eof()  # while admitted, so that a stalled client is dropped
 
     async def send_stream(
-        self,
-        admitted: AdmittedRequest,
-        reply: Reply,
-        outputs: AsyncIterable[list[tuple[int, Delta]]],
+        self, admitted: AdmittedRequest, reply: Reply, outputs: OutputCollector
     ) -> None:
         response = self.response
         response.headers.update(_STREAM_HEADERS)

@@ -1,8 +1,7 @@
 """The table of HTTP routes, and the handlers that hand each request to the service."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -67,7 +66,7 @@ class Routes:
         return errors.response(error, encode_error)
 
     async def _generate(self, endpoint: HttpEndpoint, request: web.Request) -> web.StreamResponse:
-        with self._call(request) as call:
+        with HttpCall(request, self._budget) as call:
             try:
                 await self._service.generate(endpoint, call)
             except Exception as error:
@@ -118,7 +117,7 @@ class Routes:
             with self._checker.checking(body.document) as document:
                 return take(self._service, document)
 
-        with self._call(request) as call:
+        with HttpCall(request, self._budget) as call:
             encoded = await self._service.compute(parse, call)
         return web.Response(body=encoded, content_type="application/json")
 
@@ -128,16 +127,8 @@ class Routes:
                 return fields.take(kind, document)
 
         self._service.check_ready()
-        with self._call(request) as call:
+        with HttpCall(request, self._budget) as call:
             return await call.read(parse)
-
-    @contextmanager
-    def _call(self, request: web.Request) -> Iterator[HttpCall]:
-        call = HttpCall(request, self._budget)
-        try:
-            yield call
-        finally:
-            call.release_body()
 
 
 def _json(document: Any) -> web.Response:
