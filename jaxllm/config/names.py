@@ -53,6 +53,3 @@ def _unspelled(name: str, spelling: Spelling) -> str:
     for ours, theirs in reversed(spelling):
         name = name.replace(theirs, ours)
     return name
-
-
-LLAMA = Names()

@@ -25,11 +25,14 @@ def pairs_missing_from(cases):
 
 
 def test_only_pairs_with_no_meaning_are_missing():
+    def has_experts(name):
+        return "num_experts_per_tok" in FAMILIES[name].defaults
+
     meaningless = {
         ("family", name, axis, True)
         for name in AXES["family"]
-        for axis, part in [("ep", FAMILIES[name].experts), ("images", FAMILIES[name].tower)]
-        if part is None
+        for axis, part in [("ep", has_experts(name)), ("images", FAMILIES[name].tower)]
+        if not part
     }
     assert pairs_missing_from(CASES) == meaningless
     # On one device there is nothing to spread, so these two need their pairs on several.

@@ -17,7 +17,7 @@ from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, muted
 from jaxllm.quantization.precision import gpu_dtype
 from jaxllm.runtime.devices import allocator, nccl
-from jaxllm.runtime.planning.describe import describe_back_ends, describe_types
+from jaxllm.runtime.devices.describe import describe_back_ends, describe_types
 from jaxllm.types.errors import ConfigError
 from pallas_kernels.target import MIN_COMPUTE_CAPABILITY, Gpu
 

@@ -222,7 +222,7 @@ def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memo
 def _explain_no_room(layout: Layout, shares: MemoryBudget, budget: int, cure: str) -> str:
     room = max(0, budget - shares.driver - shares.nccl)
     adapters = f", {shares.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
-    kind = "FP8" if layout.model.quantization else layout.dtype
+    kind = layout.model.quantization.name if layout.model.quantization else layout.dtype
     if shares.packed_weights and sum(shares) - shares.packed_weights < budget:
         cure = f"--packed-weights on takes {shares.packed_weights / GIB:.1f} GiB more: drop it"
     elif shares.weights < room:

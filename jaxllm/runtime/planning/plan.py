@@ -24,9 +24,10 @@ from jaxllm.runtime.compile.compiler import Traceable
 from jaxllm.runtime.compile.inspection import Collective, Contents
 from jaxllm.runtime.compile.programs import FINISHED_ROWS, Programs
 from jaxllm.runtime.compile.xla import compile_program, xla_options
+from jaxllm.runtime.devices import describe
 from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices, target_of
 from jaxllm.runtime.devices.allocator import Memory
-from jaxllm.runtime.planning import describe, fitting
+from jaxllm.runtime.planning import fitting
 from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.planning.budget import GIB, MemoryBudget
 from jaxllm.runtime.step.drafter import draft_capacity, draft_layout

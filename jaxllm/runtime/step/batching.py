@@ -114,7 +114,7 @@ def mask_inputs(
     constrained: list[Sampled], masks: Mapping[int, Mask | None], shape: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the metadata and the bitmasks, uint8 of this `shape`, for the `set_masks` program."""
-    rows, bits = metadata.padding(metadata.GUIDE, shape[0]), np.zeros(shape, np.uint8)
+    rows, bits = metadata.padding(metadata.MASK, shape[0]), np.zeros(shape, np.uint8)
     rows[: len(constrained)] = [(end - 1, chunk.slot) for chunk, end in constrained]
     for row, (chunk, _) in enumerate(constrained):
         if (mask := masks.get(chunk.slot)) is not None:

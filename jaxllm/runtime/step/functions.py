@@ -211,7 +211,7 @@ def set_pages(_: Model, state: State, slot: jax.Array, pages: jax.Array) -> tupl
 
 def set_masks(_: Model, state: State, words: jax.Array, masks: jax.Array) -> tuple[State, None]:
     """Give slots their masks. Each keeps its row of the body's output, in case its mask is late."""
-    rows = metadata.unpack(words, metadata.GUIDE)
+    rows = metadata.unpack(words, metadata.MASK)
     slots = _slots_to_write(state, rows["slot"])
     kept = len(state.hidden) - len(state.masks) + slots
     return state._replace(

@@ -41,7 +41,7 @@ SAMPLE = np.dtype(
         ("adapter", np.int32),
     ]
 )
-GUIDE = np.dtype([("index", np.int32), ("slot", np.int32)])
+MASK = np.dtype([("index", np.int32), ("slot", np.int32)])
 FINISH = np.dtype([("index", np.int32), ("position", np.int32), ("adapter", np.int32)])
 SCORE = np.dtype([("index", np.int32), ("token_id", np.int32), ("adapter", np.int32)])
 

@@ -8,9 +8,10 @@ def has_fp8_cores(layout: Layout) -> bool:
 
 
 def describe_types(layout: Layout) -> str:
-    in_fp8 = ["FP8 weights"] * bool(layout.model.quantization)
-    in_fp8 += ["an FP8 KV cache"] * layout.model.fp8_cache
-    return f"{layout.dtype} with {' and '.join(in_fp8)}" if in_fp8 else str(layout.dtype)
+    quantization = layout.model.quantization
+    narrow = [f"{quantization.name} weights"] if quantization else []
+    narrow += ["an FP8 KV cache"] * layout.model.fp8_cache
+    return f"{layout.dtype} with {' and '.join(narrow)}" if narrow else str(layout.dtype)
 
 
 def describe_back_ends(layout: Layout) -> str:
@@ -30,4 +31,5 @@ def describe_back_ends(layout: Layout) -> str:
     if not layout.model.quantization:
         return f"{usual}. Large-batch linear layers: cuBLAS."
     how = "on FP8 tensor cores" if has_fp8_cores(layout) else "widened in the kernel"
-    return f"{usual}. FP8 weights: Triton, {how}. Other large-batch linear layers: cuBLAS."
+    name = layout.model.quantization.name
+    return f"{usual}. {name} weights: Triton, {how}. Other large-batch linear layers: cuBLAS."
