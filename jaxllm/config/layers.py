@@ -97,10 +97,14 @@ class FeedForward(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Rotary position embedding, with any scaling already applied."""
+    """Rotary position embedding, with any scaling already applied.
 
-    frequencies: tuple[float, ...]  # radians per position, for each pair of elements
+    With fewer frequencies than a head has pairs, it is partial: only the head's start is rotated.
+    """
+
+    frequencies: tuple[float, ...]  # radians per position, for each pair that is rotated
     max_length: int  # the positions that a model handles with it
+    default_length: int | None = None  # of --max-model-len, if that is less
     magnitude: float = 1.0  # multiplies cos and sin (YaRN's attention factor)
     interleaved: bool = False  # a pair is elements 2i and 2i + 1, not one from each half
 

@@ -34,6 +34,12 @@ class ModelConfig:
     def num_layers(self) -> int:
         return len(self.layers)
 
+    @property
+    def default_length(self) -> int:
+        """The default of --max-model-len."""
+        lengths = (block.mixer.rope.default_length for block in self.layers if block.mixer.rope)
+        return min([self.max_length, *filter(None, lengths)])
+
     def specs[T: Layer](self, kind: type[T]) -> list[T]:
         """Return the distinct layers of one kind in all blocks, in the model's order."""
         layers = (layer for block in self.layers for layer in block.layers.values())

@@ -63,10 +63,15 @@ def read_norm(config: Settings, *, offset: float = 0.0) -> RMSNorm:
 
 
 def read_attention(
-    config: Settings, *, rope_theta: float = 10_000, bias: bool = False
+    config: Settings,
+    *,
+    rope_theta: float = 10_000,
+    bias: bool = False,
+    partial_rotary: bool = False,
 ) -> Attention:
     """Return full attention with RoPE. `rope_theta` is the default, and `bias` is on q, k, v and o.
 
+    With `partial_rotary`, the family has `partial_rotary_factor`.
     Set any other option with `dataclasses.replace`.
     """
     hidden_size = config.count("hidden_size", most=MAX_WIDTH)
@@ -85,7 +90,7 @@ def read_attention(
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         scale=head_dim**-0.5,
-        rope=read_rope(config, head_dim, rope_theta),
+        rope=read_rope(config, head_dim, rope_theta, partial=partial_rotary),
         qkv_bias=bias,
         output_bias=bias,
     )

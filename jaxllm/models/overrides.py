@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.settings import Settings
 from jaxllm.models.families import parse_model_config, text_settings
 from jaxllm.progress import log, muted
@@ -48,7 +49,8 @@ def _meaning(config: Settings, overrides: dict[str, Any]) -> object:
     try:
         config = _applied(config, overrides)
         with muted(log.name, lambda _: True):  # only the config that runs gets warnings
-            return parse_model_config(config), text_settings(config).get("eos_token_id")
+            models = [parse_model_config(config, length) for length in (None, INT32_MAX)]
+            return models, text_settings(config).get("eos_token_id")
     except ConfigError:
         return None
 
@@ -103,6 +105,7 @@ def _plain_rope(config: Settings, *, keeps_scaling: bool) -> dict[str, Any]:
     base = scaling.pop("rope_theta", None) or config.get("rope_theta", newer.get("rope_theta"))
     return {
         "rope_theta": base,
+        **{key: newer.get(key) for key in ["partial_rotary_factor"] if newer.get(key)},
         "rope_scaling": scaling if keeps_scaling else None,
         "rope_parameters": {"sliding_attention": sliding} if sliding else None,
     }

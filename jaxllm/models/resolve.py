@@ -67,7 +67,8 @@ def _resolve_model(options: EngineOptions) -> EngineConfig:
     folder, commit = fetch_config(options)
     refuse_embedding_model(folder, options.model)
     settings = overridden(_read_settings(folder, options), options.hf_overrides or {})
-    model = parse_model_config(settings)
+    length = None if options.max_model_len == FIT_MEMORY else options.max_model_len
+    model = parse_model_config(settings, length)
     model, options = with_safe_dtype(model, options)
     if options.enable_expert_parallel and model.moe is None:
         raise ConfigError(
@@ -147,7 +148,13 @@ def _check_image_options(options: EngineOptions, *, takes_images: bool) -> None:
 def _max_model_len(options: EngineOptions, model: ModelConfig) -> int:
     length = options.max_model_len
     if length is None or length == FIT_MEMORY:
-        return model.max_length
+        if model.default_length < model.max_length:
+            log.info(
+                "max_model_len is at most %d, where LongRoPE's short factors end. A larger "
+                "--max-model-len, up to %d, gives every request the long ones.",
+                *(model.default_length, model.max_length),
+            )
+        return model.default_length
     if length > model.max_length:
         problem = (
             f"max_model_len is {length}, but {options.model!r} handles at most "

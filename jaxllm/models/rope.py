@@ -1,6 +1,7 @@
 """RoPE settings, in any of their spellings, turned into frequencies and a context limit."""
 
 import math
+import operator
 import reprlib
 
 from jaxllm.config.declaring import INT32_MAX
@@ -8,6 +9,9 @@ from jaxllm.config.layers import Rope
 from jaxllm.config.settings import Settings
 from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
+
+# The key under which the settings hold --max-model-len, or None if the user left that open.
+MAX_MODEL_LEN = "max_model_len"
 
 _TRAINED = "original_max_position_embeddings"
 _PARTIAL_KEYS = ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
@@ -20,12 +24,18 @@ _KEYS_BY_TYPE = {
         *("factor", _TRAINED, "beta_fast", "beta_slow", "truncate", "extrapolation_factor"),
         *("attention_factor", "mscale", "mscale_all_dim", "attn_factor", "apply_yarn_scaling"),
     },
+    "longrope": {
+        *("factor", _TRAINED, "short_factor", "long_factor"),
+        *("attention_factor", "short_mscale", "long_mscale"),
+    },
 }
 
 
-def read_rope(config: Settings, head_dim: int, default_base: float) -> Rope:
+def read_rope(config: Settings, head_dim: int, default_base: float, *, partial: bool) -> Rope:
+    """Return the embedding. If `partial`, it follows `partial_rotary_factor`; else refuses it."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    _refuse_other_embeddings(config, rope, head_dim)
+    _refuse_other_embeddings(config, rope, head_dim, partial=partial)
+    dim = _rotary_dim(config, rope, head_dim) if partial else head_dim
     # A `rope_scaling` added by hand to a newer file leaves the base in `rope_parameters`.
     outer_base = config.section("rope_parameters").get("rope_theta", default_base)
     rope = rope.updated(
@@ -34,7 +44,7 @@ def read_rope(config: Settings, head_dim: int, default_base: float) -> Rope:
     base = rope.positive("rope_theta")
     if base <= 1:
         raise rope.invalid("rope_theta", "above 1")
-    plain = [base ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
+    plain = [base ** (-2 * pair / dim) for pair in range(dim // 2)]
     positions = config.count("max_position_embeddings", most=INT32_MAX)
     # The top-level value wins, as in transformers and vLLM.
     trained = (rope if config.get(_TRAINED) is None else config).count(
@@ -54,11 +64,14 @@ def read_rope(config: Settings, head_dim: int, default_base: float) -> Rope:
             slowed, magnitude, limit = _llama3_ramp(rope, plain, trained), 1.0, positions
         case "yarn":
             factor = _factor(rope, positions / trained)
-            slowed = _yarn_ramp(rope, head_dim, base, trained)
+            slowed = _yarn_ramp(rope, dim, base, trained)
             magnitude, limit = _yarn_magnitude(rope, factor), trained * factor
+        case "longrope":
+            return _longrope(config, rope, plain, trained, positions)
         case _:
             raise config.unsupported(
-                f"RoPE scaling of type {kind!r}", "It runs default, linear, llama3 and yarn."
+                f"RoPE scaling of type {kind!r}",
+                "It runs default, linear, llama3, yarn and longrope.",
             )
     # Each kind blends a frequency with its slowed-down self, by its own weight for each pair.
     frequencies = tuple(
@@ -84,12 +97,53 @@ def split_by_layer_type(config: Settings, sliding_base: float) -> tuple[Settings
     )
 
 
-def _refuse_other_embeddings(config: Settings, rope: Settings, head_dim: int) -> None:
+def _rotary_dim(config: Settings, rope: Settings, head_dim: int) -> int:
+    """Return how many elements, at the start of each head, are rotated."""
+    key = "partial_rotary_factor"
+    outer = config.section("rope_parameters").get(key, config.get(key, 1))
+    rope = rope.updated({key: rope.get(key, outer)})
+    dim = int(head_dim * min(rope.positive(key), 2))
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise rope.invalid(
+            key, f"at most 1, and give an even number of a head's {head_dim} elements"
+        )
+    return dim
+
+
+def _longrope(
+    config: Settings, rope: Settings, plain: list[float], trained: int, positions: int
+) -> Rope:
+    """Choose the short or the long factors once, by --max-model-len, as vLLM does.
+
+    transformers switches as a sequence grows, which would spoil the keys that are already cached.
+    """
+    if trained < 2:
+        raise rope.updated({_TRAINED: trained}).invalid(_TRAINED, "at least 2")
+    factors = {kind: rope.get(f"{kind}_factor") for kind in ("short", "long")}
+    for kind, each in factors.items():
+        fits = isinstance(each, list) and len(each) == len(plain)
+        if not fits or not all(type(one) in (int, float) and 1e-6 < one < 1e6 for one in each):
+            raise rope.invalid(f"{kind}_factor", f"a list of {len(plain)} positive numbers")
+    kind = "long" if config.get(MAX_MODEL_LEN, trained) > trained else "short"
+    growth = max(1.0, rope.positive("factor", positions / trained))
+    magnitude = math.sqrt(1 + math.log(growth) / math.log(trained))
+    return Rope(
+        frequencies=tuple(map(operator.truediv, plain, factors[kind])),
+        magnitude=rope.positive(f"{kind}_mscale", rope.positive("attention_factor", magnitude)),
+        max_length=positions,
+        default_length=min(trained, positions),
+    )
+
+
+def _refuse_other_embeddings(
+    config: Settings, rope: Settings, head_dim: int, *, partial: bool
+) -> None:
     way_out = "Use another model."
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise config.unsupported("RoPE settings that differ by layer", way_out)
     for key, whole in (dict.fromkeys(_PARTIAL_KEYS, 1) | {"rope_dim": head_dim}).items():
-        if rope.get(key, config.get(key, whole)) != whole:
+        is_read = partial and key == "partial_rotary_factor"
+        if not is_read and rope.get(key, config.get(key, whole)) != whole:
             raise config.unsupported(f"a partial rotary embedding ({key})", way_out)
     if rope.get("use_fope"):
         raise config.unsupported("a Fourier position embedding (use_fope)", way_out)

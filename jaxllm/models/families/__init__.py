@@ -11,6 +11,7 @@ from jaxllm.config.model import ModelConfig
 from jaxllm.config.settings import Settings
 from jaxllm.models.family import Family, refuse_keys
 from jaxllm.models.purpose import refuse_eagle_draft
+from jaxllm.models.rope import MAX_MODEL_LEN
 from jaxllm.progress import log
 from jaxllm.quantization.parse import parse_quantization
 
@@ -57,14 +58,15 @@ def text_settings(config: Settings) -> Settings:
     return text.updated(outer)
 
 
-def parse_model_config(config: Settings) -> ModelConfig:
+def parse_model_config(config: Settings, max_model_len: int | None = None) -> ModelConfig:
+    """Return the model that config.json describes. LongRoPE depends on `max_model_len`."""
     refuse_eagle_draft(config)
     family = _family(config)
     has_tower = config.get("vision_config") is not None
     tower = family.tower(config) if family.tower and has_tower else None
     may_tie = config.flag("tie_word_embeddings", True)  # transformers 5 also reads it out here
     config = text_settings(config)
-    config = config.updated(family.defaults | config.values)
+    config = config.updated(family.defaults | config.values | {MAX_MODEL_LEN: max_model_len})
     refuse_keys(config, _REFUSED_KEYS)
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
         if config.flag(key, causal) != causal:

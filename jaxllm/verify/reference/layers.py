@@ -93,7 +93,9 @@ class Attention(Twin[specs.Attention]):
             heads = RMSNorm(self.weights, f"{self.module}.{norm}", spec.qk_norm)(heads)
         if rope := spec.rope:
             angles = np.outer(batch.positions.astype("f4"), np.array(rope.frequencies, "f4"))
-            heads = rope.magnitude * rotate(heads, angles, interleaved=rope.interleaved)
+            turned, rest = np.split(heads, [2 * len(rope.frequencies)], axis=-1)
+            turned = rope.magnitude * rotate(turned, angles, interleaved=rope.interleaved)
+            heads = np.concatenate([turned, rest], axis=-1)
         if spec.unit_norm_eps:
             return self.weights.rms_norm(None, heads, spec.unit_norm_eps)
         return self.weights.round(heads)
