@@ -131,6 +131,7 @@ class Attention(Mixer):
     qk_norm: RMSNorm | None = None  # `q_norm` and `k_norm`: on each head, before RoPE
     unit_norm_eps: float | None = None  # or else a norm with no weight, after RoPE
     temperature: QueryTemperature | None = None
+    stored_fused: bool = False  # the checkpoint has one `qkv_proj`: all of q, then k, then v
 
     @property
     def state(self) -> PagedKV:
@@ -139,6 +140,7 @@ class Attention(Mixer):
     def projections(self, hidden_size: int) -> Iterator[Projection]:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        parts = {"qkv_proj": sum(parts.values())} if self.stored_fused else parts
         yield from (Projection(name, hidden_size, size) for name, size in parts.items())
         yield Projection("o_proj", queries, hidden_size)
 
@@ -150,9 +152,11 @@ class GatedMLP(FeedForward):
     intermediate_size: int
     activation: Literal["silu", "gelu_tanh"] = "silu"
     bias: bool = False
+    stored_fused: bool = False  # the checkpoint has one `gate_up_proj`, with the gate first
 
     def projections(self, hidden_size: int) -> Iterator[Projection]:
         parts = dict.fromkeys(("gate_proj", "up_proj"), self.intermediate_size)
+        parts = {"gate_up_proj": sum(parts.values())} if self.stored_fused else parts
         yield from (Projection(name, hidden_size, size) for name, size in parts.items())
         yield Projection("down_proj", self.intermediate_size, hidden_size)
 

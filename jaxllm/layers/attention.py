@@ -7,7 +7,7 @@ from jaxllm.config import layers as specs
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.sharding import Axis, Layout, fused_parts
 from jaxllm.parallel.weight import cache_scales, value_of
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.rope_cache import rotate_and_cache
@@ -23,6 +23,7 @@ class Attention(nnx.Module):
     def __init__(self, layout: Layout, spec: specs.Attention) -> None:
         queries, keys = head_axes(spec)
         parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
+        parts = fused_parts("qkv_proj", queries, keys, keys) if spec.stored_fused else parts
         self.qkv_proj = ColumnParallelLinear(layout, Axis.HIDDEN, parts, bias=spec.qkv_bias)
         self.o_proj = RowParallelLinear(layout, queries, Axis.HIDDEN, bias=spec.output_bias)
         self.q_norm, self.k_norm = (

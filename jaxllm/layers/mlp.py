@@ -7,13 +7,14 @@ from jaxllm.config import layers as specs
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.sharding import Axis, Layout, fused_parts
 
 
 class GatedMLP(nnx.Module):
     def __init__(self, layout: Layout, spec: specs.GatedMLP) -> None:
         width = Axis(spec.intermediate_size, "tensor")
         halves = [("gate_proj", width), ("up_proj", width)]
+        halves = fused_parts("gate_up_proj", width, width) if spec.stored_fused else halves
         self.gate_up_proj = ColumnParallelLinear(layout, Axis.HIDDEN, halves, bias=spec.bias)
         self.down_proj = RowParallelLinear(layout, width, Axis.HIDDEN, bias=spec.bias)
         self.activation = spec.activation

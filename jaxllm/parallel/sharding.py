@@ -1,7 +1,7 @@
 """Axes of weights, and which part of each axis each device holds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
@@ -29,6 +29,7 @@ class Axis:
     # With more devices than KV heads, each KV head is copied, and its queries are divided.
     kv_heads: int | None = None
     copied: bool = False
+    within: tuple[int, int] | None = None  # its start in a longer stored axis, and that length
 
     # The axes that all layers of a model share.
     HIDDEN: ClassVar["Axis"]
@@ -44,6 +45,18 @@ class Axis:
     @staticmethod
     def of_keys(kv_heads: int, head_dim: int) -> "Axis":
         return Axis(kv_heads * head_dim, "tensor", head_dim, kv_heads, copied=True)
+
+
+def fused_parts(module: str, *axes: Axis) -> list[tuple[str, Axis]]:
+    """Return the parts of one stored module whose outputs are these axes, one after another.
+
+    Each part is sharded by itself, and all have the module's name.
+    """
+    sizes = [int(axis.size) for axis in axes]
+    return [
+        (module, replace(axis, within=(sum(sizes[:index]), sum(sizes))))
+        for index, axis in enumerate(axes)
+    ]
 
 
 Axis.HIDDEN = Axis("hidden_size")
@@ -89,10 +102,15 @@ class Layout:
 
     def size(self, axis: Axis) -> int:
         """Return the length of an axis in the checkpoint."""
+        if axis.within:
+            return axis.within[1]
         return attrgetter(axis.size)(self.model) if isinstance(axis.size, str) else axis.size
 
     def indices(self, axis: Axis) -> np.ndarray:
         """Return each element's index in the checkpoint, or PADDING: [devices, local size]."""
+        if axis.within:
+            own = self.indices(replace(axis, within=None))
+            return np.where(own == PADDING, PADDING, own + axis.within[0])
         devices, whole = self.mesh.shape[TENSOR], np.arange(self.size(axis))
         if not self.is_split(axis) or devices == 1:
             return np.broadcast_to(whole, (devices, len(whole)))

@@ -85,6 +85,10 @@ class Attention(Twin[specs.Attention]):
 
     def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
         """Return the queries, the keys and the values, each [lanes, tokens, heads * head_dim]."""
+        spec = self.spec
+        if spec.stored_fused:
+            ends = spec.head_dim * np.cumsum([spec.num_heads, spec.num_kv_heads])
+            return np.split(self.linear("qkv_proj", x, batch), ends, axis=-1)
         return [self.linear(f"{name}_proj", x, batch) for name in "qkv"]
 
     def _rotated(self, heads: np.ndarray, norm: str, batch: Batch) -> np.ndarray:
@@ -132,7 +136,10 @@ class GatedMLP(Twin[specs.GatedMLP]):
         def linear(name: str, x: np.ndarray) -> np.ndarray:
             return self.weights.linear(f"{self.module}.{name}_proj", x, adapters, expert)
 
-        gate, up = linear("gate", x), linear("up", x)
+        if self.spec.stored_fused:
+            gate, up = np.split(linear("gate_up", x), 2, axis=-1)
+        else:
+            gate, up = linear("gate", x), linear("up", x)
         activation = silu if self.spec.activation == "silu" else gelu_tanh
         return linear("down", self.weights.round(activation(gate) * up))
 
