@@ -16,6 +16,7 @@ from jaxllm.layers.mlp import GatedMLP
 from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight, value_of
 from pallas_kernels.moe import Routes, Routing, route
 
 
@@ -25,15 +26,22 @@ class Router(Linear):
     def __init__(self, layout: Layout, moe: specs.MoE) -> None:
         super().__init__(layout, Axis.HIDDEN, Axis.ROUTES)
         spec, held = moe.router, layout.local_size(Axis.EXPERTS)
-        over_chosen = spec.scoring == "softmax" and spec.renormalize
+        is_softmax = spec.scoring == "softmax"
         self.routing = nnx.static(
             Routing(
                 moe.experts_per_token,
                 held,
-                "chosen_softmax" if over_chosen else spec.scoring,
+                "chosen_softmax" if is_softmax and spec.renormalize else spec.scoring,
                 spec.weights_input,
+                groups=spec.groups,
+                chosen_groups=spec.chosen_groups,
+                renormalize=spec.renormalize and not is_softmax,
+                scale=spec.scale,
             )
         )
+        # In float32, since a bias can be far larger than the differences between scores.
+        bias = Weight.abstract(layout, Source((Axis.ROUTES,)), dtype=jnp.float32)
+        self.e_score_correction_bias = bias if spec.choice_bias else None
         self.gpu = layout.gpu
 
     def __call__(self, x: jax.Array, batch: Batch, norm: RMSNorm | None) -> Routes:
@@ -41,7 +49,8 @@ class Router(Linear):
         logits = self.site.linear(x, self.weight.get_value(), **fused_norm(norm), dtype=jnp.float32)
         held = self.routing.held
         first = (mesh.rank() * held)[None] if held < logits.shape[1] else None
-        return route(logits, batch.positions, self.routing, first, gpu=self.gpu)
+        bias = value_of(self.e_score_correction_bias)
+        return route(logits, batch.positions, self.routing, first, gpu=self.gpu, choice_bias=bias)
 
 
 class Experts(nnx.Module):

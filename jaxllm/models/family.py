@@ -115,10 +115,14 @@ def read_mlp(
 
 
 def read_moe(
-    config: Settings, router: Router, *, size_key: str = "intermediate_size"
+    config: Settings,
+    router: Router,
+    *,
+    size_key: str = "intermediate_size",
+    count_key: str = "num_local_experts",
 ) -> MoE | None:
     """Return the mixture of experts, or None if the file has zero experts."""
-    count_key = "num_local_experts" if config.get("num_experts") is None else "num_experts"
+    count_key = count_key if config.get("num_experts") is None else "num_experts"
     if not (count := config.count(count_key, least=0, most=MAX_COUNT)):
         return None
     return MoE(

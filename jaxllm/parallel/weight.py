@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxllm.parallel.sharding import Axis, Layout
 
@@ -19,7 +20,7 @@ class Source(NamedTuple):
 
 
 class Weight(nnx.Param):
-    """Each device holds its share of every source, one after the other along the outputs."""
+    """Each device holds its shard of every source, one after the other along the outputs."""
 
     sources: tuple[Source, ...]
     is_scale: bool  # as a norm's weight, which dummy weights leave at one
@@ -27,13 +28,18 @@ class Weight(nnx.Param):
 
     @classmethod
     def abstract(
-        cls, layout: Layout, *sources: Source, is_scale: bool = False, offset: float = 0.0
+        cls,
+        layout: Layout,
+        *sources: Source,
+        is_scale: bool = False,
+        offset: float = 0.0,
+        dtype: DTypeLike | None = None,
     ) -> "Weight":
         axes = sources[0].axes
         shape, outputs = list(map(layout.local_size, axes)), max(0, len(axes) - 2)
         shape[outputs] = sum(layout.local_size(source.axes[outputs]) for source in sources)
         split = next((i for i, axis in enumerate(axes) if layout.is_split(axis)), None)
-        array = layout.array((*shape,), jnp.float32 if offset else layout.dtype, split)
+        array = layout.array((*shape,), jnp.float32 if offset else dtype or layout.dtype, split)
         return cls(array, sources=sources, is_scale=is_scale, offset=offset)
 
 

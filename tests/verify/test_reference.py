@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxllm.config.layers import MoE, Router
 from jaxllm.config.options import EngineOptions
 from jaxllm.hub.adapter_files import stamp
 from jaxllm.models.resolve import resolve
@@ -121,12 +122,22 @@ def test_a_tie_is_settled_by_the_hint_and_a_clear_choice_is_not(tiny):
     moe = resolve(EngineOptions(model=tiny("qwen3_moe"))).model.moe  # 3 of 6
     exact = np.array([[3, 2, 1, 0.99, 0, -1]], np.float32)
     logits = np.stack([exact, exact + 0.01])
-    may, must = experts.candidates(logits, moe.experts_per_token)
+    choice = experts.Choice(*(mask[0, 0] for mask in experts.choose(logits, moe)))
     outputs = dict(enumerate(np.eye(6, dtype=np.float32)))
 
     def taken(*hinted):
         hint = np.isin(range(6), hinted) / 3
-        return np.flatnonzero(experts.mix(exact[0], may[0, 0], must[0, 0], outputs, hint, moe))
+        return np.flatnonzero(experts.mix(exact[0], choice, outputs, hint, moe))
 
     assert taken(0, 1, 3).tolist() == [0, 1, 3]
     assert taken(2, 4, 5).tolist() == [0, 1, 2]
+
+
+def test_a_tie_between_groups_opens_both_and_a_clear_loser_stays_out():
+    router = Router(scoring="sigmoid", groups=3, chosen_groups=1)
+    moe = MoE(num_experts=6, experts_per_token=1, expert_width=1, router=router)
+    exact = np.array([[1, 0.5, 0.99, 0.5, 2, -9]], np.float32)  # the best expert's group loses
+    taken, may, must = experts.choose(np.stack([exact, exact + 0.01]), moe)
+    assert np.flatnonzero(taken[0]).tolist() == [0]
+    assert may[0, 0, [0, 2, 4, 5]].tolist() == [True, True, False, False]
+    assert not must.any()

@@ -166,9 +166,10 @@ class MoE(Twin[specs.MoE]):
             y = GatedMLP(weights, f"{self.module}.shared_expert", shared).branch(x, batch.adapters)
         logits = self.linear("router", x, batch)
         logits[~np.isfinite(logits)] = 0  # damaged weights are to be reported, not to stop this
-        may, must = experts.candidates(logits, moe.experts_per_token)
-        chosen = np.argsort(-logits[0])[:, : moe.experts_per_token]
-        batch.experts_reached.append(len(np.unique(chosen)) / moe.num_experts)
+        bias_name = f"{self.module}.router.e_score_correction_bias"
+        bias = weights.read(bias_name) if moe.router.choice_bias else None
+        taken, may, must = experts.choose(logits, moe, bias)
+        batch.experts_reached.append(float(taken[0].any(axis=0).mean()))
 
         alone = replace(weights, threads=None)  # an expert is too small to split among threads
         spec = specs.GatedMLP(intermediate_size=moe.expert_width)
@@ -188,7 +189,8 @@ class MoE(Twin[specs.MoE]):
                 outputs[token][expert] = result
         for lane, token in np.ndindex(x.shape[:2]):
             own, at = {e: result[lane] for e, result in outputs[token].items()}, (lane, token)
-            y[at] += experts.mix(logits[at], may[at], must[at], own, hint[at] - y[at], moe)
+            choice = experts.Choice(taken[at], may[at], must[at])
+            y[at] += experts.mix(logits[at], choice, own, hint[at] - y[at], moe)
         return weights.round(y)
 
 
