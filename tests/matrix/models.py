@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from jaxllm.checkpoints.convert import convert
 from jaxllm.config.options import EngineOptions
-from tests.matrix.cases import WITH_EXPERTS
+from tests.matrix.cases import CASES, WITH_EXPERTS
 from tests.pictures import mute_image_tokens
 from tests.tiny_adapters import LINEARS, STACKS, adapt
 from tests.tiny_fp8 import USUALLY_IGNORED, to_native, write_fp8
-from tests.tiny_models import reference_model
+from tests.tiny_models import FAMILIES, reference_model
 
 # Without a tower, these two are model types of their own.
 TEXT_ONLY = {"gemma3": "gemma3_text", "llama4": "scout"}
@@ -48,6 +48,15 @@ def tiny_family(case):
     if (case.family, case.weights) == ("mistral", "converted"):
         return "ministral"  # the same family, under its other model type
     return (WITH_IMAGES if case.images else TEXT_ONLY).get(case.family, case.family)
+
+
+def model_type_of(name):
+    return FAMILIES[name].get("model_type", name)
+
+
+# tests/models/test_family_features.py serves these.
+_SERVED = {model_type_of(tiny_family(case)) for case in CASES}
+OUTSIDE_THE_MATRIX = [name for name in FAMILIES if model_type_of(name) not in _SERVED]
 
 
 def write_model(case, tiny, folder):

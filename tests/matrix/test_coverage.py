@@ -4,9 +4,8 @@ from itertools import combinations, product
 from pathlib import Path
 
 from jaxllm.models.families import FAMILIES
-from tests import tiny_models
 from tests.matrix.cases import AXES, CASES, QUICK, SPREAD, table
-from tests.matrix.models import tiny_family
+from tests.matrix.models import OUTSIDE_THE_MATRIX, model_type_of, tiny_family
 
 VALUES = {(axis, value) for axis, values in AXES.items() for value in values}
 
@@ -42,8 +41,8 @@ def test_only_pairs_with_no_meaning_are_missing():
 
 
 def test_every_model_type_is_served():
-    names = map(tiny_family, CASES)
-    assert {tiny_models.FAMILIES[name].get("model_type", name) for name in names} == set(FAMILIES)
+    names = [*map(tiny_family, CASES), *OUTSIDE_THE_MATRIX]
+    assert set(map(model_type_of, names)) == set(FAMILIES), "add it to tests/tiny_models.py"
 
 
 def test_one_gpu_can_run_every_value_that_needs_no_second():

@@ -1,0 +1,127 @@
+"""A family gets caching, parallelism, LoRA, FP8, `plan` and `check` without naming them.
+
+These run for each entry of `tiny_models.FAMILIES` whose model type is not in tests/matrix.
+"""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm import LLM, LoRARequest, SamplingParams
+from jaxllm.cli import main
+from jaxllm.runtime import start  # noqa: F401 (so that no module imports `one_bucket`'s patches)
+from tests.layouts import config_of
+from tests.matching import (
+    TOLERANCE,
+    assert_matches,
+    log_softmax,
+    random_prompt,
+    reference_logits,
+    scored,
+)
+from tests.matrix.models import OUTSIDE_THE_MATRIX
+from tests.tiny_adapters import STACKS, adapt
+from tests.tiny_models import reference_model
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+LIMITS = {
+    "dtype": "float32",
+    "max_model_len": 128,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 2,
+    "num_gpu_blocks_override": 64,
+}
+PROJECTIONS = r".*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"
+
+
+@pytest.fixture(autouse=True)
+def one_bucket(monkeypatch):
+    """Compiling is nearly all that these tests do, so every step takes the same program."""
+    for kind in ("token", "row"):
+        path = f"jaxllm.runtime.compile.buckets.{kind}_buckets"
+        monkeypatch.setattr(path, lambda limit, _: [limit])
+
+
+@pytest.fixture(params=OUTSIDE_THE_MATRIX)
+def folder(request, tiny):
+    return tiny(request.param)
+
+
+def has_experts(folder):
+    return config_of(folder).model.moe is not None
+
+
+def test_matches_transformers_alone_and_from_the_prefix_cache(folder):
+    first = random_prompt(45)
+    again = {"prompt_token_ids": [*first["prompt_token_ids"][:40], 9, 8, 7]}
+    with LLM(folder, **LIMITS) as llm:
+        outputs = [llm.generate(prompt, scored(12))[0] for prompt in (first, again)]
+    assert [output.num_cached_tokens for output in outputs] == [0, 32]
+    for output in outputs:
+        assert_matches(output, reference_model(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tp", "pp"), [(3, 1), (4, 2)])  # 3 pads the 2 KV heads, and 4 copies them
+def test_matches_peft_on_several_devices_with_and_without_an_adapter(folder, tmp_path, tp, pp):
+    stacks = STACKS if has_experts(folder) else None
+    adapted = adapt(
+        reference_model(folder), tmp_path, r=5, target_modules=PROJECTIONS, target_parameters=stacks
+    )
+    options = {
+        "tensor_parallel_size": tp,
+        "pipeline_parallel_size": pp,
+        "enable_expert_parallel": has_experts(folder) and pp > 1,
+        "fully_sharded_loras": pp > 1,
+    }
+    requests = [None, LoRARequest("a", 1, str(tmp_path))]
+    with LLM(folder, enable_lora=True, **options, **LIMITS) as llm:
+        plain, tuned = llm.generate([random_prompt(45)] * 2, scored(8), lora_request=requests)
+    assert_matches(plain, reference_model(folder))
+    assert_matches(tuned, adapted)
+    assert plain.outputs[0].token_ids != tuned.outputs[0].token_ids
+
+
+@pytest.mark.slow
+def test_fp8_blocks_match_compressed_tensors_on_three_devices(folder, tmp_path):
+    """With activations left alone the answer is exact. The blocks divide no width."""
+    from tests.tiny_fp8 import write_fp8
+
+    quantized = write_fp8(folder, tmp_path, (32, 32), None)
+    prompt, params = random_prompt(45), SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with LLM(quantized.folder, tensor_parallel_size=3, **LIMITS) as llm:
+        [output] = llm.generate(prompt, params)
+    ids = prompt["prompt_token_ids"]
+    ours = [
+        row[token].logprob for row, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)
+    ]
+
+    def error(model):
+        rows = log_softmax(reference_logits(model, ids))
+        return np.abs(rows[range(len(ours)), ids[1:]] - ours).max()
+
+    assert error(quantized.dequantized) < TOLERANCE < error(reference_model(folder))
+
+
+def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pallas_kernels.triton_launch", None)  # so nothing compiles
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the command sets these for good
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    tensors = reference_model(folder).state_dict().values()
+    capsys.readouterr()
+    assert main(["plan", str(folder), "--gpu=H100", "--dtype=float32", "--json"]) == 0
+    weights = json.loads(capsys.readouterr().out)["device_bytes"]["weights"]
+    assert weights == 4 * sum(tensor.numel() for tensor in tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", ["-tp=3 --dtype=bfloat16", "--quantization=fp8 --kv-cache-dtype=fp8"]
+)
+def test_check_finds_no_departure(folder, flags):
+    limits = ["--max-model-len=128", "--max-num-seqs=4", "--num-gpu-blocks-override=64"]
+    assert main(["check", str(folder), *limits, "--max-num-batched-tokens=64", *flags.split()]) == 0
