@@ -151,6 +151,21 @@ FAMILIES = {
     },
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "granitemoe": _MULTIPLIERS | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    # Half of a head is rotated, by the short factors up to a max_model_len of 256.
+    "phi3": {
+        "head_dim": 12,
+        "pad_token_id": None,
+        "max_position_embeddings": 1024,
+        "original_max_position_embeddings": 256,
+        "sliding_window": 40,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 500.0,
+            "partial_rotary_factor": 0.5,
+            "short_factor": [1.0, 1.3, 1.7],
+            "long_factor": [1.5, 3.0, 6.0],
+        },
+    },
 }
 FAMILIES["scout"] = (
     _LLAMA4 | FAMILIES["llama"] | {"model_type": "llama4_text", "num_local_experts": 6}

@@ -25,6 +25,7 @@ _REGISTRY = (
     "qwen3",
     "gemma3",
     "granite",
+    "phi3",
 )
 
 FAMILIES: dict[str, Family] = {
