@@ -166,6 +166,21 @@ FAMILIES = {
             "long_factor": [1.5, 3.0, 6.0],
         },
     },
+    "olmo2": {"attention_bias": True},
+    # Layers 0 to 2 have the window, and only layer 3 has YaRN.
+    "olmo3": {
+        "num_hidden_layers": 4,
+        "sliding_window": 8,
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "yarn",
+                "rope_theta": 500.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        },
+    },
 }
 FAMILIES["scout"] = (
     _LLAMA4 | FAMILIES["llama"] | {"model_type": "llama4_text", "num_local_experts": 6}

@@ -146,6 +146,13 @@ class Attention(Mixer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FullNormAttention(Attention):
+    """Attention whose `q_norm` and `k_norm` each span all heads at once."""
+
+    full_norm: RMSNorm
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatedMLP(FeedForward):
     """down_proj(activation(gate_proj(x)) * up_proj(x))."""
 

@@ -26,6 +26,7 @@ _REGISTRY = (
     "gemma3",
     "granite",
     "phi3",
+    "olmo",
 )
 
 FAMILIES: dict[str, Family] = {

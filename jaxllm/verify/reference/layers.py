@@ -119,6 +119,18 @@ class Attention(Twin[specs.Attention]):
         return visible
 
 
+class FullNormAttention(Attention):
+    spec: specs.FullNormAttention
+
+    def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
+        queries, keys, values = super().project(x, batch)
+        q_norm, k_norm = (
+            RMSNorm(self.weights, f"{self.module}.{name}_norm", self.spec.full_norm)
+            for name in "qk"
+        )
+        return [q_norm(queries), k_norm(keys), values]
+
+
 class GatedMLP(Twin[specs.GatedMLP]):
     def __call__(
         self,
@@ -197,6 +209,7 @@ class MoE(Twin[specs.MoE]):
 TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.RMSNorm: RMSNorm,
     specs.Attention: Attention,
+    specs.FullNormAttention: FullNormAttention,
     specs.GatedMLP: GatedMLP,
     specs.MoE: MoE,
 }
