@@ -181,6 +181,19 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
         },
     },
+    # Layer 0 is dense. A token takes 3 experts from 2 of the 4 groups.
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+    },
 }
 FAMILIES["scout"] = (
     _LLAMA4 | FAMILIES["llama"] | {"model_type": "llama4_text", "num_local_experts": 6}
@@ -216,6 +229,9 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
                 inputs = weight.shape[-2 if "feed_forward.experts" in name else -1]
                 inputs = weight[0].numel() if weight.ndim == 4 else inputs  # a convolution
                 weight.copy_(1.5 * noise / inputs**0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
         if edit:
             edit(model)
     model.save_pretrained(folder)

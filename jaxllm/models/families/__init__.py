@@ -27,6 +27,7 @@ _REGISTRY = (
     "granite",
     "phi3",
     "olmo",
+    "glm4_moe",
 )
 
 FAMILIES: dict[str, Family] = {
