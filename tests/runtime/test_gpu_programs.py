@@ -156,3 +156,25 @@ def test_kernels_compile_when_triton_has_a_newer_assembler_than_xla(tmp_path, mo
     config = LLAMA_8B | {"hidden_size": 1024, "vocab_size": 2048}  # kernels that are not cached
     (tmp_path / "config.json").write_text(json.dumps(config))
     compile_all({"sample_1": KERNELS["sample_1"]}, tmp_path, 90)
+
+
+OLMO_7B = LLAMA_8B | {"model_type": "olmo3", "num_key_value_heads": 32, "intermediate_size": 11008}
+PHI_3_MINI = {"hidden_size": 3072, "num_attention_heads": 32, "num_key_value_heads": 32}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes", "options"),
+    [
+        ("phi-4", {}, {"devices": 3, "enable_lora": True, "quantization": "fp8"}),
+        ("phi-4", PHI_3_MINI | {"partial_rotary_factor": 0.75}, {}),  # heads of 96
+        ("llama-3.1-8b", OLMO_7B, {"devices": 2}),
+        ("glm-4.5-air", {"n_group": 4, "topk_group": 2}, {"devices": 4, "quantization": "fp8"}),
+    ],
+    ids=["phi-4", "phi-3-mini", "olmo", "glm"],
+)
+def test_other_families_compile_at_real_widths(configs, name, changes, options):
+    kind = "forward_lora" if options.get("enable_lora") else "forward"
+    expected = {f"{kind}_{tokens}": {"rope_cache", ATTENTION} for tokens in (1, 32, 8192)}
+    overrides = changes | {"num_hidden_layers": 2}
+    compile_all(expected, configs / name, 90, hf_overrides=overrides, max_model_len=8192, **options)
