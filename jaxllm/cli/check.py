@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="The tokens of the longest prompt: 96 unless given. More reach more experts, and "
-        "beyond a local layer's span.",
+        "beyond a local layer's window.",
     )
     serve.add_arguments(parser)
 
@@ -95,7 +95,7 @@ def run(args: Namespace) -> int:
 
 
 def _as_json(outcome: Outcome) -> dict[str, Any]:
-    """docs/check.md describes these keys, which must never change."""
+    """Return the JSON report. docs/check.md describes its keys, which must never change."""
 
     def flat(verdict: Verdict) -> dict[str, Any]:
         (kind, layer, stage), *figures, where = verdict

@@ -86,11 +86,11 @@ def _write_json(value: dict[str, Any]) -> None:
 
 
 def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]:
-    """docs/plan.md describes these keys, which must never change."""
+    """Return the JSON report. docs/plan.md describes its keys, which must never change."""
     capacity, total = plan.capacity, GPUS[args.gpu].memory_bytes
     stages = [
-        {"first_layer": first, "device_bytes": {**shares._asdict(), "total": total}}
-        for first, shares in zip(capacity.stage_starts, plan.shares, strict=True)
+        {"first_layer": first, "device_bytes": {**budget._asdict(), "total": total}}
+        for first, budget in zip(capacity.stage_starts, plan.budgets, strict=True)
     ]
     return {
         "runs": True,
@@ -99,7 +99,7 @@ def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]
         "kv_tokens": capacity.num_tokens,
         "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail,
         "full_length_requests": capacity.num_pages // capacity.pages_for(config.max_model_len),
-        "device_bytes": {**max(plan.shares, key=sum)._asdict(), "total": total},
+        "device_bytes": {**max(plan.budgets, key=sum)._asdict(), "total": total},
         "stages": stages,
         "floor_seconds_per_token": plan.floor._asdict(),
         "compiled": plan.why_not_compiled is None,
@@ -125,7 +125,7 @@ def _notes(args: Namespace, config: EngineConfig, plan: Plan) -> list[str]:
         f"{name} needs more working memory than is kept for it, and takes some of what "
         "--gpu-memory-utilization leaves."
         for name, summary in plan.programs.items()
-        if (summary.temporary_bytes or 0) > max(shares.working for shares in plan.shares)
+        if (summary.temporary_bytes or 0) > max(budget.working for budget in plan.budgets)
     ]
     unchecked = ["the weights"] * (config.options.load_format != "dummy")
     unchecked += ["the tokenizer"] * (not config.options.skip_tokenizer_init)
@@ -140,7 +140,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
     options, capacity, floor = config.options, plan.capacity, plan.floor
     verb = "runs" if report["compiled"] else "fits"
     ends = [*capacity.stage_starts[1:], config.model.num_layers]
-    stages = list(zip(capacity.stage_starts, ends, plan.shares, strict=True))
+    stages = list(zip(capacity.stage_starts, ends, plan.budgets, strict=True))
     gives_way = (
         "  The layers' packed weights lie in it, and give way beyond "
         f"{capacity.num_tokens_before_tail:,} tokens"
@@ -153,9 +153,9 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
         *(
             [
                 f"Each device with layers {first} to {end - 1}" if stages[1:] else "Each device",
-                *_memory_text(shares, GPUS[gpu].memory_bytes, options),
+                *_memory_text(budget, GPUS[gpu].memory_bytes, options),
             ]
-            for first, end, shares in stages
+            for first, end, budget in stages
         ),
         [
             "Capacity" + " of each replica" * (options.data_parallel_size > 1),
@@ -179,19 +179,19 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
     ]
 
 
-def _memory_text(shares: MemoryBudget, total: int, options: EngineOptions) -> list[str]:
+def _memory_text(budget: MemoryBudget, total: int, options: EngineOptions) -> list[str]:
     slots = f"{options.max_loras} x rank {options.max_lora_rank}" if options.enable_lora else "off"
     utilization = f"--gpu-memory-utilization {options.gpu_memory_utilization}"
     rows = [
-        ("Weights", shares.weights, ""),
-        ("Packed weights", shares.packed_weights, f"--packed-weights {options.packed_weights}"),
-        ("Adapters", shares.adapters, slots),
-        ("KV cache", shares.kv_cache, ""),
-        ("Other state", shares.state, "page tables, penalties, masks"),
-        ("Working memory", shares.working, "an upper bound"),
-        ("CUDA driver", shares.driver, "an estimate"),
-        ("NCCL", shares.nccl, "an estimate of the collectives' scratch" * bool(shares.nccl)),
-        ("Left free", total - sum(shares), utilization),
+        ("Weights", budget.weights, ""),
+        ("Packed weights", budget.packed_weights, f"--packed-weights {options.packed_weights}"),
+        ("Adapters", budget.adapters, slots),
+        ("KV cache", budget.kv_cache, ""),
+        ("Other state", budget.state, "page tables, penalties, masks"),
+        ("Working memory", budget.working, "an upper bound"),
+        ("CUDA driver", budget.driver, "an estimate"),
+        ("NCCL", budget.nccl, "an estimate of the collectives' scratch" * bool(budget.nccl)),
+        ("Left free", total - sum(budget), utilization),
         ("Total", total, "varies a little with the driver"),
     ]
     return [f"  {name:<15}{size / GIB:7.2f} GiB  {note}".rstrip() for name, size, note in rows]

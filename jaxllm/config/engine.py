@@ -27,7 +27,10 @@ class EngineConfig:
         return lora_config(self.options)
 
     def capped(self, max_tokens: int | None) -> int | None:
-        """As in vLLM, the model's own max_new_tokens is no cap, but the operator's is."""
+        """Return `max_tokens`, lowered to the operator's cap if there is one.
+
+        As in vLLM, the model's own max_new_tokens is no cap, but the operator's is.
+        """
         cap, options = self.sampling_defaults.get("max_tokens"), self.options
         overridden = (options.override_generation_config or {}).get("max_new_tokens") is not None
         if cap is None or not (overridden or options.generation_config not in ("auto", "vllm")):

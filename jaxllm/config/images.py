@@ -55,7 +55,7 @@ class ImageConfig:
 def resolve_images(
     vision: VisionConfig | None, folder: Path, options: EngineOptions
 ) -> tuple[VisionConfig, ImageConfig] | tuple[None, None]:
-    """The tower with its pixel levels, and what the frontend needs. None if there are no images."""
+    """Return the tower with its pixel levels, and the frontend's settings. None without images."""
     limit = image_limit(options.limit_mm_per_prompt)
     if vision is None or limit == 0:
         return None, None
@@ -77,7 +77,7 @@ def resolve_images(
 
 
 def adjusted(cutting: Cutting, changes: Any, source: str = "mm_processor_kwargs") -> Cutting:
-    """With a user's changes, among which `None` keeps a setting as it is."""
+    """Return the settings with a user's changes, among which `None` changes nothing."""
     if changes is None:
         return cutting
     if not isinstance(changes, Mapping):
@@ -102,7 +102,10 @@ def adjusted(cutting: Cutting, changes: Any, source: str = "mm_processor_kwargs"
 
 
 def _processor_settings(folder: Path) -> Settings:
-    """As in transformers, the newer file wins. With neither, the family's defaults hold."""
+    """Return the image processor's settings.
+
+    As in transformers, the newer file wins. With neither, the family's defaults hold.
+    """
     nested = Settings.read_optional(folder / PROCESSOR_CONFIG).section("image_processor")
     return nested if nested.values else Settings.read_optional(folder / IMAGE_PROCESSOR_CONFIG)
 

@@ -43,12 +43,12 @@ class VisionConfig:
 
     @property
     def grid(self) -> int:
-        """Patches along a side."""
+        """The patches along a tile's side."""
         return self.tile_size // self.patch_size
 
     @property
     def num_patches(self) -> int:
-        """With the class token."""
+        """The patches of a tile, with any class token."""
         return self.grid**2 + self.class_token
 
     @property

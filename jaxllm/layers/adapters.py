@@ -1,7 +1,7 @@
 """Where LoRA adapters live on the devices, and how a layer is handed its part of them.
 
-One array, the bank, holds every adapter of every layer: a step then takes one more argument, not
-hundreds, and an adapter is installed by one copy.
+One array, the LoRA pool, holds every adapter of every layer: a step then takes one more argument,
+not hundreds, and an adapter is installed by one copy.
 """
 
 from dataclasses import replace
@@ -26,19 +26,19 @@ MAX_UPLOAD_BYTES = 1 << 28
 
 class LoraPool(NamedTuple):
     matrices: jax.Array  # [slots, max rank, columns]: each device has columns of its own
-    ranks: jax.Array  # int32 [sites, slots]: 0 where an adapter leaves a layer alone
+    ranks: jax.Array  # int32 [LoRA layers, slots]: 0 where an adapter leaves a layer alone
 
 
 class Region(NamedTuple):
-    """The columns of the bank that one site has on each device."""
+    """The columns of the pool that one LoRA layer has on each device."""
 
-    site: LoraLayer
+    layer: LoraLayer
     modules: list[str]  # the canonical names of its parts
     column: int
     inputs: int
     outputs: tuple[int, ...]
     experts: int  # how many times those repeat
-    windowed: bool  # whether devices share out the hidden width
+    windowed: bool  # whether devices divide the hidden width
 
     @property
     def end(self) -> int:
@@ -46,38 +46,38 @@ class Region(NamedTuple):
 
 
 def indices(layout: Layout, axis: Axis, windowed: bool) -> np.ndarray:
-    """As `Layout.indices`, for a matrix of an adapter."""
+    """Return `Layout.indices` for an axis of an adapter's matrix."""
     return layout.windows(axis)[1] if windowed and axis is Axis.HIDDEN else layout.indices(axis)
 
 
-def sites(model: Any) -> list[tuple[LoraLayer, list[str], set[str]]]:
-    """In the order of the model's tree, with their parts' names and the targets that pick them."""
+def lora_layers(model: Any) -> list[tuple[LoraLayer, list[str], set[str]]]:
+    """Return each LoRA layer in tree order, with its modules and the target names that pick it."""
     found = []
-    for path, site in jax.tree.leaves_with_path(model, is_leaf=_is_site):
-        if _is_site(site):
-            modules = [checkpoint_name(path[:-1], module) for module, _ in site.outputs]
+    for path, layer in jax.tree.leaves_with_path(model, is_leaf=_is_lora_layer):
+        if _is_lora_layer(layer):
+            modules = [checkpoint_name(path[:-1], module) for module, _ in layer.outputs]
             ends = {
                 name.rpartition(".")[2] for name in (*modules, checkpoint_name(path[:-1], None))
             }
-            found.append((site, modules, {"experts"} if site.stacked else ends))
+            found.append((layer, modules, {"experts"} if layer.stacked else ends))
     return found
 
 
 def regions(model: Any, layout: Layout) -> tuple[list[Region], int]:
-    """The region of every site that adapters may alter, and the columns that they take."""
+    """Return the region of each layer that adapters may alter, and the pool's column count."""
     assert layout.lora is not None
     width = cache(lambda axis, windowed: indices(layout, axis, windowed).shape[1])
-    everything = sites(model)
+    everything = lora_layers(model)
     wanted = _targets(layout, {name for _, _, names in everything for name in names})
     found, column = [], 0
-    for site, modules, names in everything:
+    for layer, modules, names in everything:
         if names & wanted:
             # Under expert parallelism, an expert's matrices are on only one device already.
-            windowed = layout.lora.fully_sharded and not (site.stacked and layout.expert_parallel)
-            inputs = width(site.inputs, windowed)
-            outputs = tuple(width(axis, windowed) for _, axis in site.outputs)
-            experts = width(Axis.EXPERTS, False) if site.stacked else 1
-            found.append(Region(site, modules, column, inputs, outputs, experts, windowed))
+            windowed = layout.lora.fully_sharded and not (layer.stacked and layout.expert_parallel)
+            inputs = width(layer.inputs, windowed)
+            outputs = tuple(width(axis, windowed) for _, axis in layer.outputs)
+            experts = width(Axis.EXPERTS, False) if layer.stacked else 1
+            found.append(Region(layer, modules, column, inputs, outputs, experts, windowed))
             column = found[-1].end
     if column >= MAX_COLUMNS:
         raise ConfigError(
@@ -113,21 +113,21 @@ def abstract_lora_pool(model: Any, layout: Layout) -> LoraPool | None:
 
 
 def abstract_upload(lora_pool: LoraPool, layout: Layout) -> jax.ShapeDtypeStruct:
-    """An adapter reaches its slot in blocks of this many rows, so a low rank is quick to send."""
+    """Return the block of rows in which an adapter is uploaded, so a low rank is quick to send."""
     _, max_rank, columns = lora_pool.matrices.sharding.shard_shape(lora_pool.matrices.shape)
     fitting = max(1, MAX_UPLOAD_BYTES // (columns * layout.dtype.itemsize))  # experts are wide
     return layout.array((min(RANK_BLOCK, max_rank, fitting), columns), layout.dtype, split=1)
 
 
 def staging_bytes(model: Any, layout: Layout) -> int:
-    """What a device holds beside the bank while an adapter is on its way."""
+    """Return the bytes that a device holds beside the pool while an adapter is uploaded."""
     if (lora_pool := abstract_lora_pool(model, layout)) is None:
         return 0
     return abstract_upload(lora_pool, layout).size * layout.dtype.itemsize // layout.mesh.size
 
 
 def bind[Model](model: Model, layout: Layout, lora_pool: LoraPool, slots: jax.Array) -> Model:
-    """The model in which each token gets the adapter in its slot [tokens], or none if negative."""
+    """Return the model with each token's adapter bound, by `slots` [tokens]. Negative is none."""
     segments = segment(slots, lora_pool.ranks, lora_pool.matrices.shape[1])
     window = None
     if layout.lora and layout.lora.fully_sharded:
@@ -137,20 +137,20 @@ def bind[Model](model: Model, layout: Layout, lora_pool: LoraPool, slots: jax.Ar
         # An array, so that layers of one kind stay equal as pytrees and are traced once.
         place: Any = np.array([region.column // ALIGNMENT, index], np.int32)
         own = window if region.windowed else None
-        before, after = (own, None) if region.site.inputs is Axis.HIDDEN else (None, own)
+        before, after = (own, None) if region.layer.inputs is Axis.HIDDEN else (None, own)
         shape = (region.inputs, region.outputs)
         adapters = Adapters(
             lora_pool.matrices, segments, place, *shape, before, after, region.experts
         )
-        owners = Owners(slots, lora_pool.ranks) if region.site.stacked else None
-        return replace(region.site, adapters=adapters, owners=owners)
+        owners = Owners(slots, lora_pool.ranks) if region.layer.stacked else None
+        return replace(region.layer, adapters=adapters, owners=owners)
 
     found = {r.modules[0]: bound(i, r) for i, r in enumerate(regions(model, layout)[0])}
-    each = (found.get(modules[0], site) for site, modules, _ in sites(model))
+    each = (found.get(modules[0], layer) for layer, modules, _ in lora_layers(model))
     return jax.tree.map(
-        lambda node: next(each) if _is_site(node) else node, model, is_leaf=_is_site
+        lambda node: next(each) if _is_lora_layer(node) else node, model, is_leaf=_is_lora_layer
     )
 
 
-def _is_site(node: object) -> bool:
+def _is_lora_layer(node: object) -> bool:
     return isinstance(node, LoraLayer)

@@ -8,7 +8,7 @@ from jaxllm.layers.kv_cache import Paging
 
 
 class Batch(NamedTuple):
-    """A feed-forward layer may run on any rows, and so gets only their positions."""
+    """A step's batch metadata. A feed-forward layer may run on any rows, so gets only positions."""
 
     positions: jax.Array  # int32 [tokens]; -1 for padding
     paging: Paging | None = None

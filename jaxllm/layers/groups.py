@@ -44,7 +44,7 @@ def group_layers(
         )
 
     def cost(groups: tuple[Group, ...]) -> int:
-        """The memory of a short request, times that of the longest."""
+        """Return the memory of a short request, times that of the longest."""
         longest = sum(group.window.size if group.window else max_model_len for group in groups)
         arrays = max(count_arrays(within(groups, stage)) for stage in stages)
         return arrays**2 * len(groups) * longest

@@ -49,7 +49,7 @@ class Linear(Affine):
         stacked: tuple[Axis, ...] = (),
     ) -> None:
         super().__init__(layout, inputs, outputs, bias=bias, stacked=stacked)
-        self.site = nnx.data(LoraLayer(inputs, _parts(outputs), layout.gpu, bool(stacked)))
+        self.lora = nnx.data(LoraLayer(inputs, _parts(outputs), layout.gpu, bool(stacked)))
 
 
 class ColumnParallelLinear(Linear):
@@ -65,7 +65,7 @@ class ColumnParallelLinear(Linear):
     ) -> jax.Array:
         """Return gate(linear(norm(x))), from [tokens, inputs] to [tokens, local outputs]."""
         weight, bias = self.weight.get_value(), value_of(self.bias)
-        return self.site.linear(x, weight, **fused_norm(norm), bias=bias, gate=gate, dtype=dtype)
+        return self.lora.linear(x, weight, **fused_norm(norm), bias=bias, gate=gate, dtype=dtype)
 
 
 class RowParallelLinear(Linear):
@@ -77,13 +77,13 @@ class RowParallelLinear(Linear):
         """Return residual + post_norm(linear(x)), from [tokens, local inputs]."""
         weight, bias = self.weight.get_value(), value_of(self.bias)
         if post_norm is None and not mesh.is_split():  # only then can the kernel add both, once
-            return mesh.all_reduce(self.site.linear(x, weight, bias=bias, residual=residual))
-        y = mesh.all_reduce(self.site.linear(x, weight))
+            return mesh.all_reduce(self.lora.linear(x, weight, bias=bias, residual=residual))
+        y = mesh.all_reduce(self.lora.linear(x, weight))
         return add_residual(y if bias is None else y + bias, post_norm, residual)
 
     def partial(self, x: jax.Array, residual: jax.Array | None) -> jax.Array:
         """Return this device's product with no bias, for a caller that adds more and reduces."""
-        return self.site.linear(x, self.weight.get_value(), residual=residual)
+        return self.lora.linear(x, self.weight.get_value(), residual=residual)
 
 
 def add_residual(y: jax.Array, post_norm: RMSNorm | None, residual: jax.Array | None) -> jax.Array:

@@ -30,7 +30,7 @@ class LoraLayer:
     owners: Owners | None = None  # if stacked
 
     def linear(self, x: jax.Array, weight: Matrix, **options: Any) -> jax.Array:
-        """As the kernel of that name."""
+        """Run the `linear` kernel, with each token's adapter."""
         if self.adapters is None:
             return linear(x, weight, gpu=self.gpu, **options)
         return adapted_linear(x, weight, self.adapters, **self._settings, **options)
@@ -43,20 +43,23 @@ class LoraLayer:
         routes: Routes,
         **options: Any,
     ) -> jax.Array:
-        """As `run_experts`, where this is the site of the first product, and `after` the other."""
+        """Run `run_experts` with adapters. This is the first product's layer, `after` the other."""
         if self.adapters is None or after.adapters is None or self.owners is None:
             return run_experts(x, *weights, routes, gpu=self.gpu, **options)
         both = (self.adapters, after.adapters)
         return adapted_experts(x, weights, both, self.owners, routes, **self._settings, **options)
 
     def embedding(self, y: jax.Array, rows: jax.Array) -> jax.Array:
-        """For y [tokens, hidden], which holds those of `rows` [tokens] that this device has."""
+        """Add adapters to y [tokens, hidden], this device's lookups of `rows` [tokens]."""
         if self.adapters is None:
             return y
         return adapted_embedding(y, rows, self.adapters, **self._settings)
 
     @property
     def _settings(self) -> dict[str, Any]:
-        """Fully sharded, a device has only part of A x, and B needs all of it."""
+        """The kernels' options.
+
+        Fully sharded, a device has only part of A x, and B needs all of it.
+        """
         windows = self.adapters and (self.adapters.first_input, self.adapters.first_output)
         return {"gpu": self.gpu, "combine": mesh.all_reduce if jax.tree.leaves(windows) else None}

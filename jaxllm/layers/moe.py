@@ -21,7 +21,7 @@ from pallas_kernels.moe import Routes, Routing, route
 
 
 class Router(Linear):
-    """Every device has the whole router, and keeps the choices of its own experts."""
+    """Chooses each token's experts. Every device runs it, and keeps the choices of its own."""
 
     def __init__(self, layout: Layout, moe: specs.MoE) -> None:
         super().__init__(layout, Axis.HIDDEN, Axis.ROUTES)
@@ -46,7 +46,7 @@ class Router(Linear):
 
     def __call__(self, x: jax.Array, batch: Batch, norm: RMSNorm | None) -> Routes:
         """Return the experts and routing weights of x [tokens, hidden]. Padding takes none."""
-        logits = self.site.linear(x, self.weight.get_value(), **fused_norm(norm), dtype=jnp.float32)
+        logits = self.lora.linear(x, self.weight.get_value(), **fused_norm(norm), dtype=jnp.float32)
         held = self.routing.held
         first = (mesh.rank() * held)[None] if held < logits.shape[1] else None
         bias = value_of(self.e_score_correction_bias)
@@ -63,10 +63,10 @@ class Experts(nnx.Module):
         self, x: jax.Array, routes: Routes, norm: RMSNorm | None, residual: jax.Array | None
     ) -> jax.Array:
         """Return this device's part of the experts' sum [tokens, hidden], added to `residual`."""
-        return self.gate_up_proj.site.experts(
+        return self.gate_up_proj.lora.experts(
             x,
             (self.gate_up_proj.weight.get_value(), self.down_proj.weight.get_value()),
-            self.down_proj.site,
+            self.down_proj.lora,
             routes,
             **fused_norm(norm),
             residual=residual,

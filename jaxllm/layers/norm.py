@@ -12,7 +12,7 @@ from pallas_kernels.norm import rms_norm
 
 
 class RMSNorm(nnx.Module):
-    """Most norms are not called, but handed to the next layer, whose kernel applies them."""
+    """A norm's weight. Most are not called, but handed to a layer whose kernel applies them."""
 
     def __init__(self, layout: Layout, spec: specs.RMSNorm, axis: Axis = Axis.HIDDEN) -> None:
         self.weight = Weight.abstract(layout, Source((axis,)), is_scale=True, offset=spec.offset)

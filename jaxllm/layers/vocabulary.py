@@ -16,7 +16,7 @@ _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))
 class Embedding(nnx.Module):
     def __init__(self, layout: Layout) -> None:
         self.weight = Weight.abstract(layout, _TABLE)
-        self.site = nnx.data(LoraLayer(Axis.VOCAB, ((None, Axis.HIDDEN),), layout.gpu))
+        self.lora = nnx.data(LoraLayer(Axis.VOCAB, ((None, Axis.HIDDEN),), layout.gpu))
         rounded = float(layout.dtype.type(layout.model.embedding_scale))  # as in training
         self.scale = rounded / layout.model.residual_scale  # see RMSNorm
 
@@ -25,7 +25,7 @@ class Embedding(nnx.Module):
         table = self.weight.get_value()
         rows = token_ids - mesh.rank() * len(table)
         mine = (rows >= 0) & (rows < len(table))
-        x = mesh.all_reduce(self.site.embedding(jnp.where(mine[:, None], table[rows], 0), rows))
+        x = mesh.all_reduce(self.lora.embedding(jnp.where(mine[:, None], table[rows], 0), rows))
         return _scaled(x, self.scale)
 
 
@@ -34,7 +34,7 @@ class Head(nnx.Module):
 
     def __init__(self, layout: Layout) -> None:
         self.weight = None if layout.model.tie_word_embeddings else Weight.abstract(layout, _TABLE)
-        self.site = nnx.data(LoraLayer(Axis.HIDDEN, ((None, Axis.VOCAB),), layout.gpu))
+        self.lora = nnx.data(LoraLayer(Axis.HIDDEN, ((None, Axis.VOCAB),), layout.gpu))
         self.size, self.scale = layout.model.vocab_size, layout.model.logit_scale
 
     def __call__(self, x: jax.Array, norm: RMSNorm, embedding: Embedding | None) -> jax.Array:
@@ -42,7 +42,7 @@ class Head(nnx.Module):
         weight = self.weight if embedding is None or self.weight is not None else embedding.weight
         assert weight is not None
         table = weight.get_value()
-        shard = self.site.linear(x, table, **fused_norm(norm), dtype=jnp.float32)
+        shard = self.lora.linear(x, table, **fused_norm(norm), dtype=jnp.float32)
         return _scaled(mesh.gather_columns(shard)[:, : self.size], self.scale)
 
 

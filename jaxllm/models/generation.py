@@ -47,7 +47,7 @@ def read_generation_config(options: EngineOptions, model_folder: Path) -> Settin
 
 
 def sampling_defaults(options: EngineOptions, generation: Settings | None) -> dict[str, Any]:
-    """As fields of SamplingParams."""
+    """Return generation_config.json's sampling defaults, as fields of SamplingParams."""
     overrides = options.override_generation_config or {}
     for key in sorted(overrides.keys() - _SAMPLING_KEYS):
         log.warning(

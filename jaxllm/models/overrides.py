@@ -17,7 +17,7 @@ _SCALING = ("rope_scaling", "rope_parameters")
 
 
 def overridden(config: Settings, overrides: dict[str, Any]) -> Settings:
-    """Warns of each key that changes nothing, as it may be misspelled."""
+    """Return the config with the overrides, and warn of each that changes nothing."""
     if not overrides:
         return config
     config = replace(config, file=Path(f"{config.file} with --hf-overrides"))
@@ -29,7 +29,10 @@ def overridden(config: Settings, overrides: dict[str, Any]) -> Settings:
 
 
 def refuse_conflicting_keys(config: Settings, overrides: dict[str, Any]) -> None:
-    """JSON keeps a key's last value, so one that was pasted in above the old one would be lost."""
+    """Refuse a file that gives a key twice, with different effects.
+
+    JSON keeps a key's last value, so one that was pasted in above the old one would be lost.
+    """
     repeated: list[str] = []
 
     def keeping_first(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def _without(values: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _applied(config: Settings, overrides: dict[str, Any]) -> Settings:
-    """A key given at the top of a multimodal config also goes to its `text_config`."""
+    """Apply overrides. A key at the top of a multimodal config also goes to its `text_config`."""
     if config.get("text_config"):
         plain = {
             key: value
@@ -81,7 +84,7 @@ def _applied(config: Settings, overrides: dict[str, Any]) -> Settings:
 
 
 def _merged(config: Settings, changes: dict[str, Any]) -> Settings:
-    """Nested configs merge. Other objects are replaced, as two kinds of RoPE must not mix."""
+    """Merge nested configs, and replace other objects, as two kinds of RoPE must not mix."""
     values = dict(changes)
     for key, value in changes.items():
         if key.endswith("_config") and isinstance(value, dict) and config.get(key):
@@ -96,7 +99,7 @@ def _merged(config: Settings, changes: dict[str, Any]) -> Settings:
 
 
 def _plain_rope(config: Settings, *, keeps_scaling: bool) -> dict[str, Any]:
-    """The file's RoPE settings, spelled so that the base and the scaling can change apart."""
+    """Return the file's RoPE settings, spelled so that base and scaling can change apart."""
     older, newer = (config.section(key) for key in _SCALING)
     sliding = newer.section("sliding_attention").values
     if sliding or newer.get("full_attention"):  # Gemma 3, whose local layers keep their own

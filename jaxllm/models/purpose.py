@@ -10,7 +10,7 @@ from jaxllm.config.text import read_text
 from jaxllm.types.errors import ConfigError
 
 EAGLE_WAY_OUT = (
-    "It only guesses tokens from another model's hidden states. Pass the model that it was "
+    "It only drafts tokens from another model's hidden states. Pass the model that it was "
     "trained for. To speculate, use n-grams or a small whole model as the draft."
 )
 

@@ -56,7 +56,7 @@ def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
     if max(sizes) > (1 + VOCABULARY_PADDING) * min(sizes):
         raise ConfigError(
             f"The draft model has a vocabulary of {sizes[0]} and the main one of {sizes[1]}, so "
-            "its guesses would all be wrong. Use a draft model with the same tokenizer."
+            "its draft tokens would all be wrong. Use a draft model with the same tokenizer."
         )
     if os.path.isdir(os.path.expanduser(draft.options.model)):  # for a worker with another folder
         return replace(draft, options=replace(draft.options, model=str(draft.folder)))

@@ -170,7 +170,7 @@ def _factor(rope: Settings, default: float | None = None) -> float:
 
 
 def _ramp(value: float, start: float, end: float) -> float:
-    """0 up to `start`, 1 from `end` on, and a straight line between them."""
+    """Return 0 up to `start`, 1 from `end` on, and a straight line between them."""
     if start == end:
         return float(value > start)
     return min(max((value - start) / (end - start), 0.0), 1.0)
@@ -199,7 +199,7 @@ def _yarn_ramp(rope: Settings, head_dim: int, base: float, trained: int) -> list
 
 
 def _yarn_magnitude(rope: Settings, factor: float) -> float:
-    """transformers and vLLM each read keys of their own for this, and skip the other's."""
+    """Return YaRN's attention factor. transformers and vLLM each read their own keys for it."""
 
     def growth(weight: float) -> float:
         return 0.1 * weight * math.log(factor) + 1

@@ -36,21 +36,21 @@ def all_reduce(x: jax.Array) -> jax.Array:
     devices = jax.lax.axis_size(TENSOR)
     if devices <= 2 or not batch_invariant.value:
         return jax.lax.psum(x, TENSOR)
-    # NCCL's order depends on an element's place and on the size. Here each device sums a share.
-    shares = jnp.pad(x.ravel(), (0, -x.size % devices)).reshape(devices, -1)
-    mine = sum_in_order(jax.lax.all_to_all(shares, TENSOR, 0, 0).astype(jnp.float32), 0)
+    # NCCL's order depends on an element's place and on the size. Here each device sums a shard.
+    shards = jnp.pad(x.ravel(), (0, -x.size % devices)).reshape(devices, -1)
+    mine = sum_in_order(jax.lax.all_to_all(shards, TENSOR, 0, 0).astype(jnp.float32), 0)
     return gather_columns(mine.astype(x.dtype)[None])[0, : x.size].reshape(x.shape)
 
 
 def gather_columns(x: jax.Array) -> jax.Array:
-    """[rows, width] on each device to [rows, devices * width] on all of them."""
+    """All-gather [rows, width] on each device into [rows, devices * width] on all of them."""
     return jax.lax.all_gather(x, TENSOR, axis=1, tiled=True, to="invarying")
 
 
 def pass_on(x: jax.Array) -> jax.Array:
-    """On a `pair_mesh`: each of the sender's devices gives its copy to its counterpart.
+    """Send x from each device of a `pair_mesh`'s first stage to its counterpart in the second.
 
-    Sending shares and gathering them would spare the link. But XLA would then split each stage's
+    Sending shards and gathering them would spare the link. But XLA would then split each stage's
     NCCL communicator from the pair's, and a stage with two neighbours would deadlock on that.
     """
     return jax.lax.ppermute(x, PIPELINE, [(0, 1)])

@@ -20,7 +20,7 @@ class Source(NamedTuple):
 
 
 class Weight(nnx.Param):
-    """Each device holds its shard of every source, one after the other along the outputs."""
+    """A parameter. Each device holds its shard of every source, in turn along the outputs."""
 
     sources: tuple[Source, ...]
     is_scale: bool  # as a norm's weight, which dummy weights leave at one
@@ -44,7 +44,7 @@ class Weight(nnx.Param):
 
 
 def cache_scales(layout: Layout) -> Weight:
-    """Float32 [2]: what an FP8 cache's keys, and its values, are divided by."""
+    """Return the float32 [2] weight by which an FP8 cache's keys and values are divided."""
     array = layout.array((2,), jnp.float32)
     return Weight(array, sources=(Source(()),), is_scale=True, offset=0.0)
 
@@ -54,13 +54,13 @@ def value_of(weight: Weight | None) -> jax.Array | None:
 
 
 def checkpoint_name(path: Any, module: str | None) -> str:
-    """The name of the module at a pytree path, or of the one that it fuses under `module`."""
+    """Return the name of the module at a pytree path, or of its fused part `module`."""
     *parents, own = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
     return ".".join([*parents, module or own])
 
 
 def named_weights(model: nnx.Module) -> list[tuple[Weight, list[str]]]:
-    """Each weight with its sources' checkpoint names, in the order of `jax.tree.leaves(model)`."""
+    """Return each weight with its sources' names, in the order of `jax.tree.leaves(model)`."""
 
     def names(path: Any, weight: Weight) -> list[str]:
         modules = [checkpoint_name(path[:-1], source.module) for source in weight.sources]

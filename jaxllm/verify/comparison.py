@@ -47,7 +47,7 @@ class Comparison:
         self.decoder = Decoder(weights, [*map(_text_of, traces)])
 
     def verdicts(self) -> Iterator[Verdict]:
-        """In the model's order. Those after one that departs would mean nothing."""
+        """Yield a verdict on each part, in order. Those after a departure would mean nothing."""
         free = yield from self._inputs()
         for index in range(self._model.num_layers):
             given, observed = self._stream(index), self._stream(index + 1)
@@ -58,7 +58,7 @@ class Comparison:
         yield from self._outputs(np.stack([observed, observed, free]))
 
     def _stream(self, layer: int) -> np.ndarray:
-        """[tokens, hidden]: what the deployment gave a layer."""
+        """Return the deployment's input to a layer: [tokens, hidden]."""
         rows = [trace.residuals[position][layer] for trace, position in self._tokens]
         return np.stack(rows) * self._model.residual_scale
 
@@ -117,7 +117,7 @@ def _text_of(trace: Trace) -> Text:
 def _distances(
     tokens: list[_Token], answers: list[Answer], exact: np.ndarray, rounded: np.ndarray
 ) -> Distances:
-    """Of the answers' logprobs from the reference's, which are [tokens, vocabulary]."""
+    """Return how far the answers' logprobs are from the reference's [tokens, vocabulary]."""
     error, noise = np.full(len(tokens), np.inf), np.ones(len(tokens))
     for row, (token, answer) in enumerate(zip(tokens, answers, strict=True)):
         if token.position >= len(answer.logprobs):  # the request ended on a NaN
@@ -131,7 +131,7 @@ def _distances(
 
 
 def _entries(logprobs: np.ndarray, entry: TokenLogprobs, sampled: bool) -> np.ndarray:
-    """Those of the entry's tokens, and then the highest, in case it has left one out.
+    """Return the logprobs of the entry's tokens, then the highest, in case it has left one out.
 
     A greedy token comes twice, since it must have both its own logprob and the highest.
     """
@@ -141,7 +141,7 @@ def _entries(logprobs: np.ndarray, entry: TokenLogprobs, sampled: bool) -> np.nd
 
 
 def _last_comparable(trace: Trace) -> tuple[int, int | None]:
-    """The first token by which the plain run differs, or its last, and the position before it."""
+    """Return a position, and the plain run's next token: its first that differs, or its last."""
     pairs = list(zip_longest(trace.served.token_ids, trace.plain.token_ids)) or [(None, None)]
     index = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs) - 1)
     return min(len(trace.probe.token_ids) + index, len(trace.residuals)) - 1, pairs[index][1]

@@ -32,7 +32,7 @@ class Answer:
 
 @dataclass
 class Trace:
-    """A prompt is run three times, and the last is made to take the tokens of the first."""
+    """The results of a prompt's three runs. The last is made to take the tokens of the first."""
 
     probe: Probe
     served: Answer  # with logprobs
@@ -52,7 +52,7 @@ class _Observer:
 
     def __init__(self, executor: Executor, step_tokens: int) -> None:
         self._executor = executor
-        # With guesses, no step would be of one token.
+        # With draft tokens, no step would be of one token.
         changes = {"max_num_batched_tokens": step_tokens, "speculation": None}
         self.capacity = replace(executor.capacity, **changes)
         self.traces: dict[int, Trace] = {}  # by request
@@ -81,14 +81,17 @@ class _Observer:
 
 
 def _as_served(chunk: Chunk, trace: Trace) -> Chunk:
-    """Rounding may tip a choice between two tokens, and the runs would then be of two texts."""
+    """Return the chunk with the tokens of the first run.
+
+    Rounding may tip a choice between two tokens, and the runs would then be of two texts.
+    """
     known = max(0, len(trace.probe.token_ids) - chunk.start)
     served = trace.token_ids[chunk.start + known : chunk.start + len(chunk.token_ids)]
     return replace(chunk, token_ids=chunk.token_ids[:known] + served)
 
 
 class Deployment:
-    """Takes over an executor, and closes it."""
+    """An engine that runs and records probes. It takes over an executor, and closes it."""
 
     def __init__(self, config: EngineConfig, executor: Executor, step_tokens: int) -> None:
         self._observer = _Observer(executor, step_tokens)

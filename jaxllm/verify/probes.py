@@ -35,7 +35,7 @@ class Probe(NamedTuple):
 
 
 def check_room(length: int | None, most: int) -> int:
-    """The longest prompt that a request of at most so many tokens leaves room for."""
+    """Return the longest prompt that a request of `most` tokens has room for."""
     if length is not None and length < MIN_PROMPT:
         raise ConfigError(f"--prompt-length must be at least {MIN_PROMPT}; got {length}.")
     room, needed = most - NEW_TOKENS - MORE_ALONE, length or MIN_PROMPT
@@ -56,7 +56,7 @@ def make_probes(
     adapters: Sequence[AdapterRef],
     length: int | None,
 ) -> tuple[list[list[Probe]], int]:
-    """Batches of prompts, and the tokens of a step: few enough to cut the long prompt in two.
+    """Return batches of prompts, and a step size that cuts the long prompt in two.
 
     `prose` is PROSE as tokens, if there is a tokenizer. `length` is that of the long prompt.
     """
@@ -69,7 +69,7 @@ def make_probes(
     # Past the prose, random tokens reach more experts than its repetition would.
     text = [token for token in prose or () if token < vocab_size]
     text += rng.integers(vocab_size, size=length + short).tolist()
-    # From end to end, so that every device's share of the embedding is read.
+    # From end to end, so that every device's shard of the embedding is read.
     spread = rng.permutation(np.linspace(0, vocab_size - 1, short).astype(int)).tolist()
     batches = [
         [
@@ -92,7 +92,7 @@ def make_probes(
 
 
 def _with_image(words: list[int], vision: VisionConfig, rng: np.random.Generator) -> Probe:
-    """One tile of noisy gradients, so that no two patches are alike."""
+    """Return a prompt with one tile of noisy gradients, so that no two patches are alike."""
     side = vision.tile_size
     down, across = np.mgrid[:side, :side] / side
     gradients = np.stack([down, across, (1 - down) * across], axis=-1)

@@ -30,7 +30,7 @@ from jaxllm.verify.verdicts import Verdict
 
 
 class Outcome(NamedTuple):
-    """Of one replica."""
+    """What `check` found in one replica."""
 
     dtype: str
     num_stages: int
@@ -52,7 +52,10 @@ class _Run(NamedTuple):
 def check(
     config: EngineConfig, adapters: Mapping[str, Path], prompt_length: int | None = None
 ) -> list[Outcome]:
-    """`adapters` are folders, by name. The reference starts only once the devices are free."""
+    """Compare each replica with the reference, which starts only once the devices are free.
+
+    `adapters` are folders, by name.
+    """
     check_room(prompt_length, config.max_model_len)
     options, prose = config.options, None
     if not options.skip_tokenizer_init:
@@ -107,7 +110,10 @@ def _run(
 
 
 def _dtype_of(config: EngineConfig, traces: list[Trace]) -> str:
-    """What `auto` means depends on devices that may be another host's, but the values show it."""
+    """Return the type that the deployment ran in.
+
+    What `auto` means depends on devices that may be another host's, but the values show it.
+    """
     on_gpu = gpu_dtype(config.model, config.options)
     if config.options.dtype != "auto":
         return on_gpu
@@ -128,10 +134,10 @@ def _compare(weights: Weights, run: _Run, dtype: str) -> Outcome:
     gaps = []
     if model.vision and not any(trace.probe.tiles for trace in run.traces):
         gaps.append("No image was checked, as its tokens do not fit in a request.")
-    spans = [layer.window.size for layer in model.layers if layer.window]
-    if spans and max(prompts.values()) <= max(spans) < run.max_model_len:
+    windows = [layer.window.size for layer in model.layers if layer.window]
+    if windows and max(prompts.values()) <= max(windows) < run.max_model_len:
         gaps.append(
-            f"No prompt is longer than the {max(spans):,} tokens that a local layer sees. "
+            f"No prompt is longer than the {max(windows):,} tokens that a local layer sees. "
             "--prompt-length can make one so."
         )
     if (reached := comparison.decoder.experts_reached) and min(reached) < 1:

@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 class Verdict(NamedTuple):
     part: Part
-    # Of the median token: a share of what the part adds or, for logprobs, a difference in nats.
+    # Of the median token: a fraction of what the part adds or, for logprobs, a difference in nats.
     error: float
     noise: float
     # In multiples of the noise. They are infinite where a value is not finite.
@@ -45,7 +45,7 @@ class Label(NamedTuple):
 
 
 class Distances(NamedTuple):
-    """From the reference's exact lane. Each is [tokens]."""
+    """Distances from the reference's exact lane. Each is [tokens]."""
 
     error: np.ndarray  # of the deployment
     noise: np.ndarray  # of a rounded lane
@@ -53,7 +53,7 @@ class Distances(NamedTuple):
 
 
 def of_stream(given: np.ndarray, observed: np.ndarray, lanes: np.ndarray, bits: int) -> Distances:
-    """`lanes` [lanes, tokens, hidden] are the reference's outputs for the input `given`."""
+    """Measure a part's output against the reference's `lanes` [lanes, tokens, hidden]."""
     exact, rounded = lanes[:2]
     # A trained model has a few channels that are thousands of times the rest. Their rounding would
     # drown any other error, so each counts only as much as an ordinary one.
@@ -65,14 +65,14 @@ def of_stream(given: np.ndarray, observed: np.ndarray, lanes: np.ndarray, bits: 
 
 
 def of_logprobs(observed: np.ndarray, exact: np.ndarray, rounded: np.ndarray) -> Distances:
-    """Each is [..., entries]."""
+    """Measure logprobs against the reference's. Each is [..., entries]."""
     return Distances(_rms(observed - exact), _rms(rounded - exact).clip(1e-6))
 
 
 def judge(
     part: Part, distances: Distances, labels: Sequence[Label], *, singly: bool = True
 ) -> Verdict:
-    """Without `singly`, only groups of tokens can depart."""
+    """Return the verdict on a part. Without `singly`, only groups of tokens can depart."""
     error, noise, unit = distances
     # A token's own noise is one draw, which may be lucky.
     ratios = error / np.maximum(noise, np.median(noise))

@@ -187,7 +187,7 @@ def test_models_with_their_towers_compile_at_full_size(configs, config, flags, e
 
 
 @pytest.mark.slow
-def test_q1_maverick_in_fp8_compiles_at_full_size(configs):
+def test_maverick_in_fp8_compiles_at_full_size(configs):
     pytest.importorskip("triton", reason="Triton is for Linux only")
     flags = (
         "--max_model_len 8192 --kv_cache_dtype fp8 --enable-expert-parallel "

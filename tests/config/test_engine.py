@@ -42,14 +42,14 @@ def test_config_survives_pickling(folder):
     assert pickle.loads(pickle.dumps(config)) == config
 
 
-def test_e8_max_model_len_above_the_limit_gives_both_numbers(folder):
+def test_max_model_len_above_the_limit_gives_both_numbers(folder):
     assert resolve(folder, max_model_len=256).max_model_len == 256
     assert resolve(folder, max_model_len=64).max_model_len == 64
     with pytest.raises(ConfigError, match=r"257.*256.*--max-model-len"):
         resolve(folder, max_model_len=257)
 
 
-def test_t5_generation_config_gives_stops_and_defaults(folder):
+def test_generation_config_gives_stops_and_defaults(folder):
     values = {"eos_token_id": [1, 6, 259], "temperature": 0.6, "top_k": None, "max_new_tokens": 9}
     (folder / "generation_config.json").write_text(json.dumps(values))
     config = resolve(folder)
@@ -66,7 +66,7 @@ def test_bad_sampling_default_is_refused_with_a_way_out(folder):
     assert resolve(folder, generation_config="vllm").sampling_defaults == {}
 
 
-def test_e1_prerelease_python_gets_a_warning(folder, logged, monkeypatch):
+def test_prerelease_python_gets_a_warning(folder, logged, monkeypatch):
     for level, warnings in (("final", 0), ("candidate", 1)):
         version = SimpleNamespace(version_info=SimpleNamespace(releaselevel=level))
         monkeypatch.setattr(resolving, "sys", version)
@@ -180,7 +180,7 @@ CALIBRATED = {
 }
 
 
-def test_t5_nested_stops(folder):
+def test_nested_stops(folder):
     assert resolve(describe(folder, NESTED)).eos_token_ids == (1, 2)
     assert resolve(describe(folder, NESTED | {"eos_token_id": 7})).eos_token_ids == (7,)
 

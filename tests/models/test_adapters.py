@@ -85,7 +85,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(("size", "fully_sharded", "slots"), LAYOUTS)
-def test_l8_a_mixed_batch_in_every_layout(tiny, adapter, size, fully_sharded, slots):
+def test_a_mixed_batch_in_every_layout(tiny, adapter, size, fully_sharded, slots):
     names = ["everything", None, "patterns", "rslora-16", "everything", None]
     options = {"tensor_parallel_size": size, "fully_sharded_loras": fully_sharded}
     with engine(tiny(), max_loras=slots, max_lora_rank=24, **options) as llm:
@@ -97,7 +97,7 @@ def test_l8_a_mixed_batch_in_every_layout(tiny, adapter, size, fully_sharded, sl
     ("max_rank", "names"),
     [(8, ["rank-8", "rank-4", "rank-1"]), (16, ["rank-8"])],
 )
-def test_l1_fully_sharded_below_one_rank_a_device(tiny, adapter, max_rank, names):
+def test_fully_sharded_below_one_rank_a_device(tiny, adapter, max_rank, names):
     options = {"tensor_parallel_size": 8, "fully_sharded_loras": True, "max_loras": 3}
     with engine(tiny(), max_lora_rank=max_rank, **options) as llm:
         check(llm, tiny(), [adapter(tiny(), name) for name in names])
@@ -108,7 +108,7 @@ def test_l1_fully_sharded_below_one_rank_a_device(tiny, adapter, max_rank, names
     ("size", "slot_counts"),
     [(4, [2]), (4, [1, 4]), (1, [1, 2, 4])],
 )
-def test_l2_enabling_adapters_changes_no_bit_of_the_base_model(tiny, size, slot_counts):
+def test_enabling_adapters_changes_no_bit_of_the_base_model(tiny, size, slot_counts):
     def answers(**options):
         base = tiny(tie_word_embeddings=True)
         with engine(base, tensor_parallel_size=size, **options) as llm:
@@ -121,7 +121,7 @@ def test_l2_enabling_adapters_changes_no_bit_of_the_base_model(tiny, size, slot_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3])
-def test_l7_a_tied_head_and_embedding_have_adapters_of_their_own(tiny, adapter, size):
+def test_a_tied_head_and_embedding_have_adapters_of_their_own(tiny, adapter, size):
     base = tiny(tie_word_embeddings=True)
     with engine(base, max_loras=4, tensor_parallel_size=size) as llm:
         names = ["embedding", "head", "everything", None]
@@ -138,14 +138,14 @@ def test_l7_a_tied_head_and_embedding_have_adapters_of_their_own(tiny, adapter, 
         ("qwen3", 2, 4, True),
     ],
 )
-def test_p3_adapters_on_copied_kv_heads(tiny, adapter, family, kv_heads, size, fully_sharded):
+def test_adapters_on_copied_kv_heads(tiny, adapter, family, kv_heads, size, fully_sharded):
     base = tiny(family, num_attention_heads=8, num_key_value_heads=kv_heads)
     with engine(base, tensor_parallel_size=size, fully_sharded_loras=fully_sharded) as llm:
         check(llm, base, [adapter(base, "k-v"), None])
 
 
 @pytest.mark.slow
-def test_l6_a_slot_keeps_nothing_of_its_last_adapter(tiny, adapter):
+def test_a_slot_keeps_nothing_of_its_last_adapter(tiny, adapter):
     with engine(tiny(), max_lora_rank=256) as llm:
         for name in ("rank-256", "everything", "first-v", "up"):
             check(llm, tiny(), [adapter(tiny(), name)])
@@ -158,7 +158,7 @@ def two_slots(tiny):
 
 
 @pytest.mark.slow
-def test_l3_mixed_ranks_and_one_too_high(tiny, adapter, two_slots):
+def test_mixed_ranks_and_one_too_high(tiny, adapter, two_slots):
     names = [None, "rank-2", "rank-8", "rslora-16"]
     check(two_slots, tiny(), [adapter(tiny(), name) for name in names])
     with pytest.raises(RequestError, match=r"32.*16"):
@@ -166,14 +166,14 @@ def test_l3_mixed_ranks_and_one_too_high(tiny, adapter, two_slots):
 
 
 @pytest.mark.slow
-def test_l3_the_highest_rank_comes_last_and_all_share_a_step(tiny, adapter):
+def test_the_highest_rank_comes_last_and_all_share_a_step(tiny, adapter):
     requests = [adapter(tiny(), name) for name in (None, "rank-2", "rank-8", "rank-16")]
     with engine(tiny(), max_loras=3) as llm:
         for count in (3, 4, 4):  # the last batch waits for no adapter to load
             check(llm, tiny(), requests[:count], [random_prompt(4)] * count)
 
 
-def test_l4_a_cached_prefix_never_crosses_adapters(tiny, adapter, two_slots):
+def test_a_cached_prefix_never_crosses_adapters(tiny, adapter, two_slots):
     cached = [
         check(two_slots, tiny(), [adapter(tiny(), name)], [random_prompt(64)])[0].num_cached_tokens
         for name in (None, "k-v", "rank-4", "k-v")
@@ -181,7 +181,7 @@ def test_l4_a_cached_prefix_never_crosses_adapters(tiny, adapter, two_slots):
     assert cached == [0, 0, 0, 48]
 
 
-def test_l9_more_adapters_than_slots_and_two_broken_ones(tiny, adapter, two_slots, tmp_path):
+def test_more_adapters_than_slots_and_two_broken_ones(tiny, adapter, two_slots, tmp_path):
     good = [adapter(tiny(), name) for name in ("rank-1", "up", "k-v", "head", "rank-4", None)]
     weights = shutil.copytree(good[0].lora_path, tmp_path / "cut") / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -91,7 +91,7 @@ def test_chunked(llm, reference):
     assert_matches(output, reference)
 
 
-def test_e6_from_the_prefix_cache(llm, reference):
+def test_from_the_prefix_cache(llm, reference):
     first = prose(llm, 70)
     llm.generate(first, scored(30))
     llm.generate(random_prompt(100), scored(2))  # churns the pool
@@ -102,7 +102,7 @@ def test_e6_from_the_prefix_cache(llm, reference):
     assert_matches(output, reference)
 
 
-def test_e3_after_preemption(llm, reference):
+def test_after_preemption(llm, reference):
     before = llm._client.stats().num_preemptions
     outputs = llm.generate([random_prompt(20, seed) for seed in range(4)], scored(60))
     stats = llm._client.stats()
@@ -114,7 +114,7 @@ def test_e3_after_preemption(llm, reference):
 
 
 @pytest.mark.slow
-def test_e3_a_pool_of_128_tokens_with_no_prefix_cache(tiny):
+def test_a_pool_of_128_tokens_with_no_prefix_cache(tiny):
     limits = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "num_gpu_blocks_override": 8}
     with LLM(tiny(), max_model_len=128, enable_prefix_caching=False, **limits) as llm:
         outputs = llm.generate([random_prompt(40, seed) for seed in range(4)], scored(60))

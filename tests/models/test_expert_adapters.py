@@ -61,9 +61,7 @@ def adapted(model, tmp_path, **adapters):
         ("granitemoe", {}, 8, "whole"),
     ],
 )
-def test_l8_stacked_experts_routers_and_shared_experts(
-    tiny, tmp_path, family, overrides, size, how
-):
+def test_stacked_experts_routers_and_shared_experts(tiny, tmp_path, family, overrides, size, how):
     base = tiny(family, **overrides)
     router = "gate.weight" if family in ("qwen3_moe", "mixtral") else "router.weight"
     references = adapted(
@@ -102,7 +100,7 @@ def test_mixtral_as_transformers_4_wrote_it(tiny, tmp_path):
         slow("llama", "channel", 3, "fully"),
     ],
 )
-def test_l8_fp8_weights_and_a_module_for_each_expert(tiny, tmp_path, family, weights, size, how):
+def test_fp8_weights_and_a_module_for_each_expert(tiny, tmp_path, family, weights, size, how):
     base = write_fp8(tiny(family), tmp_path / "base", weights, inputs=None)
     references = adapted(
         base.dequantized,
@@ -117,7 +115,7 @@ def test_l8_fp8_weights_and_a_module_for_each_expert(tiny, tmp_path, family, wei
 
 
 @pytest.mark.slow
-def test_q1_fp8_maverick_with_experts_over_eight_devices_and_fully_sharded(tiny, tmp_path):
+def test_fp8_maverick_with_experts_over_eight_devices_and_fully_sharded(tiny, tmp_path):
     base = write_fp8_maverick(tiny("llama4"), tmp_path / "base")
     references = adapted(
         base.fake_quantized, tmp_path, experts={"target_modules": r".*experts.*_proj"}

@@ -57,7 +57,7 @@ def test_other_families(tiny, family, overrides, size, whole):
 
 @eight_devices
 @pytest.mark.parametrize(("experts", "whole"), [slow(8, False), slow(8, True), (6, True)])
-def test_p7_each_of_scouts_experts_counts_once(tiny, experts, whole):
+def test_each_of_scouts_experts_counts_once(tiny, experts, whole):
     shape = {"num_local_experts": experts, "num_experts_per_tok": 2}
     check(tiny("scout", **shape, num_hidden_layers=2, no_rope_layer_interval=2), **spread(4, whole))
 
@@ -75,7 +75,7 @@ def favour_two_experts(model):
 @pytest.mark.slow
 @eight_devices
 @pytest.mark.parametrize("whole", [True, False])
-def test_q6_two_experts_take_every_token(tiny, whole):
+def test_two_experts_take_every_token(tiny, whole):
     import torch
 
     folder = tiny("mixtral", edit=favour_two_experts)
@@ -93,7 +93,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 @pytest.mark.slow
 @eight_devices
-def test_p7_real_granite_gives_the_greedy_tokens_of_transformers():
+def test_real_granite_gives_the_greedy_tokens_of_transformers():
     from transformers import AutoTokenizer
 
     prompts = ["The capital of France is", "def fibonacci(n):"]

@@ -126,7 +126,7 @@ def test_quantizing_on_load_equals_an_fp8_dynamic_checkpoint(tiny, tmp_path, run
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama4", "mixtral"])  # one expert for a token, and two
 @pytest.mark.usefixtures("run")
-def test_q1_narrow_and_unaligned_arrays(tiny, tmp_path, monkeypatch, family):
+def test_narrow_and_unaligned_arrays(tiny, tmp_path, monkeypatch, family):
     def takes_a_neighbours_scale(name, module):
         def shuffled(_, inputs):
             peaks = inputs[0].abs().amax(-1, keepdim=True).clamp(1e-6)
@@ -156,7 +156,7 @@ def test_q1_narrow_and_unaligned_arrays(tiny, tmp_path, monkeypatch, family):
 @pytest.mark.parametrize(
     ("family", "width", "size"), [("llama", 384, 2), ("llama", 384, 8), ("mixtral", 320, 1)]
 )
-def test_q2_blocks_that_do_not_divide_a_share(tiny, tmp_path, run, family, width, size):
+def test_blocks_that_do_not_divide_a_share(tiny, tmp_path, run, family, width, size):
     factors = torch.tensor([0.4, 1.6, 0.8]).repeat_interleave(128)[:width]
 
     def unlike_blocks(model):
@@ -176,7 +176,7 @@ def test_q2_blocks_that_do_not_divide_a_share(tiny, tmp_path, run, family, width
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
-def test_q3_fused_weights_keep_their_own_scales(tiny, tmp_path, run, size):
+def test_fused_weights_keep_their_own_scales(tiny, tmp_path, run, size):
     def unlike_tensors(model):
         for layer in model.model.layers:
             for name, gain in {"q": 10, "k": 0.1, "v": 100, "o": 0.01}.items():
@@ -205,7 +205,7 @@ def large_values(model):
 
 
 @pytest.mark.slow
-def test_q4_the_cache_uses_stored_scales_and_saturates_without(tiny, tmp_path, run):
+def test_the_cache_uses_stored_scales_and_saturates_without(tiny, tmp_path, run):
     source = tiny(edit=large_values)
     model, peaks = reference_model(source), []
     values = model.model.layers[0].self_attn.v_proj
@@ -229,7 +229,7 @@ def test_q4_the_cache_uses_stored_scales_and_saturates_without(tiny, tmp_path, r
 
 
 @pytest.mark.slow
-def test_q5_zero_and_tiny_scales(tiny, tmp_path, run):
+def test_zero_and_tiny_scales(tiny, tmp_path, run):
     def zeros(model):
         model.model.embed_tokens.weight[[ids[3] for ids in PROMPTS]] = 0
         for layer in model.model.layers:
@@ -269,7 +269,7 @@ def rig_router(model):
 
 
 @pytest.mark.slow
-def test_q6_empty_and_overloaded_experts(tiny, tmp_path, run):
+def test_empty_and_overloaded_experts(tiny, tmp_path, run):
     def drops_tokens_past_a_fair_share(name, module):
         if name.endswith("down_proj"):
             module.register_forward_hook(lambda _, __, y: y * (torch.arange(len(y)) < 16)[:, None])
@@ -290,7 +290,7 @@ def test_q6_empty_and_overloaded_experts(tiny, tmp_path, run):
 
 
 @pytest.mark.slow
-def test_q7_exempt_layers_are_not_rounded(tiny, tmp_path, run):
+def test_exempt_layers_are_not_rounded(tiny, tmp_path, run):
     exempt = "language_model.model.layers.0.self_attn"
 
     def beyond_fp8(model):

@@ -91,7 +91,7 @@ def llm(engine):
     return engine
 
 
-def test_v5_no_one_and_two_images_share_a_batch(scene, llm):
+def test_no_one_and_two_images_share_a_batch(scene, llm):
     cases = [("Is @ like @?", "AB"), ("Is @ like @?", "BA"), ("Is @ like @?", "AA"), (LONG, "")]
     first, swapped, *_ = scene.check(llm, *cases, ("@", "B"))
     assert first.outputs[0].cumulative_logprob != swapped.outputs[0].cumulative_logprob
@@ -114,7 +114,7 @@ def awkward_pictures():
 
 
 @pytest.mark.slow
-def test_v1_v2_v3_v4_awkward_files_give_the_logits_of_what_they_show(scene, llm):
+def test_awkward_files_give_the_logits_of_what_they_show(scene, llm):
     text = f"See {scene.placeholder} here"
     for data, plain in awkward_pictures():
         [output] = llm.generate(with_images(text, Image.open(io.BytesIO(data))), scored(4))
@@ -124,14 +124,14 @@ def test_v1_v2_v3_v4_awkward_files_give_the_logits_of_what_they_show(scene, llm)
 
 
 @pytest.mark.parametrize("lead", [0, 9, 70])
-def test_v7_chunks_and_pages_would_end_inside_images(scene, llm, lead):
+def test_chunks_and_pages_would_end_inside_images(scene, llm, lead):
     case = (f"{LONG[:lead]}@ and @", "AB")
     scene.check(llm, case, params=scored(12, prompt_logprobs=1))
     [again] = scene.check(llm, case)
     assert again.num_cached_tokens > lead + 16
 
 
-def test_v7_a_cached_prefix_never_ends_inside_an_image_that_sees_itself(scene, llm):
+def test_a_cached_prefix_never_ends_inside_an_image_that_sees_itself(scene, llm):
     scene.check(llm, ("Look: @ What is it?", "A"))
     [output] = scene.check(llm, ("Look: @", "A"))
     ids, cached = output.prompt_token_ids, output.num_cached_tokens
@@ -139,7 +139,7 @@ def test_v7_a_cached_prefix_never_ends_inside_an_image_that_sees_itself(scene, l
     assert cached > 0 and not (is_inside and scene.family == "gemma3")
 
 
-def test_v6_the_prefix_cache_knows_its_images(scene, llm):
+def test_the_prefix_cache_knows_its_images(scene, llm):
     text = "Some words first. @ And some after it."
     outputs = [scene.check(llm, (text, name))[0] for name in "ACAWT"]
     image = outputs[0].prompt_token_ids.index(scene.model.config.image_token_id)
@@ -176,7 +176,7 @@ def test_a_tile_is_encoded_once(scene, llm, monkeypatch):
 
 
 @pytest.mark.slow
-def test_e3_images_after_preemption(scene):
+def test_images_after_preemption(scene):
     cases = [(f"{number} @", name) for number, name in enumerate("ABC")]
     with scene.engine(max_model_len=100, num_gpu_blocks_override=13) as llm:
         scene.check(llm, *cases, params=scored({"gemma3": 70, "llama4_vision": 40}[scene.family]))
@@ -198,7 +198,7 @@ def test_with_an_adapter_and_tensor_parallelism(scene, tmp_path, devices, sharde
 
 
 @pytest.mark.slow
-def test_l7_an_adapter_of_the_text_model_suits_the_one_with_a_tower(tiny, files, tmp_path):
+def test_an_adapter_of_the_text_model_suits_the_one_with_a_tower(tiny, files, tmp_path):
     scene = Scene("gemma3", tiny("gemma3", edit=mute_image_tokens), files)
     folder = write_adapter(tmp_path / "text", tiny("gemma3_text"))
     renamed = shutil.copytree(folder, tmp_path / "renamed")  # peft itself would leave it unused
@@ -234,7 +234,7 @@ def test_gemma_in_both_layouts_of_names(tiny, files, tmp_path, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ignore", [("re:.*vision", "re:.*modal"), ()], ids=["exempt", "widened"])
-def test_q7_a_tower_beside_fp8_weights(tiny, files, tmp_path, ignore):
+def test_a_tower_beside_fp8_weights(tiny, files, tmp_path, ignore):
     scene = Scene("llama4_vision", tiny("llama4_vision", edit=mute_image_tokens), files)
     ignore = (*ignore, "re:.*lm_head", "re:.*router")
     quantized = write_fp8(scene.folder, tmp_path, "channel", None, ignore=ignore)

@@ -73,18 +73,18 @@ def check_past_the_span(llm, reference):
         assert_matches(output, reference)
 
 
-def test_e6_past_the_span_and_after_the_pool_is_churned(llm, model):
+def test_past_the_span_and_after_the_pool_is_churned(llm, model):
     check_past_the_span(llm, model[1])
 
 
 @pytest.mark.slow
-def test_e6_gemma_with_no_prefix_cache(tiny):
+def test_gemma_with_no_prefix_cache(tiny):
     family, overrides, fewest = MODELS["gemma"]
     with start(folder := tiny(family, **overrides), fewest + 4, enable_prefix_caching=False) as llm:
         check_past_the_span(llm, reference_model(folder))
 
 
-def test_e6_a_hit_reads_pages_that_were_released_but_not_overwritten(llm, model):
+def test_a_hit_reads_pages_that_were_released_but_not_overwritten(llm, model):
     first = random_prompt(23)
     llm.generate(first, scored(2))
     [output] = llm.generate(with_tail(first, 16), scored(30))
@@ -92,7 +92,7 @@ def test_e6_a_hit_reads_pages_that_were_released_but_not_overwritten(llm, model)
     assert_matches(output, model[1])
 
 
-def test_e3_requests_that_do_not_fit_together_all_finish(llm, model):
+def test_requests_that_do_not_fit_together_all_finish(llm, model):
     before = llm._client.stats().num_preemptions
     outputs = llm.generate([random_prompt(3, seed) for seed in range(4)], scored(60))
     assert llm._client.stats().num_preemptions > before
@@ -100,7 +100,7 @@ def test_e3_requests_that_do_not_fit_together_all_finish(llm, model):
         assert_matches(output, model[1])
 
 
-def test_e7_pages_that_held_a_nan_serve_other_groups(llm, model):
+def test_pages_that_held_a_nan_serve_other_groups(llm, model):
     bad = {"prompt_token_ids": [5, 9, 5] * 20}
     with pytest.raises(GenerationError, match="NaN") as failure:
         llm.generate([random_prompt(9), bad], scored(20))
@@ -111,7 +111,7 @@ def test_e7_pages_that_held_a_nan_serve_other_groups(llm, model):
 
 
 @pytest.mark.slow
-def test_e3_the_smallest_pool_serves_the_longest_request_with_no_prefix_cache(model):
+def test_the_smallest_pool_serves_the_longest_request_with_no_prefix_cache(model):
     folder, reference, fewest = model
     with pytest.raises(ConfigError, match=f"--num-gpu-blocks-override {fewest}\\b"):
         start(folder, fewest - 1)

@@ -31,7 +31,7 @@ def check(folder, size):
     ("family", "kv_heads", "size"),
     [("qwen3", 1, 4), slow("qwen3", 2, 8), slow("qwen2", 1, 8), slow("qwen2", 2, 4)],
 )
-def test_p3_fewer_kv_heads_than_devices(tiny, family, kv_heads, size):
+def test_fewer_kv_heads_than_devices(tiny, family, kv_heads, size):
     check(tiny(family, num_attention_heads=8, num_key_value_heads=kv_heads), size)
 
 
@@ -39,14 +39,14 @@ def test_p3_fewer_kv_heads_than_devices(tiny, family, kv_heads, size):
     ("heads", "kv_heads", "size"),
     [(9, 3, 2), slow(6, 2, 3), *(slow(9, 3, size) for size in (3, 4, 8))],
 )
-def test_p4_heads_that_do_not_divide(tiny, heads, kv_heads, size):
+def test_heads_that_do_not_divide(tiny, heads, kv_heads, size):
     biased = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
     check(tiny(num_attention_heads=heads, num_key_value_heads=kv_heads, **biased), size)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4, 8])
-def test_p2_a_padded_token_is_never_sampled(tiny, tmp_path, size):
+def test_a_padded_token_is_never_sampled(tiny, tmp_path, size):
     folder = shutil.copytree(tiny(edit=silence_head), tmp_path / "model")
     described = json.loads((folder / "tokenizer.json").read_text())
     described["model"]["vocab"] = {k: v for k, v in described["model"]["vocab"].items() if v < 250}
@@ -69,7 +69,7 @@ def smol_reference(smol):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 4, 8])
-def test_p4_real_smol_gives_the_greedy_tokens_of_transformers(smol, smol_reference, size):
+def test_real_smol_gives_the_greedy_tokens_of_transformers(smol, smol_reference, size):
     prompts = ["The capital of France is", "Write a haiku about the first snow of the winter.\n"]
     with LLM(smol, tensor_parallel_size=size, max_model_len=64, **LIMITS) as llm:
         outputs = llm.generate(prompts, scored(24))

@@ -84,7 +84,7 @@ def test_layers_form_groups_that_waste_little(tiny, pattern, length, expected):
     assert all(pattern[layer] == "L" for span, layers in groups if span for layer in layers)
 
 
-def test_e3_a_pool_smaller_than_one_request_is_refused_at_the_start(tiny):
+def test_a_pool_smaller_than_one_request_is_refused_at_the_start(tiny):
     with pytest.raises(ConfigError, match=r"(?s)128 tokens.*256.*--max-model-len 128"):
         LLM(tiny(), num_gpu_blocks_override=8)
 

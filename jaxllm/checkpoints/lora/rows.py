@@ -54,7 +54,7 @@ class AdapterReader:
         size = cache(layout.size)
         shapes: dict[str, tuple[int, int]] = {}
         untargeted: set[str] = set()
-        for layer, modules, _ in adapters.sites(model):
+        for layer, modules, _ in adapters.lora_layers(model):
             own = {
                 of_expert(module, expert): (size(layer.inputs), size(axis))
                 for module, (_, axis) in zip(modules, layer.outputs, strict=True)
@@ -132,14 +132,14 @@ class AdapterReader:
             for region in self.regions
         ]
         alters_head = any(
-            rank and region.site.outputs[0][1] is Axis.VOCAB
+            rank and region.layer.outputs[0][1] is Axis.VOCAB
             for rank, region in zip(ranks, self.regions, strict=True)
         )
         return AdapterRows(rows.reshape(len(rows), -1), np.array(ranks, np.int32), alters_head)
 
     def _places(self, region: adapters.Region) -> Iterator[tuple[int | None, slice, int]]:
         """Yield each expert, its devices and its first column. A dense layer counts as one."""
-        if not region.site.stacked:
+        if not region.layer.stacked:
             yield None, slice(None), region.column
             return
         held, width = (
@@ -169,8 +169,8 @@ class AdapterReader:
                 continue
             rank = max(rank, len(pair.a))
             for piece, matrix, scale, axis in (
-                (pieces[part], pair.a, 1.0, region.site.inputs),
-                (pieces[parts + part], pair.b.T, pair.scale, region.site.outputs[part][1]),
+                (pieces[part], pair.a, 1.0, region.layer.inputs),
+                (pieces[parts + part], pair.b.T, pair.scale, region.layer.outputs[part][1]),
             ):
                 # With one more column, of zeros, which is where the padding's index points.
                 wide = np.zeros((len(matrix), matrix.shape[1] + 1), np.float32)

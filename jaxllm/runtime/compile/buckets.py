@@ -12,14 +12,20 @@ def _sizes(limit: int, after: Callable[[int], int]) -> list[int]:
 
 
 def token_buckets(limit: int, on_gpu: bool) -> list[int]:
-    """On a GPU, padding is nearly free up to 64 tokens, and beyond 128 wastes under a fifth."""
+    """Return the token counts that steps are padded to.
+
+    On a GPU, padding is nearly free up to 64 tokens, and beyond 128 wastes under a fifth.
+    """
     if not on_gpu:  # compiling is what a CPU's user waits for
         return _sizes(limit, lambda size: 4 * size)
     return _sizes(limit, lambda size: size + min(size, max(32, 1 << size.bit_length() >> 3)))
 
 
 def row_buckets(limit: int, on_gpu: bool) -> list[int]:
-    """For the output head, which is bound by reading its weights up to a few hundred rows."""
+    """Return the row counts that the output head is padded to.
+
+    The head is bound by reading its weights, up to a few hundred rows.
+    """
     return _sizes(limit, lambda size: 2 * size if on_gpu and size >= 16 else 4 * size)
 
 
@@ -28,7 +34,10 @@ def at_least(least: int, buckets: list[int]) -> list[int]:
 
 
 def tile_buckets(patches: int, together: bool) -> list[int]:
-    """Tiles are never padded: several programs run instead. They go `together` to fill a GPU."""
+    """Return the tile counts that the tower is compiled for.
+
+    Tiles are never padded: several programs run instead. They go `together` to fill a GPU.
+    """
     return [1, *(size for size in (4, 16) if together and size * patches <= 10_000)]
 
 

@@ -42,7 +42,7 @@ class Compiler:
         self._tracing = threading.Lock()
 
     def start(self, names: list[str]) -> list[Future[jax.stages.Compiled]]:
-        """Begin on these programs in the background, unless that has been done."""
+        """Start compiling these programs in the background, unless that has been done."""
         pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1), "jaxllm-compile")
         for name in names:
             if name not in self._executables:
@@ -74,7 +74,7 @@ class Compiler:
         return compiled
 
     def _fingerprint(self, devices: list[jax.Device]) -> str:
-        """Covers everything that a program is made from."""
+        """Return a hash of everything that a program is made from."""
         facts = [
             # They differ if an upgrade came after the import. Then the modules in memory may be
             # any mix of the two, and no other process may use what they compile.
@@ -101,7 +101,10 @@ def _describe_code() -> str:
 
 
 def _processor() -> str:
-    """CPU programs use every instruction of the machine that compiled them."""
+    """Describe this CPU, for the cache's key.
+
+    CPU programs use every instruction of the machine that compiled them.
+    """
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         return next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return platform.platform()

@@ -28,7 +28,7 @@ def default_folder() -> Path:
 
 
 class ExecutableCache:
-    """Never a cause of failure: an entry that cannot be read or written is compiled instead."""
+    """Compiled programs on disk. An entry that cannot be read or written is compiled instead."""
 
     def __init__(self, folder: Path, fingerprint: str, devices: Sequence[jax.Device]) -> None:
         self._folder, self._fingerprint, self._devices = folder, fingerprint, devices

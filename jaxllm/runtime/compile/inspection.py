@@ -35,7 +35,10 @@ class Kernel(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """An entry for each place that an operation is called from. A loop's body counts once."""
+    """The operations and memory of a compiled program.
+
+    An entry for each place that an operation is called from. A loop's body counts once.
+    """
 
     collectives: list[Collective]
     kernels: list[Kernel]  # without those that XLA generates
@@ -59,7 +62,7 @@ def inspect(compiled: jax.stages.Compiled) -> Contents:
 
 
 def traced_collectives(traced: jax.stages.Traced) -> list[Collective]:
-    """Those that the program asks for, which needs no compiler."""
+    """Return the collectives in a traced program, which needs no compiler."""
 
     def walk(jaxpr: Jaxpr, devices: int) -> Iterator[Collective]:
         for equation in jaxpr.eqns:

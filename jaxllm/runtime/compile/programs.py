@@ -44,7 +44,7 @@ class Program(NamedTuple):
 
 
 class Programs:
-    """Those of one stage. Each is called as `program(weights, state, *inputs)`.
+    """The programs of one stage. Each is called as `program(weights, state, *inputs)`.
 
     The weights are a flat list.
     """
@@ -111,12 +111,12 @@ class Programs:
 
     @property
     def names(self) -> list[str]:
-        """All that serving can run."""
+        """The names of all programs that serving can run."""
         return [name for name in self._all if not name.startswith(self._unused)]
 
     @property
     def first_needed(self) -> list[str]:
-        """What nearly any use runs, and so is worth compiling while the weights load."""
+        """The programs that nearly any use runs, which are compiled while the weights load."""
         names = self.body("forward", self.token_buckets[0], False), f"sample_{self.row_buckets[0]}"
         return [name for name in names if name in self._all]
 
@@ -127,7 +127,7 @@ class Programs:
         return [size for size, name in names.items() if not self[name].packed]
 
     def body(self, kind: str, tokens: int, adapted: bool) -> str:
-        """The name of the program for a step of this bucket, with or without adapters in it."""
+        """Return the name of the program for a step of this bucket, with or without adapters."""
         return f"{kind}_lora_{tokens}" if adapted or self._always_adapted else f"{kind}_{tokens}"
 
     def needs_finish(self, kind: str, bucket: int) -> bool:
@@ -140,7 +140,7 @@ class Programs:
 
     @property
     def facts(self) -> list[object]:
-        """With the mesh, everything that they are made from."""
+        """Everything but the mesh that the programs are made from, for the cache's key."""
         layout = self.layout
         modes = [layout.lora, layout.expert_parallel, layout.batch_invariant, bool(self.packed)]
         return [
@@ -202,7 +202,7 @@ class Programs:
             self._all[name_with_adapters] = self._all[name]._replace(function=adapted)
 
     def encodings(self, tiles: dict[int, Tile]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """The programs, each with its inputs, that put the features of tiles in their slots."""
+        """Return the programs, with their inputs, that put the features of tiles in their slots."""
         left = list(tiles.items())
         while left:
             count = max(size for size in self.tile_buckets if size <= len(left))

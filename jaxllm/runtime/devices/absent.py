@@ -17,7 +17,7 @@ _CUDA_VERSION = "13.0.0"  # decides what XLA may put in a CUDA graph
 
 
 def abstract_layout(config: EngineConfig, gpu: Gpu | None) -> Layout:
-    """On no devices at all, which is enough to count bytes and to trace."""
+    """Return a layout on no devices, which is enough to count bytes and to trace."""
     mesh: Any = AbstractMesh((config.options.tensor_parallel_size,), (TENSOR,))
     return lay_out(config, mesh, gpu)
 
@@ -27,7 +27,7 @@ def target_of(gpu: GpuModel) -> Gpu:
 
 
 def compile_only_devices(gpu: GpuModel, devices: int) -> list[Any]:
-    """Raises ImportError if the CUDA extra is not installed."""
+    """Return GPUs that can only be compiled for. Raises ImportError without the CUDA extra."""
     major, minor = divmod(gpu.compute_capability, 10)
     threads, fpus = 1536 if minor else 2048, 64 if gpu.compute_capability == 80 else 128
     description = f"""

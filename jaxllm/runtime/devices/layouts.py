@@ -37,7 +37,7 @@ _FREE_GPU = (
 
 
 def choose_layouts(config: EngineConfig) -> list[Layout]:
-    """The whole model on the mesh of each stage, from this host's devices."""
+    """Return a layout of the whole model on each stage's mesh, from this host's devices."""
     options = config.options
     count, needed = options.devices_per_replica, options.num_devices
     _open_only(needed)
@@ -75,7 +75,10 @@ def lay_out(config: EngineConfig, mesh: Mesh, gpu: Gpu | None) -> Layout:
 
 
 def _open_only(count: int) -> None:
-    """JAX makes a context, which takes memory, on every GPU that it is not told to leave alone."""
+    """Make JAX open only these GPUs.
+
+    JAX makes a context, which takes memory, on every GPU that it is not told to leave alone.
+    """
     is_chosen = jax.config.values[_VISIBLE] != "all"
     if is_chosen or xla_bridge.backends_are_initialized() or _asked_for_cpu():
         return
@@ -85,7 +88,10 @@ def _open_only(count: int) -> None:
 
 
 def start_jax(count: int) -> list[jax.Device]:
-    """This host's devices. On a CPU, `count` are simulated, unless it is too late for that."""
+    """Start JAX, and return this host's devices.
+
+    On a CPU, `count` are simulated, unless it is too late for that.
+    """
     allocator.configure()
     nccl.configure()
     if count > max(1, jax.config.values["jax_num_cpu_devices"]):
@@ -108,7 +114,7 @@ def _asked_for_cpu() -> bool:
 
 
 def _is_about_absent_gpu(message: str) -> bool:
-    """With the CUDA extra and no GPU, JAX logs a stack, though nothing is wrong."""
+    """Whether this is the harmless stack that JAX logs with the CUDA extra and no GPU."""
     return "xla_cuda" in message and not has_nvidia_gpu()
 
 

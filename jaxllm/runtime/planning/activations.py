@@ -15,8 +15,10 @@ _GPU_SLACK_BYTES = 1 << 27
 
 
 def activation_bytes(layout: Layout, capacity: Capacity) -> int:
-    """An upper bound on a program's temporaries. They cannot be measured first, because the size
-    of the cache is compiled into the programs."""
+    """Return an upper bound on a program's activation memory.
+
+    It cannot be measured first, because the size of the cache is compiled into the programs.
+    """
     model, size = layout.model, layout.local_size
     mlps = [*model.specs(GatedMLP), model.moe and model.moe.shared_expert]
     inner = max((size(Axis(mlp.intermediate_size, "tensor")) for mlp in mlps if mlp), default=0)
@@ -56,7 +58,7 @@ def _tower_bytes(layout: Layout, itemsize: int) -> int:
 
 
 def _expert_bytes(layout: Layout, itemsize: int) -> int:
-    """For one token: the router's logits, and rows for each expert that it takes."""
+    """Return one token's bytes: the router's logits, and rows for each expert that it takes."""
     if (moe := layout.model.moe) is None:
         return 0
     inner, hidden = layout.local_size(Axis.EXPERT), layout.local_size(Axis.HIDDEN)

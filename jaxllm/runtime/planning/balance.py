@@ -1,4 +1,4 @@
-"""Shares a model's layers among the stages of a pipeline."""
+"""Divides a model's layers among the stages of a pipeline."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from jaxllm.parallel.sharding import Layout, bytes_per_device
 
 
 def balance(model: Model, stages: int) -> tuple[int, ...]:
-    """The first layer of each stage, such that they hold about as many bytes of weights."""
+    """Return the first layer of each stage, such that they hold about as many bytes of weights."""
     if stages == 1:
         return (0,)
     decoder = model.model
@@ -22,7 +22,7 @@ def balance(model: Model, stages: int) -> tuple[int, ...]:
 
 
 def split_evenly(sizes: Sequence[int], parts: int) -> tuple[int, ...]:
-    """Where each run starts. The largest sum is as small as can be, then the next, and so on."""
+    """Return where each part starts, so the largest sum is least, then the next, and so on."""
     before = [0, *accumulate(sizes)]
 
     @cache

@@ -1,4 +1,4 @@
-"""Divides a device's memory: weights and working memory first, the KV cache in what is left."""
+"""Divides a device's memory: weights and activations first, the KV cache in what is left."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -31,12 +31,12 @@ DRIVER_BYTES = GIB  # the CUDA context, compiled code, graphs and cuBLAS
 CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
-MAX_PACKED_SHARE = 0.25  # of the KV cache, for `--packed-weights auto`
+MAX_PACKED_FRACTION = 0.25  # of the KV cache, for `--packed-weights auto`
 PACKING_ROOM = 1.5  # a copy on its way into the cache's tail, with its temporaries
 
 
 class MemoryBudget(NamedTuple):
-    """The bytes on each device."""
+    """What each device's memory is kept for, in bytes."""
 
     weights: int
     packed_weights: int  # apart from those that lie in the KV cache
@@ -50,11 +50,11 @@ class MemoryBudget(NamedTuple):
 
 class Fit(NamedTuple):
     capacity: Capacity
-    shares: list[MemoryBudget]  # for each stage
+    budgets: list[MemoryBudget]  # for each stage
 
 
 class StageBytes(NamedTuple):
-    """With the bytes that its model takes on each device."""
+    """A stage's layout, and the bytes that its model takes on each device."""
 
     layout: Layout
     weights: int
@@ -74,14 +74,17 @@ def measure_stage(model: Model, layout: Layout) -> StageBytes:
 
 
 def allowed_bytes(config: EngineConfig, layout: Layout, memory: Memory) -> int:
-    """A GPU is ours, as in vLLM. A CPU's memory is mostly other programs'."""
+    """Return the bytes that --gpu-memory-utilization allows on a device.
+
+    A GPU is ours, as in vLLM. A CPU's memory is mostly other programs'.
+    """
     return int(
         config.options.gpu_memory_utilization * (memory.total if layout.gpu else memory.free)
     )
 
 
 def attempt_fit(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
-    """The shares, or why there are none."""
+    """Return each stage's memory budget, or why the model does not fit."""
     mode, layout = config.options.packed_weights, stages[0].layout
     can_pack = any(stage.packed for stage in stages)
     if mode == "on" and not can_pack:
@@ -94,15 +97,18 @@ def attempt_fit(config: EngineConfig, stages: list[StageBytes], memory: Memory) 
     outcome = _divide(config, [s._replace(packed=0, layer_copies=()) for s in stages], memory)
     may_pack = mode == "auto" and can_pack and layout.gpu and not layout.batch_invariant
     if may_pack and isinstance(outcome, Fit):
-        each = zip(stages, outcome.shares, strict=True)
-        is_cheap = all(stage.packed < MAX_PACKED_SHARE * own.kv_cache for stage, own in each)
+        each = zip(stages, outcome.budgets, strict=True)
+        is_cheap = all(stage.packed < MAX_PACKED_FRACTION * own.kv_cache for stage, own in each)
         if is_cheap and isinstance(packed := _divide_with_copy(config, stages, memory), Fit):
             return packed
     return outcome
 
 
 def _divide_with_copy(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
-    """The layers' copies lie in the cache if that is larger, and some step can do without them."""
+    """Divide memory, with packed weights.
+
+    The layers' copies lie in the cache if that is larger, and some step can do without them.
+    """
     if isinstance(outcome := _divide(config, stages, memory), str):
         return outcome
     capacity = outcome.capacity
@@ -112,18 +118,18 @@ def _divide_with_copy(config: EngineConfig, stages: list[StageBytes], memory: Me
 
 
 def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
-    """Every stage has as many pages as the fullest can hold."""
+    """Divide memory, so that every stage has as many pages as the fullest can hold."""
     options, length, layout = config.options, config.max_model_len, stages[0].layout
     capacity = batch_limits(config, [stage.layout for stage in stages], memory)
     devices = options.devices_per_replica
     groups = group_layers(layout.model, length, capacity.stage_starts)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, options.block_size))
-    shares, row_bytes, tail_pages = [], [], 0
+    budgets, row_bytes, tail_pages = [], [], 0
     for part, weights, packed, in_tail, adapters, staging, draft in stages:
         own = within(groups, part.layers)
         tail_pages = max(tail_pages, pages_to_hold(in_tail, count_arrays(own), page_bytes))
         packing = int(PACKING_ROOM * max(in_tail, default=0))
-        shares.append(
+        budgets.append(
             MemoryBudget(
                 weights=weights,
                 packed_weights=packed - sum(in_tail),
@@ -138,12 +144,12 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
         # What users call a page is a row of them: one for each group.
         row_bytes.append(page_bytes * count_arrays(own) * len(groups))
         if draft is not None:
-            shares[-1], draft_page_bytes = _with_draft(shares[-1], draft, capacity, length)
+            budgets[-1], draft_page_bytes = _with_draft(budgets[-1], draft, capacity, length)
             row_bytes[-1] += draft_page_bytes * len(groups)  # any page may be of the first group
     allowed = allowed_bytes(config, layout, memory)
-    budget = min(allowed, memory.free)
-    each = list(zip(shares, row_bytes, strict=True))
-    fitting, fullest = min(((budget - sum(own)) // row, own) for own, row in each)
+    usable = min(allowed, memory.free)
+    each = list(zip(budgets, row_bytes, strict=True))
+    fitting, fullest = min(((usable - sum(own)) // row, own) for own, row in each)
     if not layout.gpu:
         cure = "Free some memory"
     elif memory.free < allowed and memory.free < memory.total - DRIVER_BYTES:
@@ -151,7 +157,7 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
     else:
         cure = "Raise --tensor-parallel-size or --gpu-memory-utilization"
     if fitting < 1:
-        return _explain_no_room(layout, fullest, budget, cure)
+        return _explain_no_room(layout, fullest, usable, cure)
 
     needed = capacity.rows_for(length)
     if (rows := options.num_gpu_blocks_override) is not None:
@@ -160,7 +166,7 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
         cure = "Raise --num-gpu-blocks-override"
     else:
         wanted = fitting if layout.gpu else CPU_CACHE_BYTES // (sum(row_bytes) * layout.mesh.size)
-        if not layout.gpu or memory.free < allowed:  # a share of the total is the same every time
+        if not layout.gpu or memory.free < allowed:  # only the total is the same every time
             wanted = _round_down(wanted)
         # Local layers take a prompt in whole steps only if they have room for one.
         ample = needed + capacity.max_num_batched_tokens // options.block_size
@@ -190,20 +196,20 @@ def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], le
 
 
 def _with_draft(
-    shares: MemoryBudget, draft: StageBytes, main: Capacity, length: int
+    budget: MemoryBudget, draft: StageBytes, main: Capacity, length: int
 ) -> tuple[MemoryBudget, int]:
-    """Also returns the bytes of one page of its cache."""
+    """Return the budget with a draft model in it, and the bytes of one page of its cache."""
     layout, capacity = draft.layout, draft_capacity(main)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, main.page_size))
-    return shares._replace(
-        weights=shares.weights + draft.weights,
-        state=shares.state + _state_bytes(layout, capacity, one_group(layout.model), length),
-        working=max(shares.working, activation_bytes(layout, capacity)),
+    return budget._replace(
+        weights=budget.weights + draft.weights,
+        state=budget.state + _state_bytes(layout, capacity, one_group(layout.model), length),
+        working=max(budget.working, activation_bytes(layout, capacity)),
     ), page_bytes * layout.model.num_layers
 
 
 def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
-    """The same for the model's length or, failing that, for the most whole pages that fit."""
+    """Run `attempt_fit` at the model's length or, failing that, at the longest that fits."""
 
     def attempt(length: int) -> Fit | str:
         outcome = attempt_fit(replace(config, max_model_len=length), stages, memory)
@@ -219,13 +225,13 @@ def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memo
     return attempt(lengths[fitting - 1]) if fitting else whole
 
 
-def _explain_no_room(layout: Layout, shares: MemoryBudget, budget: int, cure: str) -> str:
-    room = max(0, budget - shares.driver - shares.nccl)
-    adapters = f", {shares.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
+def _explain_no_room(layout: Layout, budget: MemoryBudget, usable: int, cure: str) -> str:
+    room = max(0, usable - budget.driver - budget.nccl)
+    adapters = f", {budget.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
     kind = layout.model.quantization.name if layout.model.quantization else layout.dtype
-    if shares.packed_weights and sum(shares) - shares.packed_weights < budget:
-        cure = f"--packed-weights on takes {shares.packed_weights / GIB:.1f} GiB more: drop it"
-    elif shares.weights < room:
+    if budget.packed_weights and sum(budget) - budget.packed_weights < usable:
+        cure = f"--packed-weights on takes {budget.packed_weights / GIB:.1f} GiB more: drop it"
+    elif budget.weights < room:
         lora_flags = ", or --max-loras or --max-lora-rank" if layout.lora else ""
         cure = (
             f"The weights alone fit: lower --max-num-seqs or --max-num-batched-tokens{lora_flags}"
@@ -233,13 +239,13 @@ def _explain_no_room(layout: Layout, shares: MemoryBudget, budget: int, cure: st
     else:
         cure += ", or use a smaller model"
     return (
-        f"The model does not fit: a device needs {shares.weights / GIB:.1f} GiB for weights in "
-        f"{kind}{adapters} and {(shares.state + shares.working) / GIB:.1f} GiB to work in, "
+        f"The model does not fit: a device needs {budget.weights / GIB:.1f} GiB for weights in "
+        f"{kind}{adapters} and {(budget.state + budget.working) / GIB:.1f} GiB to work in, "
         f"and has {room / GIB:.1f} GiB. {cure}."
     )
 
 
 def _round_down(pages: int) -> int:
-    """To seven bits, so that a few more free megabytes do not miss the executable cache."""
+    """Round to seven bits, so that a few more free megabytes do not miss the executable cache."""
     shift = max(0, pages.bit_length() - 7)
     return pages >> shift << shift

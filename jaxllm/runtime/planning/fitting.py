@@ -30,7 +30,7 @@ from jaxllm.types.step import Capacity
 
 
 class DoesNotFitError(ConfigError):
-    """Each suggestion is flags to add, with which the deployment does fit."""
+    """The deployment does not fit. Each suggestion is flags to add, with which it does."""
 
     def __init__(self, reason: str, suggestions: list[str]) -> None:
         self.reason, self.suggestions = reason, suggestions
@@ -41,7 +41,7 @@ class DoesNotFitError(ConfigError):
 
 
 def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> Capacity:
-    """As `share_out`, and tell the log."""
+    """Run `plan_memory`, log the result, and return the capacity."""
     if layout.gpu and memory.free < (allowed := allowed_bytes(config, layout, memory)):
         log.warning(
             "--gpu-memory-utilization allows %.1f GiB, but only %.1f GiB are free to use.",
@@ -61,21 +61,21 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
             "max_model_len is %d, of the model's %d.", capacity.max_model_len, config.max_model_len
         )
     layers = stage_layers(capacity.stage_starts, layout.model.num_layers)
-    for own, shares in zip(layers, stages, strict=True):
+    for own, budget in zip(layers, stages, strict=True):
         log.info(
             "Each device%s holds %.2f GiB of weights%s and %.2f GiB of KV cache (%d tokens), and "
             "keeps %.2f GiB to work in.",
             f" with layers {own[0]} to {own[-1]}" if len(stages) > 1 else "",
-            shares.weights / GIB,
-            f", {shares.adapters / GIB:.2f} GiB of adapter slots" if layout.lora else "",
-            *(shares.kv_cache / GIB, capacity.num_tokens),
-            (shares.state + shares.working) / GIB,
+            budget.weights / GIB,
+            f", {budget.adapters / GIB:.2f} GiB of adapter slots" if layout.lora else "",
+            *(budget.kv_cache / GIB, capacity.num_tokens),
+            (budget.state + budget.working) / GIB,
         )
     if capacity.packed_weights:
         log.info(
             "Steps of up to %d tokens read a packed copy of the weights. It keeps %.2f GiB on each "
             "device, which --packed-weights off saves.",
-            *(capacity.packed_tokens, max(shares.packed_weights for shares in stages) / GIB),
+            *(capacity.packed_tokens, max(budget.packed_weights for budget in stages) / GIB),
         )
     if capacity.tail_pages:
         log.info(
@@ -87,7 +87,7 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
 
 
 def plan_memory(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> Fit:
-    """What this deployment holds, or a DoesNotFitError with the nearest flags that do fit."""
+    """Return the memory budgets, or raise DoesNotFitError with flags that would fit."""
     attempt = attempt_longest if config.options.max_model_len == FIT_MEMORY else attempt_fit
     build, mine = cache(Model), abstract_layout(config, layout.gpu)
 

@@ -22,7 +22,7 @@ PATCHES_PER_STEP = 16_384
 
 
 def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> Capacity:
-    """All of a capacity but its pages."""
+    """Return the engine's capacity, with no pages yet."""
     options, layout = config.options, stages[0]
     starts = tuple(stage.layers.start for stage in stages)
     groups = group_layers(layout.model, config.max_model_len, starts)
@@ -61,7 +61,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
 
 
 def quick_tokens(layout: Layout, weight_bytes: int) -> int:
-    """As in `Capacity`, for a device that holds so many bytes of weights."""
+    """Return `Capacity.quick_tokens` for a device that holds so many bytes of weights."""
     is_fast = layout.gpu is not None and layout.gpu.compute_capability in FAST_GPUS
     return QUICK_TOKENS if is_fast and weight_bytes < QUICK_WEIGHT_BYTES else 0
 
@@ -82,7 +82,7 @@ def _count_weights(model: ModelConfig) -> tuple[int, int]:
 
 
 def _tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:
-    """Room for twice what one step can touch."""
+    """Return room for twice the tiles that one step can touch."""
     return TileCapacity(
         slots=2 * (-(-step_tokens // vision.tokens_per_tile) + 1),
         tokens=vision.tokens_per_tile,

@@ -39,7 +39,7 @@ CONTEXT_BYTES = GIB // 2  # an estimate of what is no longer free when `serve` m
 
 
 class Summary(NamedTuple):
-    """Of one run of a program. What only a compiler knows is None if there was none."""
+    """What one run of a program does. What only a compiler knows is None if there was none."""
 
     collectives: dict[str, int]
     kernels: dict[str, int] | None = None
@@ -59,7 +59,7 @@ class Plan:
     types: str  # the same in words, with what is in FP8
     back_ends: str
     capacity: Capacity
-    shares: list[MemoryBudget]  # for each stage
+    budgets: list[MemoryBudget]  # for each stage
     floor: Floor
     programs: dict[str, Summary]  # those that were looked at
     program_count: int
@@ -69,35 +69,35 @@ class Plan:
 class _Job(NamedTuple):
     programs: Traceable
     name: str
-    shares: MemoryBudget  # of its devices
+    budget: MemoryBudget  # of its devices
 
     def trace(self) -> jax.stages.Traced:
         return self.programs.trace(self.name)
 
 
 def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
-    """Raises ConfigError if the deployment cannot run."""
+    """Plan a deployment on GPUs of this model. Raises ConfigError if it cannot run."""
     layout, why_not_compiled = abstract_layout(config, target_of(gpu)), None
     room = Memory(gpu.memory_bytes, gpu.memory_bytes - CONTEXT_BYTES)
     model = Model(layout)
-    capacity, shares = fitting.plan_memory(config, layout, model, room)
+    capacity, budgets = fitting.plan_memory(config, layout, model, room)
     try:
         devices = compile_only_devices(gpu, config.options.devices_per_replica)
         layouts = [replace(layout, mesh=mesh) for mesh in stage_meshes(devices, layout.mesh.size)]
     except ImportError as error:  # each kernel's XLA reference stands in for it
-        layouts, why_not_compiled = [replace(layout, gpu=None)] * len(shares), str(error)
+        layouts, why_not_compiled = [replace(layout, gpu=None)] * len(budgets), str(error)
 
     length = capacity.max_model_len or config.max_model_len
     layouts = stage_layouts(layouts, capacity.stage_starts)
     stages = [Programs(Model(each), each, capacity, length) for each in layouts]
     parts = {
         f"stage_{index}." if len(stages) > 1 else "": (programs, own)
-        for index, (programs, own) in enumerate(zip(stages, shares, strict=True))
+        for index, (programs, own) in enumerate(zip(stages, budgets, strict=True))
     }
     if config.draft is not None:
         small = draft_layout(config.draft.model, layouts[0])
         drafts = Programs(Model(small), small, draft_capacity(capacity), length, is_draft=True)
-        parts["draft."] = (drafts, shares[0])
+        parts["draft."] = (drafts, budgets[0])
     jobs = {
         prefix + name: _Job(programs, name, own)
         for prefix, (programs, own) in parts.items()
@@ -107,11 +107,11 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
     count += (len(stages) - 1) * len(stages[0].token_buckets)
     if why_not_compiled is None:
         if len(stages) > 1:
-            handover = TransferPrograms(layouts[0], layouts[1], stages[0])
-            jobs[handover.names[-1]] = _Job(handover, handover.names[-1], shares[0])
+            transfer = TransferPrograms(layouts[0], layouts[1], stages[0])
+            jobs[transfer.names[-1]] = _Job(transfer, transfer.names[-1], budgets[0])
         found = _compile(jobs, cuda_graphs=not config.options.enforce_eager)
         for name, contents in found.items():
-            _check(name, contents, gpu, jobs[name].shares)
+            _check(name, contents, gpu, jobs[name].budget)
         summaries = {name: _summarise(contents) for name, contents in found.items()}
     else:
         with phase("Tracing"):
@@ -124,7 +124,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
         types=describe.describe_types(layout),
         back_ends=describe.describe_back_ends(layout),
         capacity=capacity,
-        shares=shares,
+        budgets=budgets,
         floor=_floor(model, layout, gpu, bytes_per_device([each.packed for each in stages])),
         programs=summaries,
         program_count=count,
@@ -133,7 +133,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
 
 
 def _extremes(programs: Programs) -> list[str]:
-    """The programs at each end of the range of sizes, as those between would take many minutes."""
+    """Return the smallest and largest programs, as those between would take many minutes."""
     sizes, rows = (programs.token_buckets[0], programs.token_buckets[-1]), programs.row_buckets[-1]
     kinds = ["", "_lora"] if programs.layout.lora else [""]
     names = [f"forward{kind}_{size}" for kind in kinds for size in sizes]
@@ -145,7 +145,10 @@ def _extremes(programs: Programs) -> list[str]:
 
 
 def _compile(jobs: dict[str, _Job], *, cuda_graphs: bool) -> dict[str, Contents]:
-    """Lowering holds the GIL and compiling does not, so each overlaps with the next."""
+    """Compile the jobs.
+
+    Lowering holds the GIL and compiling does not, so each overlaps with the next.
+    """
     names, options = list(jobs), xla_options(on_gpu=True, cuda_graphs=cuda_graphs)
     pool, compiling, found = ThreadPoolExecutor(os.cpu_count()), {}, {}
     try:
@@ -175,18 +178,18 @@ def _explain_failure(name: str) -> Iterator[None]:
         ) from error
 
 
-def _check(name: str, contents: Contents, gpu: GpuModel, shares: MemoryBudget) -> None:
-    """Faults that compile, and show only when the program runs."""
+def _check(name: str, contents: Contents, gpu: GpuModel, budget: MemoryBudget) -> None:
+    """Refuse a program with a fault that would show only when it runs."""
     for kernel in contents.kernels:
         if kernel.shared_bytes > gpu.shared_bytes:
             raise ConfigError(
                 f"The kernel {kernel.name} in {name} needs {kernel.shared_bytes} bytes of shared "
                 f"memory, and this GPU has {gpu.shared_bytes}. Use a 16-bit --dtype or another GPU."
             )
-    if contents.temporary_bytes > gpu.memory_bytes - sum(shares) + shares.working:
+    if contents.temporary_bytes > gpu.memory_bytes - sum(budget) + budget.working:
         raise ConfigError(
             f"The program {name} needs {contents.temporary_bytes / GIB:.2f} GiB to work in, and "
-            f"only {shares.working / GIB:.2f} GiB are kept for it. Lower --gpu-memory-utilization."
+            f"only {budget.working / GIB:.2f} GiB are kept for it. Lower --gpu-memory-utilization."
         )
 
 
@@ -200,8 +203,11 @@ def _count(collectives: list[Collective]) -> dict[str, int]:
 
 
 def _floor(model: Model, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Floor:
-    """A token takes neither the embedding nor most experts. A prompt's also skip the head
-    and the last MLP."""
+    """Return the least time for a token.
+
+    A token takes neither the embedding nor most experts. A prompt's also skip the head and the last
+    MLP.
+    """
     read = layout.local_size(Axis.VOCAB) * layout.model.hidden_size * layout.dtype.itemsize
     saved = packed_bytes / 3  # 12 bits are read for 16
     decode, prefill = (read - saved) / gpu.bytes_per_s, 0.0

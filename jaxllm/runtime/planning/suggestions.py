@@ -20,7 +20,7 @@ type Ladders = Mapping[str, Sequence[Any]]  # for each option, values that help 
 def suggest_flags(
     config: EngineConfig, layout: Layout, limits: Capacity, fits: Callable[[Changes], bool]
 ) -> list[str]:
-    """Alternatives, each of which `fits` has accepted."""
+    """Return alternative sets of flags, each of which `fits` has accepted."""
     lengths = _lengths(config)
     shorter = _least({"max_model_len": lengths}, fits)
     useful = {"max_model_len": [length for length in lengths if length >= USEFUL_LENGTH]}
@@ -59,7 +59,7 @@ def _least(ladders: Ladders, fits: Callable[[Changes], bool]) -> Changes:
 def _first_that_fits(
     name: str, ladder: Sequence[Any], others: Changes, fits: Callable[[Changes], bool]
 ) -> Any:
-    """The last is known to."""
+    """Return the first value of the ladder that fits. The last is known to."""
     last = len(ladder) - 1
     return ladder[bisect_left(ladder, True, hi=last, key=lambda at: fits(others | {name: at}))]
 
@@ -90,11 +90,11 @@ def _remedies(config: EngineConfig, layout: Layout, limits: Capacity) -> list[La
             remedies.append({"fully_sharded_loras": [True]})
         # Not a lower rank, which the adapters decide.
         remedies.append({"max_loras": range(lora.slots - 1, 0, -1)})
-    shares = [percent / 100 for percent in range(1, MAX_UTILIZATION_PERCENT + 1)]
+    fractions = [percent / 100 for percent in range(1, MAX_UTILIZATION_PERCENT + 1)]
     sequences, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
     return [
         *remedies,
-        {"gpu_memory_utilization": [s for s in shares if s > options.gpu_memory_utilization]},
+        {"gpu_memory_utilization": [s for s in fractions if s > options.gpu_memory_utilization]},
         {
             "max_num_batched_tokens": _powers_of_two(below=tokens, least=256),
             "max_num_seqs": _powers_of_two(below=sequences, least=16),

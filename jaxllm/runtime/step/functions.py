@@ -1,4 +1,4 @@
-"""The step, as pure functions of the model, the state on the devices, and the host's records.
+"""The step, as pure functions of the model, the state on the devices, and the batch metadata.
 
 `forward` runs the model's body on any batch and leaves its output on the device. `sample` and
 `score` pick rows of that for the output head. So the programs for tokens and for rows add up, and
@@ -36,7 +36,7 @@ class State(NamedTuple):
     caches: list[jax.Array]  # one for each layer of a group
     page_tables: list[jax.Array]  # for each group, int32 [slots, pages per sequence]
     # [max tokens + slots, hidden]: the body's output in the last step, then a row that each slot
-    # keeps for a sample that was put off. After a large step, only rows for the head are finished.
+    # keeps for a deferred sample. After a large step, only rows for the head are finished.
     # In a pipeline, a stage also finds its input here.
     hidden: jax.Array
     last_tokens: jax.Array  # int32 [slots]
@@ -74,7 +74,10 @@ def abstract_state(
 
 
 def _slots_to_write(state: State, slots: jax.Array) -> jax.Array:
-    """Padding goes past the end, where a write is dropped. A negative index would wrap."""
+    """Return the slots as indices for a scatter.
+
+    Padding goes past the end, where a write is dropped. A negative index would wrap.
+    """
     return jnp.where(slots < 0, len(state.last_tokens), slots)
 
 
@@ -90,7 +93,7 @@ def forward(
     observed: bool = False,
     finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
-    """If `observed`, the result is the residual stream around each layer."""
+    """Run the decoder on a batch. If `observed`, return the residual stream around each layer."""
     tokens = metadata.unpack(words, metadata.token(len(groups)))
     ids, slots, positions, slot_mapping = (
         tokens[f] for f in ("token_id", "slot", "position", "slot_mapping")
@@ -134,8 +137,10 @@ def finish(model: Model, state: State, words: jax.Array) -> tuple[State, None]:
 def sample(
     model: Model, state: State, words: jax.Array, *, gpu: Gpu | None, full: bool
 ) -> tuple[State, jax.Array]:
-    """A token in each row's first column. Only the `full` program pays for penalties and masks, and
-    for the other columns of `Logprobs`."""
+    """Sample a token for each row, and return it in the first column.
+
+    Only the `full` program pays for penalties and masks, and for the other columns of `Logprobs`.
+    """
     rows = metadata.unpack(words, metadata.SAMPLE)
     logits = model.logits(state.hidden[rows["index"]])
     drawn = sampling.sample(
@@ -159,7 +164,7 @@ def _masked(logits: jax.Array, state: State, rows: dict[str, jax.Array]) -> jax.
 
 
 def score(model: Model, state: State, words: jax.Array) -> tuple[State, Logprobs]:
-    """The logprobs of given tokens: those of a prompt."""
+    """Return the logprobs of given tokens: those of a prompt."""
     rows = metadata.unpack(words, metadata.SCORE)
     return state, logprobs.compute(model.logits(state.hidden[rows["index"]]), rows["token_id"])
 
@@ -167,7 +172,7 @@ def score(model: Model, state: State, words: jax.Array) -> tuple[State, Logprobs
 def with_adapters(
     function: Callable[..., tuple[State, Any]], record: np.dtype, layout: Layout
 ) -> Callable[..., tuple[State, Any]]:
-    """Any of the four above, for a batch in which some records name an adapter."""
+    """Wrap `forward`, `finish`, `sample` or `score` for a batch whose metadata names adapters."""
 
     def adapted(model: Model, state: State, words: jax.Array, *rest: Any) -> tuple[State, Any]:
         assert state.lora_pool is not None
@@ -199,12 +204,12 @@ def set_adapter(
 
 
 def mark(_: Model, state: State) -> tuple[State, jax.Array]:
-    """Its result is ready when all before it has run, and fails if any of that did."""
+    """Return a value that is ready when all earlier programs have run, and fails if one did."""
     return state, state.hidden[0, 0]
 
 
 def set_pages(_: Model, state: State, slot: jax.Array, pages: jax.Array) -> tuple[State, None]:
-    """pages [groups, pages per sequence]."""
+    """Set a slot's page tables, from pages [groups, pages per sequence]."""
     tables = [table.at[slot].set(pages[group]) for group, table in enumerate(state.page_tables)]
     return state._replace(page_tables=tables), None
 

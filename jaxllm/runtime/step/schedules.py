@@ -13,7 +13,7 @@ from pallas_kernels.attention.tiles import Heads
 
 
 class Schedules:
-    """The same for every stage of a pipeline, so that a step is planned once."""
+    """Plans attention for each window. All stages of a pipeline use the same plan of a step."""
 
     def __init__(
         self, layout: Layout, capacity: Capacity, max_model_len: int, buckets: list[int]
@@ -41,15 +41,15 @@ class Schedules:
         }
 
     def plan(self, bucket: int, runs: Runs) -> np.ndarray:
-        """int32 [windows, words], for `by_layer`."""
+        """Return a step's schedules as int32 [windows, words], for `by_layer`."""
         return np.stack([plan_attention(self.formats[bucket], runs, each) for each in self._sights])
 
     def idle(self, bucket: int) -> np.ndarray:
-        """For a step that is all padding."""
+        """Return the schedules of a step that is all padding."""
         return self.plan(bucket, Runs(*np.zeros((3, 0), np.int32)))
 
     def by_layer(self, bucket: int, words: jax.Array) -> list[Schedule]:
-        """On the device."""
+        """Unpack the schedules on the device, and return each layer's."""
         # These are copies. An input moves in every step, and XLA would then rewrite each node of
         # the CUDA graph that reads it.
         each = [Schedule.of(row, self.formats[bucket]) for row in words]

@@ -54,7 +54,7 @@ def attend(
     for_each: Callable[[Callable[[int], None], range], object],
     visible: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Of one sequence, from [lanes, tokens, heads, dim] to [lanes, tokens, heads * dim].
+    """Attend within a sequence, from [lanes, tokens, heads, dim] to [lanes, tokens, heads * dim].
 
     The queries are scaled already. `visible` is [queries, keys].
     """

@@ -10,7 +10,7 @@ FP8_MAX = 448.0
 
 
 def to_bits(x: np.ndarray, bits: int) -> np.ndarray:
-    """The nearest values with so many bits of mantissa. NumPy's own casts are many times slower."""
+    """Round to so many bits of mantissa. NumPy's own casts are many times slower."""
     dropped = 23 - bits
     words = x.view(np.uint32) + np.uint32(1 << dropped - 1)
     words &= np.uint32(2**32 - (1 << dropped))
@@ -23,7 +23,7 @@ def to_fp8(x: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
 
 
 def measured_scales(x: np.ndarray, group: int, cap: float | None) -> np.ndarray:
-    """For each element of x [..., width]: the scale that fits its group of neighbours into FP8."""
+    """Return for each element of x [..., width] the scale that fits its group into FP8."""
     width = x.shape[-1]
     peaks = np.maximum.reduceat(np.abs(x), range(0, width, group), axis=-1).clip(1e-20, cap)
     return (peaks / FP8_MAX).repeat(group, axis=-1)[..., :width]

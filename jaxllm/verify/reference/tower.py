@@ -14,7 +14,7 @@ class Tower:
         self._gelu = gelu if config.exact_gelu else gelu_tanh
 
     def features(self, pixels: bytes) -> np.ndarray:
-        """[2 lanes, tokens of a tile, hidden]."""
+        """Return a tile's features: [2 lanes, tokens of a tile, hidden]."""
         weights, config = self._weights, self._config
         x = self._embed(pixels)
         for index in range(config.num_layers):

@@ -33,7 +33,7 @@ class Stored(Protocol):
 
 @dataclass(frozen=True)
 class Weights:
-    """Where a method takes `owners` [tokens], they name each token's adapter, or are empty."""
+    """Operations on stored weights. `owners` [tokens] names each token's adapter, or is empty."""
 
     stored: Stored
     adapters: Mapping[str, Adapter]
@@ -44,7 +44,7 @@ class Weights:
         return list((self.threads.map if self.threads else map)(function, items))
 
     def round(self, x: np.ndarray) -> np.ndarray:
-        """In place."""
+        """Round every lane but the first, in place."""
         x[1:] = to_bits(x[1:], self.bits)
         return x
 
@@ -59,7 +59,7 @@ class Weights:
         return self.round(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps) * weight)
 
     def look_up(self, token_ids: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        """[tokens] to [tokens, hidden], with no lanes."""
+        """Return the embeddings [tokens, hidden] of token ids, with no lanes."""
         table = matrix_of(self.stored, EMBEDDING)
         x = np.concatenate([table.read((slice(i, i + 1),)) for i in token_ids.tolist()])
         x = x.astype(np.float32)
@@ -74,7 +74,7 @@ class Weights:
         owners: np.ndarray | None = None,
         expert: int | None = None,
     ) -> np.ndarray:
-        """[lanes, tokens, in] to [lanes, tokens, out]."""
+        """Apply a linear module, from [lanes, tokens, in] to [lanes, tokens, out]."""
         y = self._product(module, matrix_of(self.stored, module, expert), x)
         if f"{module}.bias" in self.stored.tensors:
             y += self.read(f"{module}.bias")
@@ -84,7 +84,7 @@ class Weights:
         return y if module == HEAD else self.round(y)
 
     def through_cache(self, attention: str, keys: np.ndarray, values: np.ndarray) -> None:
-        """Round them in place, if the KV cache would."""
+        """Round keys and values in place, if the KV cache would."""
         if self.stored.model.fp8_cache:
             scales = self.stored.cache_scales[f"{attention}.cache_scales"]
             for x, scale in zip((keys, values), scales, strict=True):
@@ -93,7 +93,7 @@ class Weights:
     def _updates(
         self, module: str, owners: np.ndarray | None
     ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each adapter of a module: which tokens are its own, its A, and its scaled B."""
+        """Return for each adapter of a module a mask of its tokens, its A, and its scaled B."""
         return [
             (owners == name, a.astype(np.float32), scale * b.astype(np.float32))
             for name, adapter in self.adapters.items()
@@ -119,7 +119,7 @@ class Weights:
         return y
 
     def _operands(self, module: str, x: np.ndarray) -> tuple[np.ndarray, int]:
-        """A module's inputs as its product may see them, and the bits that its weight keeps."""
+        """Return a module's inputs as its product may see them, and the bits its weight keeps."""
         quantization = self.stored.model.quantization
         if quantization is None or (scheme := quantization.scheme(module)) is None:
             return x, self.bits
@@ -132,7 +132,7 @@ class Weights:
 
 
 def matrix_of(stored: Stored, module: str, expert: int | None = None) -> Tensor:
-    """[out, in]. A tied model may store either of its two tables."""
+    """Return a module's matrix [out, in]. A tied model may store either of its two tables."""
     name = f"{module}.weight"
     if module in (EMBEDDING, HEAD) and name not in stored.tensors:
         name = f"{HEAD if module == EMBEDDING else EMBEDDING}.weight"
