@@ -133,7 +133,7 @@ class TextEncoder:
 
 
 def _tail(text: str, length: int) -> str:
-    """The last `length` characters, after a few that make their tokens end as in the whole text.
+    """Return the last `length` characters, after a few that keep their tokens unchanged.
 
     In a run of digits or of one character, that depends on where the run began. So its beginning
     is kept, and only whole periods are left out.
