@@ -134,6 +134,24 @@ def test_real_configs_match_transformers(configs, name):
     assert f"torch.{ours.stored_dtype}" == str(config.dtype)
 
 
+@pytest.mark.parametrize("name", ["phi-4", "glm-4.5-air"])
+def test_real_configs_give_the_projections_and_rope_of_transformers(configs, name):
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    ours = parse_model_config(Settings.read(configs / name / "config.json"))
+    config = AutoConfig.from_pretrained(configs / name)
+    with torch.device("meta"):
+        model = AutoModel.from_config(config)
+    rotary = type(model.rotary_emb)(config)
+    np.testing.assert_allclose(rope_of(ours).frequencies, rotary.inv_freq, rtol=1e-6)
+    for block, layer in zip(ours.layers, model.layers, strict=True):
+        matrices = [one for key, one in layer.named_parameters() if "_proj" in key and one.ndim > 1]
+        projections = block.projections(ours.hidden_size)
+        size = sum(each.matrices * each.inputs * each.outputs for each in projections)
+        assert size == sum(matrix.numel() for matrix in matrices)
+
+
 @pytest.mark.parametrize(
     ("scaling", "limit"),
     [(None, 1000), (LLAMA3, 1000), (YARN, 2048), ({"type": "linear", "factor": 2.5}, 2500)],

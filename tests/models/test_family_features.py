@@ -13,6 +13,7 @@ import pytest
 from jaxllm import LLM, LoRARequest, SamplingParams
 from jaxllm.cli import main
 from jaxllm.runtime import start  # noqa: F401 (so that no module imports `one_bucket`'s patches)
+from tests.conftest import ON_GPU
 from tests.layouts import config_of
 from tests.matching import (
     TOLERANCE,
@@ -26,7 +27,8 @@ from tests.matrix.models import OUTSIDE_THE_MATRIX
 from tests.tiny_adapters import STACKS, adapt
 from tests.tiny_models import reference_model
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+needs_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+on_one_device = pytest.mark.gpu if ON_GPU else lambda test: test  # a GPU runs its own kernels
 
 LIMITS = {
     "dtype": "float32",
@@ -40,8 +42,8 @@ PROJECTIONS = r".*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"
 
 @pytest.fixture(autouse=True)
 def one_bucket(monkeypatch):
-    """Compiling is nearly all that these tests do, so every step takes the same program."""
-    for kind in ("token", "row"):
+    """Compiling is nearly all that these tests do, so on a CPU all steps take one program."""
+    for kind in () if ON_GPU else ("token", "row"):
         path = f"jaxllm.runtime.compile.buckets.{kind}_buckets"
         monkeypatch.setattr(path, lambda limit, _: [limit])
 
@@ -55,6 +57,7 @@ def has_experts(folder):
     return config_of(folder).model.moe is not None
 
 
+@on_one_device
 def test_matches_transformers_alone_and_from_the_prefix_cache(folder):
     first = random_prompt(45)
     again = {"prompt_token_ids": [*first["prompt_token_ids"][:40], 9, 8, 7]}
@@ -67,6 +70,7 @@ def test_matches_transformers_alone_and_from_the_prefix_cache(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tp", "pp"), [(3, 1), (4, 2)])  # 3 pads the 2 KV heads, and 4 copies them
+@needs_devices
 def test_matches_peft_on_several_devices_with_and_without_an_adapter(folder, tmp_path, tp, pp):
     stacks = STACKS if has_experts(folder) else None
     adapted = adapt(
@@ -87,6 +91,7 @@ def test_matches_peft_on_several_devices_with_and_without_an_adapter(folder, tmp
 
 
 @pytest.mark.slow
+@needs_devices
 def test_fp8_blocks_match_compressed_tensors_on_three_devices(folder, tmp_path):
     """With activations left alone the answer is exact. The blocks divide no width."""
     from tests.tiny_fp8 import write_fp8
@@ -120,7 +125,11 @@ def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", ["-tp=3 --dtype=bfloat16", "--quantization=fp8 --kv-cache-dtype=fp8"]
+    "flags",
+    [
+        pytest.param("-tp=3 --dtype=bfloat16", marks=needs_devices),
+        pytest.param("--quantization=fp8 --kv-cache-dtype=fp8", marks=[pytest.mark.gpu] * ON_GPU),
+    ],
 )
 def test_check_finds_no_departure(folder, flags):
     limits = ["--max-model-len=128", "--max-num-seqs=4", "--num-gpu-blocks-override=64"]

@@ -158,6 +158,12 @@ def test_kernels_compile_when_triton_has_a_newer_assembler_than_xla(tmp_path, mo
     compile_all({"sample_1": KERNELS["sample_1"]}, tmp_path, 90)
 
 
+def test_a_profile_has_a_scope_for_each_layer_though_the_block_is_traced_once(llama_8b):
+    text = programs_for(llama_8b, 90).trace("forward_1").lower().as_text(debug_info=True)
+    assert "layer_0/jit(mix)" in text and "layer_1/jit(feed_forward)" in text
+    assert text.count("func.func private @mix") == 1
+
+
 OLMO_7B = LLAMA_8B | {"model_type": "olmo3", "num_key_value_heads": 32, "intermediate_size": 11008}
 PHI_3_MINI = {"hidden_size": 3072, "num_attention_heads": 32, "num_key_value_heads": 32}
 
