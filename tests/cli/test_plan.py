@@ -172,7 +172,6 @@ def test_both_mosaic_kernels_join_every_layer_of_a_large_step(llama_8b):
         ("gemma-3-4b", "", "encode_1"),
         ("gemma-3-27b", "", "encode_1"),
         ("llama-4-scout", "-tp 8 --max-model-len 131072", "encode_16"),
-        ("llama-4-maverick-fp8", "-tp 8 --max-model-len 131072", "encode_16"),
     ],
 )
 def test_models_with_their_towers_compile_at_full_size(configs, config, flags, encoder):

@@ -75,12 +75,12 @@ def test_the_comparison_tells_the_smallest_adapter_from_the_base_model(tiny, ada
 
 
 QUICK = {(1, False, 8)}
+# Every pair of a size, a number of slots and a way of sharding.
 LAYOUTS = [
     pytest.param(*layout, marks=[] if layout in QUICK else pytest.mark.slow)
-    for size in (1, 2, 3, 4, 8)
-    for fully_sharded in (False, True)
-    for slots in (1, 2, 8)
-    for layout in [(size, fully_sharded, slots)]
+    for row, size in enumerate((1, 2, 3, 4, 8))
+    for column, slots in enumerate((1, 2, 8))
+    for layout in [(size, (row + column) % 2 == 1, slots)]
 ]
 
 

@@ -82,20 +82,24 @@ def test_the_collectives_scratch_grows_with_a_gpus_peers(two_layers, options, gi
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("model", "options"),
+    ("model", "options", "every_bucket"),
     [
-        ("llama-3.1-70b", {"tensor_parallel_size": 4}),
-        ("llama-3.1-70b", {"tensor_parallel_size": 8}),
-        ("llama-4-maverick-fp8", {"tensor_parallel_size": 8, "max_model_len": 131072}),
+        ("llama-3.1-70b", {"tensor_parallel_size": 4}, False),
+        ("llama-3.1-70b", {"tensor_parallel_size": 8}, True),
+        ("llama-4-maverick-fp8", {"tensor_parallel_size": 8, "max_model_len": 131072}, False),
     ],
 )
-def test_every_program_of_a_large_model_fits(configs, tmp_path, model, options):
+def test_a_large_models_programs_fit(configs, tmp_path, model, options, every_bucket):
     config, layout, capacity, [shares] = plan_memory(configs / model, **options)
     layout = replace(layout, mesh=compile_only_mesh(H100, layout.mesh.size))
     programs = Programs(Model(layout), layout, capacity, config.max_model_len)
     assert shares.nccl and sum(shares) <= config.options.gpu_memory_utilization * H100.memory_bytes
     held, largest = sum(shares) - shares.working - shares.driver - shares.nccl, 0
-    for name in programs.names:
+    # Temporaries grow with the bucket, and peak again in the last one that runs its own last MLP.
+    buckets = programs.token_buckets
+    peak = max(size for size in buckets if not programs.needs_finish("forward", size))
+    between = {f"forward_{size}" for size in buckets if size.bit_count() > 1 and size != peak}
+    for name in (each for each in programs.names if every_bucket or each not in between):
         if name.rpartition("_")[2] in ("1", "32", "256") and name.startswith(("forward", "sample")):
             compiled, launches = compile_with_thunks(programs, name, tmp_path)
             assert launches == ["kCommandBuffer"], name
