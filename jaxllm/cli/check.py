@@ -78,7 +78,7 @@ def run(args: Namespace) -> int:
     if options.enable_lora and not modules:
         notes.append("No adapter was checked. Name some with --lora-modules.")
     given = [f for f in flags.server_flags() + flags.served_engine_flags() if f.name in args]
-    if unchecked := [flag.spellings[0] for flag in given if flag.name not in _CHECKED]:
+    if unchecked := [flag.option_strings[0] for flag in given if flag.name not in _CHECKED]:
         notes.append(f"No server was started. Not checked: {', '.join(unchecked)}.")
 
     agrees = not any(outcome.departure for outcome in outcomes)

@@ -130,7 +130,7 @@ def _notes(args: Namespace, config: EngineConfig, plan: Plan) -> list[str]:
     unchecked = ["the weights"] * (config.options.load_format != "dummy")
     unchecked += ["the tokenizer"] * (not config.options.skip_tokenizer_init)
     given = [f for f in flags.server_flags() + flags.served_engine_flags() if f.name in args]
-    unchecked += [flag.spellings[0] for flag in given if flag.name not in _CHECKED]
+    unchecked += [flag.option_strings[0] for flag in given if flag.name not in _CHECKED]
     if unchecked:
         notes.append(f"Only configs were read. Not checked: {', '.join(unchecked)}.")
     return notes

@@ -21,7 +21,7 @@ def add(parser: ArgumentParser) -> None:
     for group in GROUPS:
         for flag in group.flags:
             how = _ARGUMENTS[flag.takes]
-            parser.add_argument(*flag.spellings, default=SUPPRESS, help=SUPPRESS, **how)
+            parser.add_argument(*flag.option_strings, default=SUPPRESS, help=SUPPRESS, **how)
 
 
 def taking_several() -> list[str]:
@@ -35,7 +35,7 @@ def review(args: Namespace) -> None:
     """
     given = [(group, flag) for group in GROUPS for flag in group.flags if flag.name in args]
     refusals = [
-        f"{flag.spellings[0]} {_limit(flag)}. {group.reason}"
+        f"{flag.option_strings[0]} {_limit(flag)}. {group.reason}"
         for group, flag in given
         if not _is_harmless(flag, getattr(args, flag.name))
     ]
@@ -43,7 +43,11 @@ def review(args: Namespace) -> None:
         raise ConfigError("\n".join(refusals))
     for group, flag in given:
         switched_off = getattr(args, flag.name) is False
-        name = flag.spellings[0].replace("--", "--no-") if switched_off else flag.spellings[0]
+        name = (
+            flag.option_strings[0].replace("--", "--no-")
+            if switched_off
+            else flag.option_strings[0]
+        )
         reason = "It asks for what jaxllm does anyway." if group.refused else group.reason
         log.info("%s has no effect. %s", name, reason)
 

@@ -24,7 +24,7 @@ class VllmFlag:
     harmless: Values
 
     @property
-    def spellings(self) -> list[str]:
+    def option_strings(self) -> list[str]:
         return ["--" + self.name.replace("_", "-"), *_SHORT.get(self.name, "").split()]
 
 

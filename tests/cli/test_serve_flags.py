@@ -241,11 +241,11 @@ def test_all_refusals_come_at_once_and_alone(logged):
 def test_every_flag_of_the_table_parses_and_is_answered(logged):
     for group in GROUPS:
         for flag in group.flags:
-            for option in flag.spellings:
+            for option in flag.option_strings:
                 line = f"m {option}" + " 9:9" * (flag.takes != "nothing")
                 logged.clear()
                 answer = refusal(line) if group.refused else read(line) and logged.text
-                assert flag.spellings[0] in answer and group.reason in answer
+                assert flag.option_strings[0] in answer and group.reason in answer
 
 
 def test_serve_takes_every_neutral_value_that_llm_takes():

@@ -43,7 +43,7 @@ class Flag:
     may_be_bare: bool = False  # its value is then None
 
     @property
-    def spellings(self) -> list[str]:
+    def option_strings(self) -> list[str]:
         return ["--" + self.name.replace("_", "-"), *([self.short] if self.short else [])]
 
     @property
@@ -117,7 +117,7 @@ def add(parser: ArgumentParser, title: str, flags: Sequence[Flag], note: str | N
             how["action"] = _AddUp if flag.repeatable else _Merge if flag.value == JSON else "store"
             how["nargs"] = "+" if flag.several else "?" if flag.may_be_bare else None
         text = (flag.help + default).replace("%", "%%")
-        group.add_argument(*flag.spellings, default=SUPPRESS, help=text, **how)
+        group.add_argument(*flag.option_strings, default=SUPPRESS, help=text, **how)
         if flag.opposite:
             hidden: dict[str, Any] = {"default": SUPPRESS, "help": SUPPRESS}
             group.add_argument(flag.opposite, dest=flag.name, action="store_false", **hidden)
