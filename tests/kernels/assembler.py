@@ -1,4 +1,4 @@
-"""What a kernel takes of a GPU that need not be present, as NVIDIA's assembler reports it."""
+"""Reads a kernel's use of registers and shared memory from NVIDIA's assembler, with no GPU."""
 
 import re
 import subprocess

@@ -35,14 +35,14 @@ def normal(rng, shape, dtype, scale=1.0):
 
 
 def norm_weight(rng, size, dtype, parts):
-    """A `wide-norm` is in float32, with a value past float16's range, so narrowing it shows."""
+    """Return a norm's weight. With `wide-norm` it has a value that float16 cannot hold."""
     if "wide-norm" in parts:
         return normal(rng, size, "float32").at[0].set(1e5)
     return normal(rng, size, dtype) if "norm" in parts else None
 
 
 def inputs(rng, shape, dtype, parts, scale=3.0):
-    """Small where a `wide-norm` is large."""
+    """Return random activations. With `wide-norm` they are small where the norm is large."""
     x = normal(rng, shape, dtype, scale)
     return x.at[..., 0].set(1e-4) if "wide-norm" in parts else x
 
@@ -66,7 +66,7 @@ def linear_case(tokens, width, out, dtype, parts):
 
 
 def packed_linear(weight, gpu, **arguments):
-    """The reference is given the plain weight."""
+    """Run the kernel on the packed weight, or the reference on the plain one."""
     return linear(weight=pack(weight) if gpu else weight, gpu=gpu, **arguments)
 
 
@@ -85,7 +85,7 @@ def norm_case(tokens, width, dtype, parts):
 
 
 def invariant(operation):
-    """The reference is the usual one."""
+    """Return the operation with a batch-invariant kernel, and its usual reference."""
 
     def run(gpu, **arguments):
         with batch_invariant(gpu is not None):
@@ -96,14 +96,14 @@ def invariant(operation):
 
 
 def token_slots(tokens, ranks):
-    """In no order, and with the base model (-1) among them. One token gets the last adapter."""
+    """Return a random adapter slot for each token, or -1. The first gets the last adapter."""
     slots = np.random.default_rng(0).integers(-1, len(ranks), tokens, np.int32)
     slots[0] = len(ranks) - 1
     return slots
 
 
 def adapters_case(tokens, ranks, inputs, outputs, dtype, **windows):
-    """The second of two layers, in a bank whose unused rows and columns are not zero."""
+    """Return the second of two layers' adapters, in a LoRA pool with noise where it is unused."""
     columns = 3 * ALIGNMENT + len(outputs) * inputs + sum(outputs)
     shape = (len(ranks), max(ranks) + 1, columns + -columns % ALIGNMENT)
     lora_pool = normal(np.random.default_rng(1), shape, dtype, (inputs * max(ranks)) ** -0.25)
@@ -165,7 +165,7 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
 
 
 def routing_case(tokens, experts, choices, groups, chosen_groups):
-    """The bias is as large as the scores, and often negative."""
+    """Return a router's inputs, with a bias that is as large as the scores and often negative."""
     rng = np.random.default_rng(0)
     arrays = {"logits": normal(rng, (tokens, experts), "float32", 2.0)}
     arrays["choice_bias"] = normal(rng, experts, "float32", 0.5) - 1
@@ -186,7 +186,7 @@ def routed_experts(logits, routing, gpu, **arrays):
 
 
 def weights_in_fp8(weight):
-    """With inputs that are not rounded, or one that fell the other way would hide small errors."""
+    """Quantize a weight but not its inputs, whose rounding would hide small errors."""
     return Fp8(*quantize_rows(weight), rounds_inputs=False)
 
 
@@ -203,7 +203,7 @@ def embedding_case(tokens, ranks, vocabulary, hidden, dtype):
 
 
 def in_fp8(arrays):
-    """With scales at which the largest values saturate, and the smallest are subnormal."""
+    """Quantize the cache, so that its largest values saturate and its smallest are subnormal."""
     scales = np.float32([0.0173, 0.0057])
     cache = np.asarray(arrays["cache"], np.float32) / scales[:, None, None]
     cache = cache.clip(-448, 448).astype(jnp.float8_e4m3fn).view(np.uint8)
@@ -234,7 +234,7 @@ def rope_case(tokens, heads, kv_heads, dim, dtype, parts, page_size=16):
 
 
 def image_ends(tokens):
-    """After two tokens of text come an image of 5, at once one of 90, and text again."""
+    """Return the last position that each token sees: 2 of text, images of 5 and 90, then text."""
     ends = np.arange(tokens)
     ends[2:7], ends[7:97] = 6, 96
     return np.minimum(ends, tokens - 1)
@@ -266,7 +266,7 @@ def attention_case(runs, tokens, heads, kv_heads, dim, dtype, parts="", window=N
         slots[at : at + new], positions[at : at + new] = slot, range(cached, cached + new)
         horizons[at : at + new] = cached + image_ends(new)
         at += new
-    # Nor must what its next owner writes on a page that the span has left.
+    # Nor must what its next owner writes on a page that the window has left.
     for slot, (cached, _) in zip(owners, runs, strict=True) if window else ():
         table[
             slot, : AttentionWindow(window, "chunked" in parts).first_visible(cached) // page_size
@@ -284,7 +284,7 @@ def attention_case(runs, tokens, heads, kv_heads, dim, dtype, parts="", window=N
 
 
 def with_schedule(batch, queries, cache, gpu, runs, window=None, chunked=False, **changes):
-    """`changes` are to the schedule's format. The arrays may be abstract."""
+    """Return the batch with a schedule, whose format takes `changes`. Arrays may be abstract."""
     tokens, heads, dim = queries.shape
     _, kv_heads, _, page_size, _ = cache.shape
     shape = Heads(kv_heads, heads // kv_heads, dim, queries.dtype.itemsize, cache.dtype == "uint8")
@@ -340,7 +340,7 @@ def sampling_settings(rows, temperature=1.0, min_p=0.0, top_p=1.0, top_k=0):
 
 
 def sampling_case(rows, vocabulary):
-    """Every mix of settings, on flat, peaked, tied and partly masked rows."""
+    """Return every mix of sampling settings, on flat, peaked, tied and partly masked rows."""
     rng = np.random.default_rng(0)
     logits = rng.standard_normal((rows, vocabulary), np.float32)
     logits *= rng.choice([0.1, 2.0, 8.0], (rows, 1)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A kernel that shows the FP8 conversions alone."""
+"""A kernel that runs only the FP8 conversions, so that tests can check them."""
 
 import triton
 import triton.language as tl

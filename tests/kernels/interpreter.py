@@ -34,7 +34,7 @@ def _convert_with_numpy(data, source, target, rounding):
 
 
 def _run_assembly(builder, text, constraints, values, kinds, *_):
-    """A few instructions of PTX. Where it takes two 16-bit values at once, so does this."""
+    """Interpret the few PTX instructions that kernels inline, on pairs of 16-bit values too."""
     if text == "mov.b32 $0, $1;":  # a barrier to the compiler
         return SimpleNamespace(get_result=values.__getitem__)
     first = constraints.count("=")

@@ -20,7 +20,7 @@ _wgmma, _copy = plgpu.wgmma, plgpu.copy_gmem_to_smem
 
 
 def _read(tile):
-    """The race detector does not see what tensor cores read. It sees this, fenced as they are."""
+    """Read a tile as tensor cores do, but in a way that the race detector can see."""
     values = tile[...]
     plgpu.commit_smem()
     return values
@@ -55,7 +55,7 @@ def interpreted():
 
 
 def assert_assembles(function, arrays, capfd):
-    """For an H100, with no spill and no serialized product."""
+    """Assert that the kernel assembles for an H100, with no spill and no serialized product."""
     on_h100 = jax.sharding.SingleDeviceSharding(*compile_only_devices(GPUS["h100"], 1))
     arrays = jax.tree.map(lambda array: array.update(sharding=on_h100), arrays)
     with patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):

@@ -19,7 +19,7 @@ SCALES = {"channel": (1, None), "block": (128, 128), "ragged": (8, 32), "fine": 
 
 
 def drawn(rng, pool, shape):
-    """Large weights repeat a pool, of a length that no row has, which is far quicker."""
+    """Return random weights. For speed, large ones repeat a pool whose length no row has."""
     return np.resize(pool[rng.integers(0, len(pool), min(np.prod(shape), 1_000_003))], shape)
 
 
@@ -167,8 +167,8 @@ class Sparse(NamedTuple):
         y = np.zeros_like(x) if residual is None else wide(residual)
         for expert in range(routing.held):
             if (pairs := np.nonzero(chosen == expert))[0].size:
-                gain = routing_weights[pairs][:, None]
-                before, after = (gain, 1) if routing.gates_input else (1, gain)
+                scale = routing_weights[pairs][:, None]
+                before, after = (scale, 1) if routing.gates_input else (1, scale)
                 inner[pairs] = swiglu(product(before * x[pairs[0]], gate_up, rounds, expert))
                 y[pairs[0]] += after * product(inner[pairs], down, rounds, expert)
         return y if self.products == 2 else inner.reshape(-1, self.width)

@@ -17,7 +17,7 @@ LLAMA_8B, GEMMA_1B = Heads(8, 4, 128, 2, False), Heads(1, 4, 256, 2, False)
 
 
 def tasks_of(kernel, words):
-    """For each program, as it finds them."""
+    """Return each program's tasks, read from the schedule as the kernel reads them."""
     table = words[kernel.offset :][: kernel.capacity * words_of.TASK_WORDS]
     table = table.reshape(kernel.capacity, -1)
     lists = [[task] for task in table[: kernel.programs] if task[words_of.NUM_TOKENS]]
@@ -93,7 +93,7 @@ def test_each_token_gets_each_of_its_keys_once(seed):
 
 
 def lengths_of_tasks(heads, starts, counts, common=None):
-    """In keys, for each program."""
+    """Return the number of keys in each program's tasks."""
     counts = np.broadcast_to(counts, len(starts))
     form = ScheduleFormat(int(counts.sum()), 1024, heads, H100)
     runs = Runs(np.arange(len(starts)), np.array(starts), counts, common)

@@ -49,7 +49,7 @@ def name(case):
 
 
 def check(got, arrays, options, first=0):
-    """Token by token, so that one wrong row cannot hide among many. Padding must be zero."""
+    """Compare each token, so that one wrong row cannot hide among many. Padding must be zero."""
     with jax.default_device(jax.devices("cpu")[0]):
         attend = partial(planned_attention, gpu=None, dtype=jnp.float32, **options)
         want = np.asarray(jax.jit(attend)(**jax.device_get(arrays)))[first:]
@@ -58,7 +58,7 @@ def check(got, arrays, options, first=0):
 
 
 def scheduled(arrays, multiprocessors, *, runs, window, chunked, scale):
-    """The batch, with a schedule that leaves chunks to the kernel however few they are."""
+    """Return the batch, with a schedule that leaves chunks to the kernel however few they are."""
     gpu = Gpu(90, multiprocessors, mosaic=True)
     inputs = (arrays[name] for name in ("batch", "queries", "cache"))
     return with_schedule(*inputs, gpu, runs, window, chunked, mosaic=True)
@@ -90,14 +90,14 @@ def on_hopper(arrays, options, multiprocessors=1):
     [pytest.param(case, 1, id=name(case)) for case in SMALL + REAL]
     + [pytest.param(case, 132, id=f"split-{name(case)}") for case in [*SMALL[:2], REAL[0]]],
 )
-def test_it_matches_the_reference_on_the_gpu(case, multiprocessors):
+def test_the_kernel_matches_the_reference_on_the_gpu(case, multiprocessors):
     arrays, options = attention_case(*case)
     check(on_hopper(arrays, options, multiprocessors), arrays, options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", SMALL, ids=name)
-def test_it_matches_the_reference_in_the_interpreter(case):
+def test_the_kernel_matches_the_reference_in_the_interpreter(case):
     arrays, options = attention_case(*case)
     skipped = int(scheduled(arrays, 1, **options).schedule.words[0])
     assert skipped < options["runs"].counts.sum()
@@ -111,7 +111,7 @@ def test_it_matches_the_reference_in_the_interpreter(case):
         pytest.param(on_hopper, marks=pytest.mark.gpu),
     ],
 )
-def test_e7_a_nan_reaches_only_the_queries_that_see_it(run):
+def test_a_nan_reaches_only_the_queries_that_see_it(run):
     arrays, options = attention_case([(0, 10), (20, 10), (0, 30)], 64, 4, 1, 64, "bfloat16")
     batch = arrays["batch"]
     page = batch.page_table[batch.slots[10], 25 // 16]
@@ -168,6 +168,6 @@ def test_triton_takes_what_the_kernel_is_not_made_for():
     ],
     ids=str,
 )
-def test_it_assembles_with_no_spill_and_no_serialized_product(shape, capfd):
+def test_the_kernel_assembles_with_no_spill_and_no_serialized_product(shape, capfd):
     attend = partial(alone, runs=NO_RUNS, scale=0.1, window=1024, chunked=False)
     assert_assembles(attend, abstract(2048, *shape), capfd)

@@ -41,7 +41,7 @@ def check(got, arrays, options):
     ],
     ids=str,
 )
-def test_it_matches_the_reference_on_the_gpu(case):
+def test_the_kernel_matches_the_reference_on_the_gpu(case):
     if jax.devices()[0].compute_capability != "9.0":
         pytest.skip("needs a Hopper GPU")
     arrays, options = linear_case(*case)
@@ -54,7 +54,7 @@ def test_it_matches_the_reference_on_the_gpu(case):
 @pytest.mark.parametrize(
     "case", [(768, 192, 256, "bfloat16", "gated"), (256, 64, 128, "float16", "gated gelu")], ids=str
 )
-def test_it_matches_the_reference_in_the_interpreter(case, monkeypatch):
+def test_the_kernel_matches_the_reference_in_the_interpreter(case, monkeypatch):
     monkeypatch.setattr(mosaic, "BAND", 2)
     arrays, options = linear_case(*case)
     with interpreted():
@@ -96,5 +96,5 @@ def test_cublas_takes_what_the_kernel_is_not_made_for():
 
 
 @pytest.mark.parametrize("gate", ["silu", pytest.param("gelu_tanh", marks=pytest.mark.slow)])
-def test_it_assembles_with_no_spill_and_no_serialized_product(gate, capfd):
+def test_the_kernel_assembles_with_no_spill_and_no_serialized_product(gate, capfd):
     assert_assembles(partial(linear, gpu=H100, gate=gate), abstract(), capfd)

@@ -1,4 +1,4 @@
-"""What is left of a weight after packing."""
+"""The precision that a weight keeps when it is packed."""
 
 import jax
 import jax.numpy as jnp

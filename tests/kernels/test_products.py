@@ -47,7 +47,7 @@ SMALL = [
     Sparse(30, 6, 2, 96, 64, "float32", "ragged held"),
     Sparse(200, 3, 2, 256, 128, "float32", "block"),
 ]
-# One device's share at TP 1, 3 and 8: Llama-3.1-8B, then Maverick and Qwen3-30B with fewer experts.
+# One device's shard at TP 1, 3 and 8: Llama-3.1-8B, then Maverick and Qwen3-30B with fewer experts.
 REAL = [
     *(
         Dense(tokens, width, out, "bfloat16", parts)
@@ -126,7 +126,7 @@ def test_xla_saturates_and_rounds_to_even():
 
 @pytest.fixture(params=["own", "a100"])
 def gpu(request):
-    """Later cards run the code for sm_80 too."""
+    """Return the GPU to compile for. Later cards run the code for sm_80 too."""
     (device, *_) = jax.devices()
     own = int(device.compute_capability.replace(".", ""))
     return Gpu(own if request.param == "own" else 80, device.core_count)

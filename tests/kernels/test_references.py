@@ -70,7 +70,7 @@ def test_dense_attention_matches_torch():
     np.testing.assert_allclose(out, expected.transpose(1, 2), atol=1e-5)
 
 
-def test_q4_an_fp8_cache_holds_the_nearest_scaled_values_and_saturates():
+def test_an_fp8_cache_holds_the_nearest_scaled_values_and_saturates():
     arrays, options = rope_case(21, 4, 2, 24, "float32", "nope fp8")
     arrays["qkv"] = arrays["qkv"].at[0, :, :2].set([3e38, -3e38])
     _, cache = jax.jit(partial(rotate_and_cache, gpu=None, **options))(**arrays)
@@ -94,7 +94,7 @@ def test_interleaved_pairs_turn_like_complex_numbers_before_the_unit_norm():
 
 
 @pytest.mark.parametrize("parts", ["", "fp8"])
-def test_e7_a_non_finite_token_reaches_only_the_queries_that_see_it(parts):
+def test_a_non_finite_token_reaches_only_the_queries_that_see_it(parts):
     check_non_finite_tokens("float32", parts, jax.jit, None)
 
 
@@ -113,7 +113,7 @@ def test_each_token_gets_the_product_with_its_own_merged_weight(tokens):
 
 
 @pytest.mark.parametrize(("tokens", "slots"), [(2, 8), (16, 1), (64, 8), (640, 3)])
-def test_segments_hold_each_token_once_beside_its_own_kind(tokens, slots):
+def test_segments_hold_each_token_once_beside_those_of_its_adapter(tokens, slots):
     rng, ranks = np.random.default_rng(0), np.arange(1, slots + 1, dtype=np.int32)[None]
     grouped = jax.jit(partial(segment, max_rank=slots))
     for _ in range(50):

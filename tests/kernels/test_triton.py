@@ -282,12 +282,12 @@ def test_fp8_cache_kernel_matches_reference_on_the_gpu(case, each_gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("parts", ["", "fp8"])
-def test_e7_kernels_keep_a_non_finite_token_to_the_queries_that_see_it(parts, each_gpu):
+def test_kernels_keep_a_non_finite_token_to_the_queries_that_see_it(parts, each_gpu):
     check_non_finite_tokens("bfloat16", parts, jax.jit, each_gpu)
 
 
 def check_chunks_and_single_tokens_agree(run, gpu, window, shape):
-    """The last 70 tokens of 330, as one chunk, and then with the first 9 as if each were alone."""
+    """Compare the last 70 tokens of 330 as one chunk, and with the first 9 each as a decode."""
     arrays, options = attention_case([(260, 70)], 128, *shape, "", window)
     attend, batch = partial(invariant(planned_attention), gpu=gpu, **options), arrays["batch"]
     whole = run(attend)(**arrays)
@@ -338,7 +338,7 @@ def test_one_token_never_reads_an_earlier_steps_mailbox(gpu, patience, monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_e7_kernel_stores_a_non_finite_value_as_a_nan_key(bad, gpu):
+def test_kernel_stores_a_non_finite_value_as_a_nan_key(bad, gpu):
     arrays, options = rope_case(1, 4, 2, 64, "bfloat16", "")
     arrays["qkv"] = arrays["qkv"].at[0, -1, 7].set(bad)
     _, cache = jax.jit(partial(rotate_and_cache, gpu=gpu, **options))(**arrays)
@@ -392,7 +392,7 @@ if INTERPRETED:
             case = (planned_attention, attention_case, LONG, 64, 4, 1, 64, "float16", "fp8", 200)
             check(case, lambda function: function, Gpu(90, 1, mosaic=True))
 
-    def test_interpreted_e7_on_a_gpu_without_fp8():
+    def test_interpreted_non_finite_tokens_on_a_gpu_without_fp8():
         check_non_finite_tokens("float16", "fp8", lambda function: function, Gpu(80, 1))
 
     def test_interpreted_one_token_with_its_programs_in_reverse(monkeypatch):
