@@ -1,4 +1,4 @@
-"""A family gets caching, parallelism, LoRA, FP8, `plan` and `check` without naming them.
+"""A family gets caching, parallelism, LoRA, FP8, updates and the commands without naming them.
 
 These run for each entry of `tiny_models.FAMILIES` whose model type is not in tests/matrix.
 """
@@ -11,10 +11,13 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, LoRARequest, SamplingParams
+from jaxllm.checkpoints.convert import convert
 from jaxllm.cli import main
+from jaxllm.config.options import EngineOptions
 from jaxllm.runtime import start  # noqa: F401 (so that no module imports `one_bucket`'s patches)
 from tests.conftest import ON_GPU
 from tests.layouts import config_of
+from tests.llm.training import trained
 from tests.matching import (
     TOLERANCE,
     assert_matches,
@@ -110,6 +113,19 @@ def test_fp8_blocks_match_compressed_tensors_on_three_devices(folder, tmp_path):
         return np.abs(rows[range(len(ours)), ids[1:]] - ours).max()
 
     assert error(quantized.dequantized) < TOLERANCE < error(reference_model(folder))
+
+
+@pytest.mark.slow
+def test_a_converted_checkpoint_matches_transformers_before_and_after_an_update(folder, tmp_path):
+    convert(EngineOptions(model=str(folder)), str(tmp_path / "converted"))
+    tuned = reference_model(folder)
+    trained(tuned)
+    with LLM(tmp_path / "converted", **LIMITS) as llm:
+        [before] = llm.generate(random_prompt(45), scored(4))
+        llm.update_weights({name: each.numpy() for name, each in tuned.state_dict().items()})
+        [after] = llm.generate(random_prompt(45), scored(4))
+    assert_matches(before, reference_model(folder))
+    assert_matches(after, tuned)
 
 
 def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
