@@ -49,7 +49,7 @@ def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
     shared = {name: getattr(main.options, name) for name in ("download_dir", "load_format")}
     plain: dict[str, Any] = {"limit_mm_per_prompt": {"image": 0}, "generation_config": "vllm"}
     try:
-        draft = _resolve_model(EngineOptions(**named, **shared, **plain))
+        draft = _resolve_model(EngineOptions(**named, **shared, **plain), main.max_model_len)
     except ConfigError as error:
         raise ConfigError(f"The draft model of --speculative-config: {error}") from None
     sizes = draft.model.vocab_size, main.model.vocab_size
@@ -63,12 +63,13 @@ def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
     return draft
 
 
-def _resolve_model(options: EngineOptions) -> EngineConfig:
+def _resolve_model(options: EngineOptions, main_length: int | None = None) -> EngineConfig:
+    """Resolve one model. A draft model runs at `main_length`, whatever its own limit is."""
     folder, commit = fetch_config(options)
     refuse_embedding_model(folder, options.model)
     settings = overridden(_read_settings(folder, options), options.hf_overrides or {})
     length = None if options.max_model_len == FIT_MEMORY else options.max_model_len
-    model = parse_model_config(settings, length)
+    model = parse_model_config(settings, main_length or length)
     model, options = with_safe_dtype(model, options)
     if options.enable_expert_parallel and model.moe is None:
         raise ConfigError(
@@ -91,7 +92,7 @@ def _resolve_model(options: EngineOptions) -> EngineConfig:
         options=replace(options, revision=commit) if commit else options,
         model=with_precision(model, options),
         folder=folder,
-        max_model_len=_max_model_len(options, model),
+        max_model_len=main_length or _max_model_len(options, model),
         # Some files name an id outside the vocabulary to mean "none".
         eos_token_ids=tuple(token for token in eos if 0 <= token < model.vocab_size),
         sampling_defaults=sampling_defaults(options, generation),

@@ -59,3 +59,10 @@ def test_overriding_the_scaling_keeps_the_rotary_part(tiny):
 def test_damaged_rope_settings_are_refused(values, message):
     with pytest.raises(ConfigError, match=message):
         parse(model_type="phi3", **values)
+
+
+@pytest.mark.parametrize("length", [None, 257])
+def test_a_draft_model_takes_the_factors_for_the_main_models_length(tiny, length):
+    speculation = {"model": str(tiny("phi3")), "num_speculative_tokens": 2}
+    config = config_of(tiny("phi3"), max_model_len=length, speculative_config=speculation)
+    assert rope_of(config.draft.model) == rope_of(config.model)
