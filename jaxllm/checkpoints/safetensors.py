@@ -11,6 +11,7 @@ import os
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import ml_dtypes
@@ -157,9 +158,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             file_size = os.fstat(file.fileno()).st_size
             offset = 8 + _header_size(path, file.read(32), file_size)
             try:
-                with safe_open(path, "numpy") as header:
-                    slices = {name: header.get_slice(name) for name in header.offset_keys()}
-                    entries = [(name, s.get_dtype(), s.get_shape()) for name, s in slices.items()]
+                entries = _entries(path, offset, file_size)
             except SafetensorError as error:
                 fault = _wrong_size(os.pread(file.fileno(), offset - 8, 8), file_size)
                 raise _damaged(path, fault or f"has a damaged header ({error!s:.200})") from None
@@ -179,6 +178,20 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         )
         offset += math.prod(shape) * dtype.itemsize
     return tensors
+
+
+def _entries(path: Path, data_start: int, file_size: int) -> list[tuple[str, str, list[int]]]:
+    """Return each tensor's name, type and shape, in the order of their data."""
+    try:
+        header = safe_open(path, "numpy")
+    except OSError:  # the library maps the file, which some file systems cannot
+        with path.open("rb") as file, NamedTemporaryFile() as sparse_copy:
+            sparse_copy.write(file.read(data_start))
+            sparse_copy.truncate(file_size)
+            header = safe_open(Path(sparse_copy.name), "numpy")
+    with header:
+        slices = {name: header.get_slice(name) for name in header.offset_keys()}
+        return [(name, each.get_dtype(), each.get_shape()) for name, each in slices.items()]
 
 
 def _wrong_size(header: bytes, file_size: int) -> str | None:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from jaxllm.checkpoints import safetensors
@@ -99,6 +100,15 @@ def test_other_columns_are_not_copied_and_nothing_stays_mapped(tmp_path):
     assert process.io_counters().read_chars - before < shard.nbytes
     np.testing.assert_array_equal(shard, array[:, 125:250])
     assert str(tensor.file) not in {each.path for each in process.memory_maps()}
+
+
+def test_a_header_is_read_from_a_file_system_that_cannot_map(tmp_path, monkeypatch):
+    def opening(path, framework):
+        return cannot_map() if tmp_path in path.parents else safe_open(path, framework)
+
+    monkeypatch.setattr(safetensors, "safe_open", opening)
+    save_file({"a": ONES, "b": 2 * ONES}, tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(Checkpoint(tmp_path).tensors["b"].read(), 2 * ONES)
 
 
 def test_shards_written_by_transformers_are_read(tiny, tmp_path):
