@@ -194,6 +194,16 @@ FAMILIES = {
         "topk_group": 2,
         "routed_scaling_factor": 1.5,
     },
+    # Layer 1 has the window, and no RoPE.
+    "smollm3": {
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "pad_token_id": None,
+    },
 }
 FAMILIES["scout"] = (
     _LLAMA4 | FAMILIES["llama"] | {"model_type": "llama4_text", "num_local_experts": 6}

@@ -162,6 +162,19 @@ def read_layer_types(config: Settings, local_type: str) -> list[bool]:
     return [kind == local_type for kind in kinds]
 
 
+def read_rope_layers(config: Settings) -> list[bool]:
+    """Return whether each layer has RoPE, by `no_rope_layers` or `no_rope_layer_interval`."""
+    count = read_num_layers(config)
+    # Despite the key's name, 1 marks a layer with RoPE.
+    rotating = [bool(flag) for flag in config.integers("no_rope_layers")[:count]]
+    if not rotating:
+        interval = config.count("no_rope_layer_interval", most=INT32_MAX)
+        rotating = [(index + 1) % interval != 0 for index in range(count)]
+    if len(rotating) < count:
+        raise config.invalid("no_rope_layers", f"a list of {count}, one for each layer")
+    return rotating
+
+
 def refuse_keys(config: Settings, meanings: dict[str, str]) -> None:
     """Refuse a file that turns on any of these keys. The message gives the key's meaning."""
     for key, what in meanings.items():

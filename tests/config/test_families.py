@@ -126,6 +126,7 @@ def test_file_and_its_resaved_form_match_transformers(tmp_path, values):
         "qwen2.5-7b",
         "qwen3-0.6b",
         "qwen3-8b",
+        "smollm3-3b",
     ],
 )
 def test_real_configs_match_transformers(configs, name):

@@ -1,8 +1,9 @@
 """The values in public models' config.json, without the keys that only training reads.
 
 They describe checkpoints by Meta (Llama), Google (Gemma), Alibaba (Qwen), Mistral AI, Microsoft
-(Phi) and Z.ai (GLM). They were read from copies in public repositories, not from the hub. A key
-that a published file leaves to its default is left out here too, since tests compare the defaults.
+(Phi), Z.ai (GLM) and Hugging Face (SmolLM3). All but SmolLM3's were read from copies in public
+repositories, not from the hub. A key that a published file leaves to its default is left out here
+too, since tests compare the defaults.
 """
 
 import json
@@ -214,6 +215,13 @@ MODELS = {
     | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 1.0}
     | {"eos_token_id": [151329, 151336, 151338], "pad_token_id": 151329},
+    "smollm3-3b": _decoder("smollm3", "SmolLM3ForCausalLM", eps=1e-6, theta=5e6, rope_scaling=None)
+    | _sizes(36, 2048, 11008, 16, 4, 128256, 65536)
+    | {"no_rope_layers": [1, 1, 1, 0] * 9, "no_rope_layer_interval": 4}
+    | {"layer_types": ["full_attention"] * 36, "max_window_layers": 28}
+    | {"use_sliding_window": False, "sliding_window": None}
+    | {"attention_bias": False, "mlp_bias": False, "tie_word_embeddings": True}
+    | {"bos_token_id": 128000, "eos_token_id": 128012, "pad_token_id": 128004},
 }
 
 # Every published file has keys like these. They change no result, and must not be refused.

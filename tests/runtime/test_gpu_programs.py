@@ -176,8 +176,9 @@ PHI_3_MINI = {"hidden_size": 3072, "num_attention_heads": 32, "num_key_value_hea
         ("phi-4", PHI_3_MINI | {"partial_rotary_factor": 0.75}, {}),  # heads of 96
         ("llama-3.1-8b", OLMO_7B, {"devices": 2}),
         ("glm-4.5-air", {"n_group": 4, "topk_group": 2}, {"devices": 4, "quantization": "fp8"}),
+        ("smollm3-3b", {"no_rope_layers": [1, 0]}, {}),
     ],
-    ids=["phi-4", "phi-3-mini", "olmo", "glm"],
+    ids=["phi-4", "phi-3-mini", "olmo", "glm", "smollm3"],
 )
 def test_other_families_compile_at_real_widths(configs, name, changes, options):
     kind = "forward_lora" if options.get("enable_lora") else "forward"

@@ -28,6 +28,7 @@ _REGISTRY = (
     "phi3",
     "olmo",
     "glm4_moe",
+    "smollm3",
 )
 
 FAMILIES: dict[str, Family] = {

@@ -17,6 +17,7 @@ from jaxllm.models.family import (
     read_moe,
     read_norm,
     read_num_layers,
+    read_rope_layers,
 )
 from jaxllm.types.window import AttentionWindow
 
@@ -43,14 +44,7 @@ def parse(config: Settings) -> ModelConfig:
 
 def _attentions(config: Settings) -> list[Attention]:
     """A layer has RoPE and sees one chunk, or has no RoPE and sees everything."""
-    count = read_num_layers(config)
-    # Despite the key's name, 1 marks a layer with RoPE.
-    rotating = [bool(flag) for flag in config.integers("no_rope_layers")[:count]]
-    if not rotating:
-        interval = config.count("no_rope_layer_interval", most=INT32_MAX)
-        rotating = [(index + 1) % interval != 0 for index in range(count)]
-    if len(rotating) < count:
-        raise config.invalid("no_rope_layers", f"a list of {count}, one for each layer")
+    rotating = read_rope_layers(config)
     local = read_layer_types(config, "chunked_attention") or rotating
     chunk = temperature = None
     if config.get("attention_chunk_size") is not None:
