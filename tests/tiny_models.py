@@ -202,6 +202,7 @@ FAMILIES = {
         "sliding_window": 8,
         "attention_bias": True,
         "mlp_bias": True,
+        "tie_word_embeddings": True,
         "pad_token_id": None,
     },
 }

@@ -9,7 +9,7 @@ import pytest
 
 from jaxllm.config.layers import Attention, GatedMLP, QueryTemperature
 from jaxllm.config.settings import Settings
-from jaxllm.models.families import parse_model_config
+from jaxllm.models.families import FAMILIES, parse_model_config
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.window import AttentionWindow
 
@@ -247,6 +247,18 @@ def test_experts_and_their_resaved_form_match_transformers(tmp_path, values):
 )
 def test_real_configs_with_experts_match_transformers(configs, name):
     assert_experts_match_transformers(configs / name)
+
+
+@pytest.mark.parametrize("name", [name for name, each in FAMILIES.items() if not each.tower])
+def test_defaults_are_those_of_transformers(tmp_path, name):
+    """A tiny checkpoint cannot show a wrong default, since transformers writes out its keys."""
+    from transformers import AutoConfig
+
+    # Enough layers for every pattern to show, and heads that every default of KV heads divides.
+    values = {"model_type": name, "num_hidden_layers": 8, "num_attention_heads": 96}
+    AutoConfig.for_model(**BASE | values).save_pretrained(tmp_path)
+    spelled_out = parse_model_config(Settings.read(tmp_path / "config.json"))
+    assert vars(parse(**values)) == vars(spelled_out), "correct the family's `defaults`"
 
 
 def test_scaling_added_to_a_newer_file_keeps_its_base():

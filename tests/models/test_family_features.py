@@ -132,7 +132,8 @@ def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "pallas_kernels.triton_launch", None)  # so nothing compiles
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the command sets these for good
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    tensors = reference_model(folder).state_dict().values()
+    # With `keep_vars`, a tied head is the embedding's own object, so the set counts it once.
+    tensors = set(reference_model(folder).state_dict(keep_vars=True).values())
     capsys.readouterr()
     assert main(["plan", str(folder), "--gpu=H100", "--dtype=float32", "--json"]) == 0
     weights = json.loads(capsys.readouterr().out)["device_bytes"]["weights"]
