@@ -47,7 +47,7 @@ def started(request, tiny, tmp_path_factory):
 
 def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
     """Though it has room for each stage's weights alone."""
-    monkeypatch.setattr(device_memory.DeviceMemory, "bytes_to_park", 600)
+    monkeypatch.setattr(device_memory.DeviceMemory, "bytes_to_offload", 600)
     with LLM(tiny(), pipeline_parallel_size=2, max_model_len=64) as llm:
         monkeypatch.setattr(allocator, "measure_host", lambda: allocator.Memory(2**30, 1000))
         with pytest.raises(RequestError, match=r"host memory.*level=2"):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from jaxllm.config.layers import Attention
 from jaxllm.runtime.attention_planner import AttentionPlanner
 from jaxllm.runtime.step import batching
 from jaxllm.runtime.step.schedules import Schedules
@@ -22,13 +23,16 @@ PAGE, BUCKET, WINDOW = 16, 256, AttentionWindow(300)
 
 def planner_for(capacity):
     layers = [SimpleNamespace(window=window) for window in capacity.windows]
-    model = SimpleNamespace(layers=layers, vision=None, head_dim=128, fp8_cache=False)
+    attention = Attention(num_heads=4, num_kv_heads=1, head_dim=128, scale=1, rope=None)
+    model = SimpleNamespace(
+        layers=layers, vision=None, fp8_cache=False, specs=lambda _: [attention]
+    )
     layout = SimpleNamespace(
         model=model,
         gpu=Gpu(90, 8),
         dtype=np.dtype("float16"),
         batch_invariant=False,
-        local_size=lambda axis: 512 if axis.name == "QUERIES" else 128,
+        local_size=lambda axis: axis.size,
     )
     schedules = Schedules(layout, capacity, 2048, [BUCKET])
     return AttentionPlanner(schedules, capacity), schedules.formats[BUCKET]

@@ -29,7 +29,7 @@ print(layout_of({str(folder)!r}, tensor_parallel_size={size}).mesh.size)
 
 
 def test_a_gpu_that_jax_cannot_use_is_an_error_unless_the_cpu_is_asked_for(tiny):
-    prelude = "devices.has_nvidia_gpu = lambda: True"
+    prelude = "layouts.has_nvidia_gpu = lambda: True"
     refused = start(tiny(), prelude)
     assert refused.returncode != 0
     assert "NVIDIA GPU that JAX cannot use" in refused.stderr and "cuda13" in refused.stderr
