@@ -17,7 +17,7 @@ class AttentionPlanner:
     def __init__(self, schedules: Schedules, capacity: Capacity) -> None:
         self._schedules, self._prefixes = schedules, SharedPrefixes(capacity)
         self._may_share = False
-        self._planned_for: bytes | None = None
+        self._planned_for: tuple[int, bytes, bytes] | None = None
         self._words = np.zeros(0, np.int32)
         self._on_devices: dict[Stage, jax.Array] = {}
 
@@ -34,8 +34,8 @@ class AttentionPlanner:
         count, bucket = len(placed.chunks), len(tokens)
         if placed.num_decodes == count:
             slots, starts = tokens["slot"][:count], tokens["position"][:count]
-            tiles = starts // self._schedules.formats[bucket].kernels[-1].tiles.keys
-            if (key := slots.tobytes() + tiles.tobytes()) == self._planned_for:
+            tiles = starts // self._schedules.formats[bucket].tiling.tiles[0].keys
+            if (key := (bucket, slots.tobytes(), tiles.tobytes())) == self._planned_for:
                 return
             self._planned_for, counts = key, np.ones(count, np.int32)
         else:

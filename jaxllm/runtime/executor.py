@@ -53,7 +53,6 @@ class DeviceExecutor:
         self.stages = [part for part in route if isinstance(part, Stage)]
         first, last = self.stages[0], self.stages[-1]
         self.capacity, self._token_buckets = first.programs.capacity, first.programs.token_buckets
-        self._copy_is_gone = False
         self._slots = batching.SlotSettings(self.capacity)
         schedules = first.programs.schedules
         self._attention = schedules and AttentionPlanner(schedules, self.capacity)
@@ -190,11 +189,8 @@ class DeviceExecutor:
     def _hand_over_tail(self, copy_is_gone: bool) -> None:
         for stage in self.stages:  # in which a sleep or an update may have brought the copy back
             stage.hand_over_tail(copy_is_gone)
-        if copy_is_gone != self._copy_is_gone:
-            self._copy_is_gone, programs = copy_is_gone, self.stages[0].programs
-            self._token_buckets = programs.plain_buckets if copy_is_gone else programs.token_buckets
-            if self._attention:  # its last schedule may be for another bucket
-                self._attention.forget()
+        programs = self.stages[0].programs
+        self._token_buckets = programs.plain_buckets if copy_is_gone else programs.token_buckets
 
     def _admit(self, admission: Admission) -> None:
         self._slots.admit(admission)

@@ -1,22 +1,27 @@
-"""Cuts long tasks into pieces and deals them to a kernel's programs, so that all end together."""
+"""Cuts long tasks into pieces and orders them, so that all of the GPU is busy until the end.
+
+Times are in the time that one row takes for one key in a wide tile, as measured on an H100.
+"""
 
 import heapq
 from typing import NamedTuple
 
 import numpy as np
 
-from pallas_kernels.attention.schedule import MAX_WAVES, Kernel
+from pallas_kernels.attention.schedule import MAX_WAVES, ScheduleFormat
 
-# In the time of a tile of keys: starting a task, and merging a prefill kernel's partial results.
-_TASK_COST, _MERGE_COST = 1, 4
-_MERGES = 4  # of one token each, that a program makes in that time
+# Of a key in a narrow tile: for each byte of a value when all programs read, and when few do.
+_READ_TIME, _MIN_NARROW_TIME = 70, 50
+_WIDEN_TIME = 35  # of an FP8 key, for a wide tile
+_START_TIME = 2**20  # of a task or a merge, times the head's size
+_PART_TIME = 96  # to store one row of a partial result and read it again
 _EVEN_ENOUGH = 1.1
 # Decodes stay whole if none has more keys than so many times a wave's share.
 _MAX_WHOLE_DECODE = 2
 
 
 class Pieces(NamedTuple):
-    """Pieces of tasks, the longest first. All are [pieces], and count tiles of keys."""
+    """Pieces of tasks, the slowest first. All are [pieces], and count tiles of keys."""
 
     tasks: np.ndarray  # the index of the task that each is a piece of
     ordinals: np.ndarray  # which piece
@@ -24,58 +29,79 @@ class Pieces(NamedTuple):
     lengths: np.ndarray
 
 
-def cut_decodes(
-    kernel: Kernel, begins: np.ndarray, lengths: np.ndarray, parts_at_once: int
+def cut_tasks(
+    form: ScheduleFormat,
+    begins: np.ndarray,
+    lengths: np.ndarray,
+    counts: np.ndarray,
+    is_wide: np.ndarray,
 ) -> Pieces:
-    """Cuts long decode tasks, so that many programs are reading until the end."""
-    total, splits = int(lengths.sum()), np.ones_like(lengths)
-    if lengths.max(initial=0) * kernel.wave > _MAX_WHOLE_DECODE * total:
-        splits = -(-lengths // -(-total // kernel.wave))
-        # One program merges them, and more would keep it longer than they save.
-        splits = np.minimum(splits, np.sqrt(lengths * parts_at_once).astype(splits.dtype))
-    return _cut(begins, lengths, splits)
+    """Cuts tasks of `counts` tokens and `lengths` tiles of keys. Like tasks are cut alike."""
+    ones = np.ones_like(lengths)
+    if form.invariant:
+        return _cut(begins, lengths, ones, ones)
+    if not is_wide.any():
+        return _cut(begins, lengths, _narrow_splits(form, lengths), ones)
 
+    tile_times, start = _tile_times(form, lengths, is_wide), _START_TIME // form.heads.padded_dim
+    times, best = lengths * tile_times, _cut(begins, lengths, ones, tile_times)
+    total, count = int(times.sum()), len(lengths)
 
-def cut_prefills(
-    kernel: Kernel, begins: np.ndarray, lengths: np.ndarray, *, may_split: bool
-) -> tuple[Pieces, list[int]]:
-    """Cuts prefill tasks finer while that pays. Also returns each piece's successor, or 0."""
-    total, best = int(lengths.sum()), _cut(begins, lengths, np.ones_like(lengths))
-    good = _EVEN_ENOUGH * (total + _TASK_COST * len(lengths)) / kernel.wave + _MERGE_COST
-    (least, successors), count = _deal(best, kernel.wave), len(lengths)
-    for waves in range(1, MAX_WAVES + 1):
-        if least <= good or not may_split:
+    def end_of(pieces: Pieces) -> int:
+        return _end_time((pieces.lengths * tile_times[pieces.tasks] + start).tolist(), form.wave)
+
+    least, good = end_of(best), _EVEN_ENOUGH * (total + start * count) / form.wave + start
+    for programs in range(form.wave // 2, MAX_WAVES * form.wave + 1, -(-form.wave // 2)):
+        splits = np.clip(times * programs // total, 1, lengths)
+        if least <= good or (splits - 1).sum() > max(form.wave, form.programs - len(lengths)):
             break
-        splits = np.clip(lengths.astype(np.int64) * (waves * kernel.wave) // total, 1, lengths)
         if count < (count := int(splits.sum())):
-            pieces = _cut(begins, lengths, splits)
-            time, following = _deal(pieces, kernel.wave)
-            time += _MERGE_COST + int((splits > 1).sum()) * kernel.tokens // (_MERGES * kernel.wave)
-            if time < least:
-                best, successors, least = pieces, following, time
-    return best, successors
+            pieces = _cut(begins, lengths, splits, tile_times)
+            rows = int((splits * counts)[splits > 1].sum()) * form.heads.group
+            if (time := end_of(pieces) + start + rows * _PART_TIME // form.wave) < least:
+                best, least = pieces, time
+    return best
 
 
-def _cut(begins: np.ndarray, lengths: np.ndarray, splits: np.ndarray) -> Pieces:
+def _narrow_splits(form: ScheduleFormat, lengths: np.ndarray) -> np.ndarray:
+    """Cuts only outsized tasks: when some programs end, the others read that much faster."""
+    total = int(lengths.sum())
+    if lengths.max(initial=0) * form.wave <= _MAX_WHOLE_DECODE * total:
+        return np.ones_like(lengths)
+    splits = -(-lengths // -(-total // form.wave))
+    # More would keep their merge longer than they save.
+    return np.minimum(splits, np.sqrt(lengths * form.tiling.merge_parts).astype(splits.dtype))
+
+
+def _tile_times(form: ScheduleFormat, lengths: np.ndarray, is_wide: np.ndarray) -> np.ndarray:
+    """Returns each task's time for a tile. Narrow ones read faster while wide ones multiply."""
+    narrow, wide, heads = form.tiling.narrow, form.tiling.wide, form.heads
+    assert narrow and wide
+    wide_time = wide.keys * (wide.rows + _WIDEN_TIME * heads.fp8)
+    hidden = wide_time * int(lengths[is_wide].sum()) // max(1, int(lengths[~is_wide].sum()))
+    read_time = narrow.keys * _READ_TIME * (1 if heads.fp8 else heads.itemsize)
+    return np.where(is_wide, wide_time, max(narrow.keys * _MIN_NARROW_TIME, read_time - hidden))
+
+
+def _cut(
+    begins: np.ndarray, lengths: np.ndarray, splits: np.ndarray, tile_times: np.ndarray
+) -> Pieces:
     tasks, ordinals = repeat_indices(splits)
     lengths, splits = lengths[tasks], splits[tasks]
     skipped = lengths * ordinals // splits
     begins, lengths = begins[tasks] + skipped, lengths * (ordinals + 1) // splits - skipped
     # Pieces that read the same keys start together, and so find them in the L2 cache.
-    order = np.lexsort((begins, -lengths))
+    order = np.lexsort((begins, -lengths * tile_times[tasks]))
     return Pieces(tasks[order], ordinals[order], begins[order], lengths[order])
 
 
-def _deal(pieces: Pieces, programs: int) -> tuple[int, list[int]]:
-    """Gives each piece to the program that is free first. Returns the end time and successors."""
-    costs = (pieces.lengths + _TASK_COST).tolist()
-    free, successors = [*zip(costs, range(programs), strict=False)], [0] * len(costs)
-    heapq.heapify(free)
-    for piece in range(programs, len(costs)):
-        time, last = free[0]
-        successors[last] = piece
-        heapq.heapreplace(free, (time + costs[piece], piece))
-    return max(free, default=(0, 0))[0], successors
+def _end_time(times: list[int], at_once: int) -> int:
+    """Returns when the last piece ends, if each starts as soon as there is room."""
+    ends = times[:at_once]
+    heapq.heapify(ends)
+    for time in times[at_once:]:
+        heapq.heapreplace(ends, ends[0] + time)
+    return max(ends)
 
 
 def repeat_indices(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

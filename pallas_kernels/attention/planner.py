@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_kernels.attention.balance import Pieces, cut_decodes, cut_prefills, repeat_indices
+from pallas_kernels.attention.balance import cut_tasks, repeat_indices
 from pallas_kernels.attention.prefixes import SharedRange, shared_ranges
 from pallas_kernels.attention.schedule import (
-    ARRIVALS,
     COPY_END,
     COPY_FIRST,
     COPY_SLOT,
@@ -16,8 +15,11 @@ from pallas_kernels.attention.schedule import (
     FIRST_KEY,
     FIRST_PART,
     FIRST_TOKEN,
-    IS_SPLIT,
+    HEADER_WORDS,
+    KIND,
     MAX_PREFIX_LEVELS,
+    MERGE,
+    NARROW,
     NEXT,
     NUM_PARTS,
     NUM_TOKENS,
@@ -26,15 +28,16 @@ from pallas_kernels.attention.schedule import (
     TASK_WORDS,
     TOKEN_WORDS,
     UNSPLIT,
+    WIDE,
     WIDENED_PAGE,
-    Kernel,
     ScheduleFormat,
 )
 
 # The Mosaic kernel splits no context. It leaves those that would keep it this much longer.
 _MOSAIC_IMBALANCE = 1.4
 _MAX_SHORT_RUN = 8  # tokens, which would leave most rows of that kernel's blocks idle
-_LEVEL, _IS_PREFILL = PART, NEXT  # what those words hold until the tasks are final
+_MAX_NARROW_TILES = 2  # so few take less time than a wide one
+_LEVEL = NEXT  # what that word holds until the tasks are final
 
 
 class Runs(NamedTuple):
@@ -69,20 +72,18 @@ class Sight(NamedTuple):
 def plan_attention(form: ScheduleFormat, runs: Runs, sight: Sight) -> np.ndarray:
     """Returns a schedule's words.
 
-    They stay right while single tokens advance within the last kernel's tiles of keys.
+    They stay right while single tokens advance within the first tiles' keys.
     """
-    num_tokens, chunks = int(runs.counts.sum()), runs
+    chunks = runs
     if form.mosaic:
         count = _count_before_mosaic(form, runs, sight)
         chunks, runs = runs.take(slice(count, None)), runs.take(slice(count))
     tree = []
     if runs.common is not None and not form.invariant and len(runs.counts):
-        keys = max(kernel.tiles.keys for kernel in form.kernels)
+        keys = max(tiles.keys for tiles in form.tiling.tiles)
         tree = shared_ranges(runs.common // keys * keys, MAX_PREFIX_LEVELS)
     # A deep tree may need more room than there is. Without one, every step fits.
-    attempts = (
-        _plan(form, runs, sight, tree[:levels], num_tokens) for levels in range(len(tree), -1, -1)
-    )
+    attempts = (_plan(form, runs, sight, tree[:levels]) for levels in range(len(tree), -1, -1))
     words = next(words for words in attempts if words is not None)
     if form.widened_pages:
         _plan_copies(form, chunks, sight, words)
@@ -91,7 +92,7 @@ def plan_attention(form: ScheduleFormat, runs: Runs, sight: Sight) -> np.ndarray
 
 def _count_before_mosaic(form: ScheduleFormat, runs: Runs, sight: Sight) -> int:
     """Counts the first runs, which Triton takes: the short, split or too long to widen."""
-    ends, tokens = runs.starts + runs.counts, form.kernels[0].tokens
+    ends, tokens = runs.starts + runs.counts, form.tokens_in(form.tiling.tiles[-1])
     is_chunk = runs.counts > _MAX_SHORT_RUN
     longest, middle = ends - sight.first_keys(ends - 1), ends - runs.counts // 2
     work = -(-runs.counts // tokens) * (middle - sight.first_keys(middle)) * is_chunk
@@ -120,73 +121,63 @@ def _plan_copies(form: ScheduleFormat, runs: Runs, sight: Sight, words: np.ndarr
 
 
 def _plan(
-    form: ScheduleFormat, runs: Runs, sight: Sight, tree: list[list[SharedRange]], num_tokens: int
+    form: ScheduleFormat, runs: Runs, sight: Sight, tree: list[list[SharedRange]]
 ) -> np.ndarray | None:
     """Returns the schedule's words, or None if the tasks or their partial results do not fit."""
-    tasks, planned = _whole_tasks(form, runs, sight, tree), int(runs.counts.sum())
-    # The Mosaic kernel writes the padding's zeros itself. A task with no keys does so too.
-    padding = np.zeros((1, TASK_WORDS), np.int32)
-    padding[0, FIRST_TOKEN], padding[0, _IS_PREFILL] = num_tokens, form.invariant
-    padding[0, NUM_TOKENS] = 0 if form.mosaic else form.tokens - num_tokens
-    if form.invariant:
-        tasks, planned = np.concatenate([tasks, _in_tiles(form, padding)[0]]), form.tokens
-    is_prefill = tasks[:, _IS_PREFILL] > 0
-    prefills, decodes = np.flatnonzero(is_prefill), np.flatnonzero(~is_prefill)
-    splits = np.ones(len(tasks), np.int32)
-    if form.prefill and len(prefills):
-        ranges = _key_tiles(form.prefill, tasks[prefills])
-        wide, successors = cut_prefills(form.prefill, *ranges, may_split=not form.invariant)
-        splits[prefills] = np.bincount(wide.tasks)
-    if form.decode:
-        ranges = _key_tiles(form.decode, tasks[decodes])
-        narrow = cut_decodes(form.decode, *ranges, form.parts_at_once)
-        splits[decodes] = np.bincount(narrow.tasks, minlength=len(decodes))
+    tasks, tiles = _whole_tasks(form, runs, sight, tree), form.tiling.tiles
+    is_wide = tasks[:, KIND] == WIDE
+    keys = np.where(is_wide, tiles[-1].keys, tiles[0].keys)
+    begins = tasks[:, FIRST_KEY] // keys
+    lengths = -(-tasks[:, END_KEY] // keys) - begins
+    pieces = cut_tasks(form, begins, lengths, tasks[:, NUM_TOKENS], is_wide)
 
     words = np.zeros(form.words, np.int32)
-    words[0] = runs.counts.sum()
+    words[0] = planned = runs.counts.sum()
     tokens = words[form.tokens_offset : form.copies_offset].reshape(-1, TOKEN_WORDS)
-    is_own = tasks[:, _LEVEL] == len(tree)
-    if _number_parts(tasks, splits, tokens[:planned], len(tree) + 1) > form.parts:
+    if _number_parts(tasks, np.bincount(pieces.tasks), tokens, len(tree) + 1) > form.parts:
         return None
-    tasks[:, IS_SPLIT] = tokens[tasks[:, FIRST_TOKEN], FIRST_PART] != UNSPLIT
-    padding[:, IS_SPLIT] = True  # with no parts, so that its merge writes zeros
+    if form.mosaic:  # which also writes the padding's zeros
+        tokens[planned:, NUM_PARTS] = 1
 
-    if form.prefill and len(prefills):
-        final = _final_tasks(form.prefill, tasks[prefills], wide)
-        final[:, NEXT] = successors
-        if not _write(form.prefill, final, words):
-            return None
-    if form.decode:
-        merges = np.concatenate([tasks[is_prefill & is_own & (tasks[:, IS_SPLIT] > 0)], padding])
-        final = _final_tasks(form.decode, tasks[decodes], narrow)
-        if count := int(merges[:, NUM_TOKENS].sum()):
-            merges[:, FIRST_KEY] = merges[:, END_KEY] = 0
-            final = np.concatenate([final, _cut_tokens(merges, -(-count // form.decode.wave))[0]])
-        following = np.arange(len(final)) + form.decode.programs
-        final[:, NEXT] = following * (following < len(final))
-        if not _write(form.decode, final, words):
-            return None
+    tasks, keys = tasks[pieces.tasks], keys[pieces.tasks]
+    tasks[:, FIRST_KEY] = pieces.begins * keys
+    tasks[:, END_KEY] = (pieces.begins + pieces.lengths) * keys
+    is_split = tokens[tasks[:, FIRST_TOKEN], NUM_PARTS] > 1
+    tasks[:, PART] = np.where(is_split, tasks[:, PART] + pieces.ordinals, UNSPLIT)
+
+    # Merges wait for the other tasks, so they take later programs, which start later.
+    merges = _merges(form, tokens, max(form.merge_programs, form.programs - len(tasks)))
+    table = _chain(tasks, merges, form.programs - len(merges))
+    if len(table) > form.capacity:
+        return None
+    words[HEADER_WORDS:][: table.size] = table.ravel()
     return words
 
 
-def _key_tiles(kernel: Kernel, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each task's first tile of keys, and how many it has."""
-    begins = tasks[:, FIRST_KEY] // kernel.tiles.keys
-    return begins, -(-tasks[:, END_KEY] // kernel.tiles.keys) - begins
+def _chain(tasks: np.ndarray, merges: np.ndarray, programs: int) -> np.ndarray:
+    """Returns the table of tasks. Those beyond `programs` follow an earlier one of their kind."""
+    tasks[:, NEXT] = 0
+    if len(tasks) <= programs:
+        return np.concatenate([tasks, merges])
+    narrow, wide = (np.flatnonzero(tasks[:, KIND] == kind) for kind in (NARROW, WIDE))
+    for_wide = min(len(wide), programs - min(len(narrow), programs // 2))
+    later = np.concatenate([narrow[programs - for_wide :], wide[for_wide:]])
+    earlier = np.concatenate([narrow[: for_wide - programs], wide[:-for_wide]])
+    tasks[earlier, NEXT] = programs + len(merges) + np.arange(len(later))
+    return np.concatenate([np.delete(tasks, later, axis=0), merges, tasks[later]])
 
 
-def _final_tasks(kernel: Kernel, tasks: np.ndarray, pieces: Pieces) -> np.ndarray:
-    final, keys = tasks[pieces.tasks], kernel.tiles.keys
-    final[:, FIRST_KEY] = pieces.begins * keys
-    final[:, END_KEY] = (pieces.begins + pieces.lengths) * keys
-    final[:, PART] += pieces.ordinals
-    return final
-
-
-def _write(kernel: Kernel, tasks: np.ndarray, words: np.ndarray) -> bool:
-    if fits := len(tasks) <= kernel.capacity:
-        words[kernel.offset :][: tasks.size] = tasks.ravel()
-    return fits
+def _merges(form: ScheduleFormat, tokens: np.ndarray, most: int) -> np.ndarray:
+    """Returns [at most `most`, TASK_WORDS]: merges that cover the split tokens and the padding."""
+    group, size = form.heads.group, form.tiling.merge_rows
+    rows = np.flatnonzero((tokens[:, NUM_PARTS] != 1).repeat(group))
+    size *= max(1, -(-len(rows) // (size * most)))
+    while len(blocks := np.flatnonzero(np.bincount(rows // size))) > most:
+        size += form.tiling.merge_rows
+    merges = np.zeros((len(blocks), TASK_WORDS), np.int32)
+    merges[:, FIRST_TOKEN], merges[:, KIND] = blocks * size, MERGE
+    merges[:, NUM_TOKENS] = np.minimum(size, form.tokens * group - blocks * size)
+    return merges
 
 
 def _whole_tasks(
@@ -203,15 +194,17 @@ def _whole_tasks(
             if (first_key := max(first_key, first_keys[earliest])) < end_key:
                 count = firsts[end - 1] + runs.counts[end - 1] - firsts[first]
                 slot = runs.slots[earliest]
-                shared.append((firsts[first], count, slot, first_key, end_key, level, 0, 0))
+                shared.append((firsts[first], count, slot, first_key, end_key, 0, level, 0))
 
     own = np.zeros((len(firsts), TASK_WORDS), np.int32)
     own[:, FIRST_TOKEN], own[:, NUM_TOKENS], own[:, SLOT] = firsts, runs.counts, runs.slots
     own[:, FIRST_KEY], own[:, END_KEY] = np.maximum(covered, first_keys), runs.starts + runs.counts
     own[:, _LEVEL] = len(tree)
-    own[:, _IS_PREFILL] = form.invariant
-    if runs.counts.max(initial=0) > form.kernels[-1].tokens:
+    own[:, KIND] = NARROW if form.tiling.narrow else WIDE
+    if runs.counts.max(initial=0) > form.tokens_in(form.tiling.tiles[0]):
         own, run, before = _in_tiles(form, own)
+        if narrow := form.tiling.narrow:
+            own[own[:, NUM_TOKENS] <= form.tokens_in(narrow), KIND] = NARROW
         positions = runs.starts[run] + before
         own[:, FIRST_KEY] = np.maximum(own[:, FIRST_KEY], sight.first_keys(positions))
         ends = positions + own[:, NUM_TOKENS] + sight.lookahead
@@ -222,32 +215,30 @@ def _whole_tasks(
 
 
 def _in_tiles(form: ScheduleFormat, tasks: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Cuts tasks into tiles of tokens. All tiles of a task go to the same kernel."""
-    if form.prefill and form.decode:
-        tasks[:, _IS_PREFILL] = tasks[:, NUM_TOKENS] > form.decode.tokens
-    return _cut_tokens(tasks, form.kernels[0].tokens)
+    """Returns the tasks in tiles, each tile's task, and the tokens before it in that task.
 
-
-def _cut_tokens(tasks: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
-    """Returns the tasks in tiles, each tile's task, and the tokens before it in that task."""
-    index, ordinal = repeat_indices(-(-tasks[:, NUM_TOKENS] // size))
-    tiles, before = tasks[index], ordinal * size
+    All tiles of a task are of one kind, so that all its tokens get as many partial results.
+    """
+    few, many = (form.tokens_in(form.tiling.tiles[index]) for index in (0, -1))
+    if form.tiling.narrow and form.tiling.wide:
+        most = few * min(_MAX_NARROW_TILES, many // few // 4 or 1)
+        tasks[:, KIND] = np.where(tasks[:, NUM_TOKENS] > most, WIDE, NARROW)
+    sizes = np.where(tasks[:, KIND] == WIDE, many, few)
+    index, ordinal = repeat_indices(-(-tasks[:, NUM_TOKENS] // sizes))
+    tiles, before = tasks[index], ordinal * sizes[index]
     tiles[:, FIRST_TOKEN] += before
-    tiles[:, NUM_TOKENS] = np.minimum(tiles[:, NUM_TOKENS] - before, size)
+    tiles[:, NUM_TOKENS] = np.minimum(tiles[:, NUM_TOKENS] - before, sizes[index])
     return tiles, index, before
 
 
 def _number_parts(tasks: np.ndarray, splits: np.ndarray, tokens: np.ndarray, levels: int) -> int:
     """Fill in the tokens' words and each task's PART. Returns the number of partial results."""
-    parts, arrivals = tokens[:, NUM_PARTS], tokens[:, ARRIVALS]
-    in_decode = splits * (tasks[:, _IS_PREFILL] == 0)
+    parts = tokens[:, NUM_PARTS]
     for mine in [np.flatnonzero(tasks[:, _LEVEL] == level) for level in range(levels)]:
         firsts = tasks[mine, FIRST_TOKEN]
         tasks[mine, PART] = parts[firsts]
         index, ordinal = repeat_indices(tasks[mine, NUM_TOKENS])
-        own, index = firsts[index] + ordinal, mine[index]
-        parts[own] += splits[index]
-        arrivals[own] += in_decode[index]
+        parts[firsts[index] + ordinal] += splits[mine[index]]
     stored = parts * (parts > 1)
-    tokens[:, FIRST_PART] = np.where(stored, stored.cumsum() - stored, UNSPLIT)
+    tokens[:, FIRST_PART] = stored.cumsum() - stored
     return int(stored.sum())

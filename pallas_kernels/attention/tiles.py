@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pallas_kernels.target import Gpu
 
 FEW_TOKENS = 4  # in a step, whose contexts are then cut into many parts
+_MERGED_VALUES = 8192  # that a program reads at once
 
 
 class Tiles(NamedTuple):
@@ -17,7 +18,21 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     ahead: bool = False  # whether pages are looked up a step ahead, which takes more registers
-    max_registers: int | None = None  # of a thread
+
+
+class Tiling(NamedTuple):
+    """The tiles of one launch, which all have the same warps."""
+
+    narrow: Tiles | None  # for tasks of few rows, which are bound by reading
+    wide: Tiles | None  # for chunks, and for prefixes that many tokens share
+    merge_rows: int  # a merge reads so many rows of so many partial results at a time
+    merge_parts: int
+    programs_per_sm: int = 2
+    max_registers: int = 255  # of a thread
+
+    @property
+    def tiles(self) -> list[Tiles]:
+        return [each for each in (self.narrow, self.wide) if each]
 
 
 class Heads(NamedTuple):
@@ -42,51 +57,52 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def decode_tiles(heads: Heads, tokens: int, gpu: Gpu) -> tuple[Tiles, int]:
-    """Returns the tiles for decodes, and how many programs keep a multiprocessor busy.
-
-    One holds four programs of 128 registers a thread, three of 168, or two.
-    """
-    keys = 64 if heads.bytes <= 256 else 32 if heads.bytes <= 512 else 16  # as many bytes in flight
-    tiles = Tiles(max(16, next_power_of_2(heads.group)), keys, 4, 3 if gpu.roomy else 2, True, 255)
-    if heads.fp8 and keys == 64 and gpu.roomy and tokens <= 32:
-        return tiles._replace(keys=128), 2
-    if tokens <= FEW_TOKENS:  # most tasks are a tile or two, which more stages only delay
-        return tiles._replace(stages=2), 2
-    if heads.bytes > 256:
-        return tiles, 2
-    if heads.fp8 or heads.bytes < 256:
-        return tiles._replace(max_registers=128), 4 if heads.fp8 else 3
-    # With room for three, the GPU spreads an even batch unevenly. Three win where they take a batch
-    # in one wave, and in large steps, whose tasks may be short.
-    if gpu.roomy and gpu.compute_capability >= 90 and (tokens <= 32 or 64 < tokens <= 192):
-        return tiles._replace(stages=4), 2
-    return tiles._replace(max_registers=168), 3
+def choose_tiling(heads: Heads, tokens: int, gpu: Gpu) -> Tiling:
+    """Returns the tiles for steps that are padded to `tokens`."""
+    wide = _wide_tiles(heads, tokens, gpu)
+    narrow = _narrow_tiles(heads, tokens, wide.warps, gpu)
+    has_wide = tokens * heads.group > narrow.rows and wide.rows > narrow.rows
+    # A step of few tokens has many parts for each, and a larger one few.
+    rows = 1 if tokens <= FEW_TOKENS else 4 if tokens <= 32 else 16
+    parts = min(32, max(2, _MERGED_VALUES // (rows * heads.padded_dim)))
+    tiling = Tiling(narrow, wide if has_wide else None, rows, parts, 8 // wide.warps)
+    if heads.bytes < 256 and wide.rows <= 64 and tokens > FEW_TOKENS:
+        return tiling._replace(programs_per_sm=3, max_registers=168)
+    return tiling
 
 
-def prefill_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
-    """Returns the tiles for chunks. A multiprocessor holds eight warps of them."""
-    stages = 3 if gpu.roomy else 2
-    if heads.bytes == 256 and tokens <= 256 and gpu.compute_capability == 90 and not heads.fp8:
-        tiles = Tiles(64, 64, 4, 3, ahead=True)  # few of these steps' tasks would fill more rows
-    elif heads.bytes <= 256:
-        tiles = Tiles(128 if gpu.roomy else 64, 64, 4, stages)
-    elif heads.bytes > 512:
+def invariant_tiling(heads: Heads, gpu: Gpu) -> Tiling:
+    """Returns the tiles that every token takes under batch invariance."""
+    return choose_tiling(heads, 1, gpu)._replace(narrow=None, wide=_wide_tiles(heads, 1, gpu))
+
+
+def _narrow_tiles(heads: Heads, tokens: int, warps: int, gpu: Gpu) -> Tiles:
+    keys = 4096 * warps // max(256, heads.bytes)  # as many bytes in flight for any head
+    rows = max(16, next_power_of_2(heads.group))
+    if heads.fp8 and heads.bytes <= 256 and gpu.roomy:
+        return Tiles(rows, 2 * keys, warps, 3, ahead=True)
+    if tokens <= FEW_TOKENS or not gpu.roomy:  # few tokens' tasks are a tile or two
+        return Tiles(rows, keys, warps, 2, ahead=True)
+    has_room = heads.bytes <= 256 and gpu.compute_capability >= 90
+    return Tiles(rows, keys, warps, 4 if has_room else 3, ahead=True)
+
+
+def _wide_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
+    stages, is_hopper = 3 if gpu.roomy else 2, gpu.compute_capability == 90
+    if heads.bytes > 512:
         tiles = Tiles(16, 16, 4, stages)
-    elif heads.itemsize == 2 and gpu.compute_capability == 90:
+    elif heads.bytes > 256 and heads.itemsize == 2 and is_hopper:
         # Hopper's fast products need 64 rows for each four warps, whose sums then take half of
         # their registers. Eight warps share the keys, unless that leaves most of the GPU idle.
         programs = heads.kv_heads * tokens * heads.group // 128
         tiles = Tiles(128, 64, 8, 3) if 2 * programs > gpu.multiprocessors else Tiles(64, 32, 4, 3)
-    else:
+    elif heads.bytes > 256:
         tiles = Tiles(32, 32, 4, stages)
+    elif gpu.roomy and tokens > (32 if heads.fp8 else 256):  # FP8 is widened for each tile
+        tiles = Tiles(128, 64, 4, stages)
+    else:
+        tiles = Tiles(64, 64, 4, stages, ahead=is_hopper)
     return tiles._replace(rows=max(tiles.rows, next_power_of_2(heads.group)))
-
-
-def invariant_tiles(heads: Heads, gpu: Gpu) -> Tiles:
-    """Returns the tiles that every token takes under batch invariance."""
-    tiles = prefill_tiles(heads, 0, gpu)
-    return tiles._replace(rows=max(min(tiles.rows, 64), next_power_of_2(heads.group)))
 
 
 def dense_tiles(head_bytes: int, gpu: Gpu) -> Tiles:

@@ -1,11 +1,11 @@
 """Paged attention in Triton: one kernel, which carries out a schedule's tasks.
 
-It is launched with tiles of many rows, for chunks and for prefixes that many tokens share, and then
-with tiles of few. The query heads of a KV head are rows of one tile, and so read its pages once.
+Chunks and decodes run side by side in it, with wide and narrow tiles, so that the first multiply
+while the others read. The query heads of a KV head are rows of one tile, and read its pages once.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,28 @@ from jax.typing import DTypeLike
 from pallas_kernels import triton_launch
 from pallas_kernels.attention import schedule
 from pallas_kernels.attention.batch import RaggedBatch
-from pallas_kernels.attention.tiles import next_power_of_2
+from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.triton_fp8 import widen
 
 FIRST_TOKEN, NUM_TOKENS = tl.constexpr(schedule.FIRST_TOKEN), tl.constexpr(schedule.NUM_TOKENS)
 FIRST_KEY, END_KEY = tl.constexpr(schedule.FIRST_KEY), tl.constexpr(schedule.END_KEY)
 SLOT, PART = tl.constexpr(schedule.SLOT), tl.constexpr(schedule.PART)
-NEXT, IS_SPLIT = tl.constexpr(schedule.NEXT), tl.constexpr(schedule.IS_SPLIT)
-TASK_WORDS = tl.constexpr(schedule.TASK_WORDS)
+NEXT, KIND = tl.constexpr(schedule.NEXT), tl.constexpr(schedule.KIND)
+NARROW, WIDE, MERGE = map(tl.constexpr, (schedule.NARROW, schedule.WIDE, schedule.MERGE))
+UNSPLIT, HEADER_WORDS = tl.constexpr(schedule.UNSPLIT), tl.constexpr(schedule.HEADER_WORDS)
 FIRST_PART, NUM_PARTS = tl.constexpr(schedule.FIRST_PART), tl.constexpr(schedule.NUM_PARTS)
-ARRIVALS, TOKEN_WORDS = tl.constexpr(schedule.ARRIVALS), tl.constexpr(schedule.TOKEN_WORDS)
+TASK_WORDS, TOKEN_WORDS = tl.constexpr(schedule.TASK_WORDS), tl.constexpr(schedule.TOKEN_WORDS)
+
+
+class Loop(NamedTuple):
+    """How one kind of task walks through its keys. The sizes are those of its `Tiles`."""
+
+    rows: int
+    keys: int
+    stages: int
+    ahead: bool
+    share: bool  # whether the warps widen FP8 together
+    mask_all: bool  # keys go in order. Otherwise those that every row sees go first, with no mask.
 
 
 @triton.jit
@@ -86,6 +98,7 @@ def _attend(
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
     firsts=None,
     lasts=None,
     written=None,
@@ -99,7 +112,7 @@ def _attend(
     """
     peak, total, values = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
-    for step in range(begin, end if gap is None else end - gap[1], KEYS):
+    for step in tl.range(begin, end if gap is None else end - gap[1], KEYS, num_stages=STAGES):
         keys = _tile(step, gap, KEYS)
         if upcoming is not None:
             page, upcoming = upcoming, _pages_of(_tile(step + KEYS, gap, KEYS), pages, listed, PAGE)
@@ -164,52 +177,141 @@ def _merge(
     count,
     token_words,
     counters,
-    parts,
-    log_totals,
-    out,
+    results,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    PARTS_AT_ONCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
-    """Merges the partial results of those of a task's tokens whose other tasks have all ended."""
-    kv_head = tl.program_id(0)
-    for token in tl.range(first, first + count, num_stages=1):
-        own = token_words + token * TOKEN_WORDS
-        first_part, num_parts = tl.load(own + FIRST_PART), tl.load(own + NUM_PARTS)
-        awaited = tl.load(own + ARRIVALS) - 1
+    """Waits for the partial results of `count` rows, and merges them."""
+    out, parts, log_totals = results
+    # In this order of axes, Triton leaves the values where it has read them.
+    dims = tl.arange(0, DIM_BLOCK)[:, None, None]
+    for start in tl.range(first, first + count, ROWS, num_stages=1):
+        rows = start + tl.arange(0, ROWS)[None, :, None]
+        tokens, heads = rows // GROUP, tl.program_id(0) * GROUP + rows % GROUP
+        own, is_row = token_words + tokens * TOKEN_WORDS, rows < first + count
+        first_part = tl.load(own + FIRST_PART, is_row, 0)
+        num_parts = tl.load(own + NUM_PARTS, is_row, 1)
+        awaited, places = tl.where(num_parts > 1, num_parts, 0), tokens * (KV_HEADS * GROUP) + heads
+        most = tl.max(awaited)
+        missing = most
+        while missing > 0:
+            arrived = tl.atomic_add(counters + places, 0, awaited > 0, sem="acquire")
+            missing = tl.max(tl.where(awaited > 0, awaited - arrived, 0))
+        tl.debug_barrier()  # so that every thread's loads come after the one that saw the count
+
+        peak = tl.full((1, ROWS, 1), -1e30, tl.float32)
+        total = tl.zeros((1, ROWS, 1), tl.float32)
+        sums = tl.zeros((DIM_BLOCK, ROWS, 1), tl.float32)
+        for done in tl.range(0, most, PARTS, num_stages=1):
+            some = done + tl.arange(0, PARTS)[None, None, :]
+            at, mask = (first_part + some) * (KV_HEADS * GROUP) + heads, some < awaited
+            # Past the L1 cache, which does not see other multiprocessors' stores.
+            values = tl.load(parts + at * DIM + dims, mask & (dims < DIM), 0, cache_modifier=".cg")
+            log_total = tl.load(log_totals + at, mask, -float("inf"), cache_modifier=".cg")
+            new_peak = tl.maximum(peak, tl.max(log_total, 2, keep_dims=True))
+            decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_total - new_peak)
+            peak, total = new_peak, total * decay + tl.sum(weights, 2, keep_dims=True)
+            sums = sums * decay + tl.sum(values * weights, 2, keep_dims=True)
+        sums *= 1.0 / tl.where(total == 0.0, 1.0, total)
+        tl.store(out + places.to(tl.int64) * DIM + dims, sums, (num_parts != 1) & (dims < DIM))
+        tl.store(counters + places, 0, awaited > 0)
+
+
+@triton.jit
+def _attend_task(
+    task,
+    inputs,
+    token_words,
+    counters,
+    results,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    NATIVE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    LOOP: tl.constexpr,
+):
+    """Attends a task's tokens to its keys, and stores their results or their partial results.
+
+    Returns the index of the program's next task, or -1.
+    """
+    ROWS: tl.constexpr = LOOP.rows
+    KEYS: tl.constexpr = LOOP.keys
+    first, count = tl.load(task + FIRST_TOKEN), tl.load(task + NUM_TOKENS)
+    slot, begin, end = tl.load(task + SLOT), tl.load(task + FIRST_KEY), tl.load(task + END_KEY)
+    queries, cache, positions, sights, page_table, cache_scales = inputs
+    out, parts, log_totals = results
+    kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
+    LISTED: tl.constexpr = TABLE_WIDTH * PAGE
+    cache += kv_head * 2 * PAGE * DIM
+    tokens, heads, is_row = _rows_of(first, count, ROWS, GROUP)
+    pages, upcoming, gap = page_table + slot * TABLE_WIDTH, None, None
+    if LOOP.ahead and LOOP.mask_all:  # before the queries, whose use would hold these up
+        upcoming = _pages_of(_tile(begin, None, KEYS), pages, LISTED, PAGE)
+    if LOOP.mask_all:
+        lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
+    at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
+    q = tl.load(queries + at[:, None] * DIM + dims, is_row[:, None] & (dims < DIM), 0.0)
+    scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
+    softmax = _empty_softmax(ROWS, KEYS, DIM_BLOCK)
+
+    if not LOOP.mask_all:
+        # A task's first token sees least far, unless all see past the end of its keys.
+        stop = (tl.load(sights + first) + 1) // KEYS * KEYS
+        start, stop = begin, tl.maximum(tl.minimum(stop, end), begin)
+        if WINDOW is not None:
+            latest = _first_visible(tl.max(tl.load(positions + tokens)), WINDOW, CHUNKED)
+            start = tl.minimum(tl.maximum(tl.cdiv(latest, KEYS) * KEYS, begin), stop)
+            gap = (start, stop - start)
+        else:
+            begin = stop
+        if LOOP.ahead:
+            upcoming = _pages_of(_tile(start, None, KEYS), pages, LISTED, PAGE)
+        softmax = _attend(
+            *(softmax, q, scale, cache, pages, LISTED, upcoming, start, stop),
+            *(NATIVE, LOOP.share, KV_HEADS, PAGE, DIM, KEYS, LOOP.stages),
+        )
+        if LOOP.ahead:
+            upcoming = _pages_of(_tile(begin, gap, KEYS), pages, LISTED, PAGE)
+        tokens, _, _ = _rows_of(_again(first), count, ROWS, GROUP)
+        lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
+    firsts = None
+    if WINDOW is not None:
+        firsts = _first_visible(tl.load(positions + tokens), WINDOW, CHUNKED)
+    peak, total, values = _attend(
+        *(softmax, q, scale, cache, pages, LISTED, upcoming, begin, end),
+        *(NATIVE, LOOP.share, KV_HEADS, PAGE, DIM, KEYS, LOOP.stages),
+        firsts=firsts,
+        lasts=lasts,
+        written=last + 1,
+        gap=gap,
+    )
+    part, following = tl.load(task + PART), tl.load(task + NEXT)
+    tokens, heads, is_row = _rows_of(_again(first), _again(count), ROWS, GROUP)
+    places = tl.load(token_words + tokens * TOKEN_WORDS + FIRST_PART, part != UNSPLIT) + part
+    if len(total.shape) == 2:
+        total = tl.sum(total, axis=1)
+    value_scale = 1.0 if cache_scales is None else tl.load(cache_scales + 1)
+    values *= (value_scale / tl.where(total == 0.0, 1.0, total))[:, None]
+    rows, mask = (tokens * KV_HEADS + kv_head) * GROUP + heads, is_row[:, None] & (dims < DIM)
+    if part == UNSPLIT:
+        tl.store(out + rows.to(tl.int64)[:, None] * DIM + dims, values, mask)
+    else:
+        places = (places * KV_HEADS + kv_head) * GROUP + heads
+        tl.store(parts + places[:, None] * DIM + dims, values, mask)
+        tl.store(log_totals + places, peak + tl.log2(tl.maximum(total, 1e-30)), is_row)
         tl.debug_barrier()  # so that the whole program's stores come before its arrival
-        if awaited > 0:
-            counter = counters + first_part // 2 * KV_HEADS + kv_head
-            awaited -= tl.atomic_add(counter, 1, sem="acq_rel")
-            if awaited == 0:
-                tl.store(counter, 0)
-        if awaited <= 0:
-            # In this order of axes, Triton leaves the values where it has read them.
-            dims = tl.arange(0, DIM_BLOCK)[:, None, None]
-            heads = _again(0 * first_part) + tl.arange(0, GROUP_BLOCK)[None, :, None]
-            is_head, heads = heads < GROUP, kv_head * GROUP + heads
-            peak = tl.full((1, GROUP_BLOCK, 1), -1e30, tl.float32)
-            total = tl.zeros((1, GROUP_BLOCK, 1), tl.float32)
-            sums = tl.zeros((DIM_BLOCK, GROUP_BLOCK, 1), tl.float32)
-            for done in tl.range(0, num_parts, PARTS_AT_ONCE, num_stages=1):
-                some = done + tl.arange(0, PARTS_AT_ONCE)[None, None, :]
-                at = (first_part + some) * (KV_HEADS * GROUP) + heads
-                mask = (some < num_parts) & is_head
-                # Past the L1 cache, which does not see other multiprocessors' stores.
-                values = tl.load(
-                    parts + at * DIM + dims, mask & (dims < DIM), 0.0, cache_modifier=".cg"
-                )
-                log_total = tl.load(log_totals + at, mask, -float("inf"), cache_modifier=".cg")
-                new_peak = tl.maximum(peak, tl.max(log_total, 2, keep_dims=True))
-                decay, weights = tl.exp2(peak - new_peak), tl.exp2(log_total - new_peak)
-                peak, total = new_peak, total * decay + tl.sum(weights, 2, keep_dims=True)
-                sums = sums * decay + tl.sum(values * weights, 2, keep_dims=True)
-            places = (tl.cast(token, tl.int64) * (KV_HEADS * GROUP) + heads) * DIM + dims
-            sums *= 1.0 / tl.where(total == 0.0, 1.0, total)
-            tl.store(out + places, sums, is_head & (dims < DIM))
+        tl.atomic_add(counters + rows, 1, is_row, sem="release")
+    return tl.where(following == 0, -1, following)
 
 
 @triton.jit
@@ -221,7 +323,6 @@ def paged_attention_tasks(
     page_table,
     cache_scales,
     words,
-    tasks_offset,
     tokens_offset,
     counters_offset,
     out,
@@ -231,106 +332,50 @@ def paged_attention_tasks(
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     NATIVE: tl.constexpr,
-    SPLITS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    AHEAD: tl.constexpr,
-    SHARE: tl.constexpr,
-    MASK_ALL: tl.constexpr,
-    MERGED: tl.constexpr,
+    NARROW_LOOP: tl.constexpr,
+    WIDE_LOOP: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_PARTS: tl.constexpr,
 ):
-    """Carries out one list of tasks for one KV head.
+    """Carries out one program's tasks for one KV head.
 
-    `sights` holds the last key that each token sees. MERGED is the block that a merge reads.
-
-    With MASK_ALL, one loop takes the keys in order. Otherwise those that every row sees come first,
-    with no mask.
+    `sights` holds the last key that each token sees.
     """
-    kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
-    LISTED: tl.constexpr = TABLE_WIDTH * PAGE
-    cache += kv_head * 2 * PAGE * DIM
-    token_words, index = words + tokens_offset, tl.program_id(1)
-    while index >= 0:
-        task = words + tasks_offset + index * TASK_WORDS
-        first, count = tl.load(task + FIRST_TOKEN), tl.load(task + NUM_TOKENS)
-        slot, begin, end = tl.load(task + SLOT), tl.load(task + FIRST_KEY), tl.load(task + END_KEY)
-        part, index = tl.load(task + PART), tl.load(task + NEXT)
-        index, is_split = tl.where(index == 0, -1, index), tl.load(task + IS_SPLIT) != 0
-        if count > 0:
-            if MERGED is None or begin < end:
-                tokens, heads, is_row = _rows_of(first, count, ROWS, GROUP)
-                pages, upcoming, gap = page_table + slot * TABLE_WIDTH, None, None
-                if AHEAD and MASK_ALL:  # before the queries, whose use would hold these up
-                    upcoming = _pages_of(_tile(begin, None, KEYS), pages, LISTED, PAGE)
-                if MASK_ALL:
-                    lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
-                at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
-                q = tl.load(queries + at[:, None] * DIM + dims, is_row[:, None] & (dims < DIM), 0.0)
-                scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
-                softmax = _empty_softmax(ROWS, KEYS, DIM_BLOCK)
-
-                if not MASK_ALL:
-                    # A task's first token sees least far, unless all see past the end of its keys.
-                    stop = (tl.load(sights + first) + 1) // KEYS * KEYS
-                    start, stop = begin, tl.maximum(tl.minimum(stop, end), begin)
-                    if WINDOW is not None:
-                        latest = _first_visible(
-                            tl.max(tl.load(positions + tokens)), WINDOW, CHUNKED
-                        )
-                        start = tl.minimum(tl.maximum(tl.cdiv(latest, KEYS) * KEYS, begin), stop)
-                        gap = (start, stop - start)
-                    else:
-                        begin = stop
-                    if AHEAD:
-                        upcoming = _pages_of(_tile(start, None, KEYS), pages, LISTED, PAGE)
-                    softmax = _attend(
-                        *(softmax, q, scale, cache, pages, LISTED, upcoming, start, stop),
-                        *(NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
-                    )
-                    if AHEAD:
-                        upcoming = _pages_of(_tile(begin, gap, KEYS), pages, LISTED, PAGE)
-                    tokens, _, _ = _rows_of(_again(first), count, ROWS, GROUP)
-                    lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
-                firsts = None
-                if WINDOW is not None:
-                    firsts = _first_visible(tl.load(positions + tokens), WINDOW, CHUNKED)
-                peak, total, values = _attend(
-                    *(softmax, q, scale, cache, pages, LISTED, upcoming, begin, end),
-                    *(NATIVE, SHARE, KV_HEADS, PAGE, DIM, KEYS),
-                    firsts=firsts,
-                    lasts=lasts,
-                    written=last + 1,
-                    gap=gap,
-                )
-                if len(total.shape) == 2:
-                    total = tl.sum(total, axis=1)
-
-                value_scale = 1.0 if cache_scales is None else tl.load(cache_scales + 1)
-                values *= (value_scale / tl.where(total == 0.0, 1.0, total))[:, None]
-                tokens, heads, is_row = _rows_of(_again(first), _again(count), ROWS, GROUP)
-                mask = is_row[:, None] & (dims < DIM)
-                if SPLITS and is_split:
-                    places = tl.load(token_words + tokens * TOKEN_WORDS + FIRST_PART) + part
-                    at = (places.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
-                    tl.store(parts + at[:, None] * DIM + dims, values, mask)
-                    tl.store(log_totals + at, peak + tl.log2(tl.maximum(total, 1e-30)), is_row)
-                else:
-                    at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
-                    tl.store(out + at[:, None] * DIM + dims, values, mask)
-            if MERGED is not None:
-                if is_split:
-                    _merge(
-                        *(first, count, token_words, words + counters_offset),
-                        *(parts, log_totals, out, KV_HEADS, GROUP, DIM, DIM_BLOCK),
-                        GROUP_BLOCK=MERGED[0],
-                        PARTS_AT_ONCE=MERGED[1],
-                    )
+    token_words, counters = words + tokens_offset, words + counters_offset
+    tasks, results = words + HEADER_WORDS, (out, parts, log_totals)
+    task = tasks + tl.program_id(1) * TASK_WORDS
+    kind, count = tl.load(task + KIND), tl.load(task + NUM_TOKENS)
+    if kind == MERGE:
+        _merge(
+            *(tl.load(task + FIRST_TOKEN), count, token_words, counters, results),
+            *(KV_HEADS, GROUP, DIM, DIM_BLOCK, MERGE_ROWS, MERGE_PARTS),
+        )
+    # Each kind has its own loop over tasks, or what is hoisted for one would crowd the other.
+    inputs, index = (queries, cache, positions, sights, page_table, cache_scales), tl.program_id(1)
+    if NARROW_LOOP is not None:
+        narrow = tl.where((kind == NARROW) & (count > 0), index, -1)
+        while narrow >= 0:
+            narrow = _attend_task(
+                *(tasks + narrow * TASK_WORDS, inputs, token_words, counters, results),
+                *(SCALE, WINDOW, CHUNKED, NATIVE, KV_HEADS, GROUP, PAGE, TABLE_WIDTH),
+                *(DIM, DIM_BLOCK),
+                LOOP=NARROW_LOOP,
+            )
+    if WIDE_LOOP is not None:
+        wide = tl.where(kind == WIDE, index, -1)
+        while wide >= 0:
+            wide = _attend_task(
+                *(tasks + wide * TASK_WORDS, inputs, token_words, counters, results),
+                *(SCALE, WINDOW, CHUNKED, NATIVE, KV_HEADS, GROUP, PAGE, TABLE_WIDTH),
+                *(DIM, DIM_BLOCK),
+                LOOP=WIDE_LOOP,
+            )
 
 
 def paged_attention(
@@ -344,54 +389,44 @@ def paged_attention(
     dtype: DTypeLike,
     chunks: jax.Array | None = None,
 ) -> jax.Array:
-    """Launches the schedule's kernels. They fill in `chunks`, the Mosaic result, if given."""
+    """Launches the kernel. It fills in `chunks`, the Mosaic result, if given."""
     assert batch.schedule is not None
     words, form = batch.schedule.words, batch.schedule.format
-    heads, gpu = form.heads, form.gpu
-    constants: dict[str, Any] = {
-        "SCALE": scale * math.log2(math.e),
-        "WINDOW": window,
-        "CHUNKED": chunked,
-        "NATIVE": gpu.has_fp8 and queries.dtype != jnp.bfloat16,  # no instruction makes that
-        "KV_HEADS": heads.kv_heads,
-        "GROUP": heads.group,
-        "PAGE": cache.shape[3],
-        "TABLE_WIDTH": batch.page_table.shape[1],
-        "DIM": heads.dim,
-        "DIM_BLOCK": heads.padded_dim,
-        "SPLITS": not form.invariant,
-    }
+    heads, gpu, tiling = form.heads, form.gpu, form.tiling
+
+    def loop(tiles: Tiles, *, mask_all: bool) -> Loop:
+        # The large products of Hopper and Blackwell take operands from shared memory anyway.
+        share = tiles.rows < 64 or gpu.compute_capability not in range(90, 120)
+        return Loop(tiles.rows, tiles.keys, tiles.stages, tiles.ahead, share, mask_all)
+
+    # A batch-invariant sum takes its keys in order, and a window's masked edge comes first.
+    in_order = form.invariant and window is not None
     sights = batch.positions if batch.horizons is None else batch.horizons
-    inputs = (queries, cache, batch.positions, sights, batch.page_table, cache_scales, words)
     parts = jax.ShapeDtypeStruct((form.parts, *queries.shape[1:]), jnp.float32)
-    shapes = [
-        jax.ShapeDtypeStruct(queries.shape, dtype),
-        parts,
-        parts.update(shape=parts.shape[:2]),
-    ]
-    merged = next_power_of_2(heads.group), form.parts_at_once
-    results = [] if chunks is None else [chunks]
-    for kernel in form.kernels:
-        tiles, is_decode, new = kernel.tiles, kernel is form.decode, len(shapes) - len(results)
-        written = triton_launch.launch(
-            paged_attention_tasks,
-            *(*inputs, kernel.offset, form.tokens_offset, form.words),
-            updates=results,
-            outputs=shapes[len(results) :],
-            grid=(heads.kv_heads, kernel.programs),
-            gpu=gpu,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            max_registers=tiles.max_registers,
-            ROWS=tiles.rows,
-            KEYS=tiles.keys,
-            AHEAD=tiles.ahead,
-            # The large products of Hopper and Blackwell take operands from shared memory anyway.
-            SHARE=tiles.rows < 64 or gpu.compute_capability not in range(90, 120),
-            # A batch-invariant sum takes its keys in order, and a window's masked edge comes first.
-            MASK_ALL=is_decode or (form.invariant and window is not None),
-            MERGED=merged if is_decode else None,
-            **constants,
-        )
-        results = [*written[new:], *written[:new]]
-    return results[0]
+    scratch = [parts, parts.update(shape=parts.shape[:2])]
+    written = triton_launch.launch(
+        paged_attention_tasks,
+        *(queries, cache, batch.positions, sights, batch.page_table, cache_scales, words),
+        *(form.tokens_offset, form.words),
+        updates=[] if chunks is None else [chunks],
+        outputs=[jax.ShapeDtypeStruct(queries.shape, dtype)] * (chunks is None) + scratch,
+        grid=(heads.kv_heads, form.programs),
+        gpu=gpu,
+        num_warps=tiling.tiles[0].warps,
+        max_registers=tiling.max_registers,
+        SCALE=scale * math.log2(math.e),
+        WINDOW=window,
+        CHUNKED=chunked,
+        NATIVE=gpu.has_fp8 and queries.dtype != jnp.bfloat16,  # no instruction makes that
+        KV_HEADS=heads.kv_heads,
+        GROUP=heads.group,
+        PAGE=cache.shape[3],
+        TABLE_WIDTH=batch.page_table.shape[1],
+        DIM=heads.dim,
+        DIM_BLOCK=heads.padded_dim,
+        NARROW_LOOP=tiling.narrow and loop(tiling.narrow, mask_all=True),
+        WIDE_LOOP=tiling.wide and loop(tiling.wide, mask_all=in_order),
+        MERGE_ROWS=tiling.merge_rows,
+        MERGE_PARTS=tiling.merge_parts,
+    )
+    return written[0 if chunks is None else -1]

@@ -160,7 +160,7 @@ def test_both_mosaic_kernels_join_every_layer_of_a_large_step(llama_8b):
         report = json.loads(process.communicate()[0])
     assert process.returncode == 0 and report["compiled"]
     kernels = report["programs"]["forward_8192"]["kernels"]
-    assert kernels["paged_attention_tasks"] == 2 * 32
+    assert kernels["paged_attention_tasks"] == 32
     assert kernels["mosaic_gpu_v2"] == 32 + 31  # the last MLP is left to `finish`
 
 

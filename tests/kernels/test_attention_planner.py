@@ -1,6 +1,5 @@
 """A schedule gives each token each key that it sees exactly once, and spreads the work evenly."""
 
-from collections import Counter
 from itertools import chain
 
 import numpy as np
@@ -16,52 +15,56 @@ H100 = Gpu(90, 132)
 LLAMA_8B, GEMMA_1B = Heads(8, 4, 128, 2, False), Heads(1, 4, 256, 2, False)
 
 
-def tasks_of(kernel, words):
+def tasks_of(form, words):
     """Return each program's tasks, read from the schedule as the kernel reads them."""
-    table = words[kernel.offset :][: kernel.capacity * words_of.TASK_WORDS]
-    table = table.reshape(kernel.capacity, -1)
-    lists = [[task] for task in table[: kernel.programs] if task[words_of.NUM_TOKENS]]
+    table = words[words_of.HEADER_WORDS : form.tokens_offset].reshape(form.capacity, -1)
+    lists = [[task] for task in table[: form.programs] if task[words_of.NUM_TOKENS]]
     for tasks in lists:
         while successor := tasks[-1][words_of.NEXT]:
             tasks.append(table[successor])
+        assert len({task[words_of.KIND] for task in tasks}) == 1
     return lists
 
 
 def check_schedule(form, words, positions, sight, holds):
     """`holds(slot, token, first, end)` is whether that slot's pages have the token's keys."""
-    planned, firsts = words[0], sight.first_keys(positions)
-    ranges, visits = [[] for _ in range(form.tokens)], Counter()
+    planned, firsts, group = words[0], sight.first_keys(positions), form.heads.group
+    ranges, merged = [[] for _ in range(form.tokens)], np.zeros(form.tokens * group, int)
     of_tokens, used = words[form.tokens_offset : form.copies_offset].reshape(form.tokens, -1), []
-    for kernel in form.kernels:
-        for first, count, slot, begin, end, part, _, split in chain(*tasks_of(kernel, words)):
-            tokens = range(first, first + count)
-            assert all((of_tokens[tokens, words_of.FIRST_PART] != words_of.UNSPLIT) == split)
-            visits.update(tokens if kernel is form.decode or form.invariant else ())
-            for token in tokens if begin < end else ():
-                assert count <= kernel.tokens
-                assert begin % kernel.tiles.keys == end % kernel.tiles.keys == 0
-                seen = max(begin, firsts[token]), min(end, positions[token] + 1)
-                assert seen[0] >= seen[1] or holds(slot, token, *seen)
-                ranges[token].append((*seen, part))
+    for first, count, slot, begin, end, part, _, kind in chain(*tasks_of(form, words)):
+        if kind == words_of.MERGE:
+            assert first + count <= len(merged)
+            merged[first : first + count] += 1
+            continue
+        assert not merged.any(), "a merge would wait for a program that starts after it"
+        tiles = form.tiling.wide if kind == words_of.WIDE else form.tiling.narrow
+        assert count <= form.tokens_in(tiles)
+        assert begin % tiles.keys == end % tiles.keys == 0
+        for token in range(first, first + count):
+            seen = max(begin, firsts[token]), min(end, positions[token] + 1)
+            assert seen[0] >= seen[1] or holds(slot, token, *seen)
+            ranges[token].append((*seen, part))
+    merged = merged.reshape(-1, group)
     for token, own in enumerate(ranges[:planned]):
         seen = sorted((begin, end) for begin, end, _ in own if begin < end)
         assert [begin for begin, _ in seen] == [firsts[token], *(end for _, end in seen[:-1])]
         assert seen[-1][1] == positions[token] + 1
-        first_part, parts, arrivals = of_tokens[token]
-        if len(own) == 1:
-            assert first_part == words_of.UNSPLIT
+        first_part, parts = of_tokens[token]
+        if parts == 1:
+            assert [part for *_, part in own] == [words_of.UNSPLIT]
         else:
-            assert visits[token] == max(1, arrivals)
+            assert (merged[token] == 1).all()
             assert sorted(part for *_, part in own) == list(range(parts))
             used += range(first_part, first_part + parts)
     assert len(set(used)) == len(used) and max(used, default=0) < form.parts
     assert form.mosaic or planned == len(positions)
     for token in range(planned, form.tokens):
-        assert not ranges[token] and visits[token] == (not form.mosaic)
+        assert not ranges[token] and of_tokens[token, words_of.NUM_PARTS] == form.mosaic
+        assert form.mosaic or (merged[token] == 1).all()
 
 
 def random_runs(rng):
-    count = int(2 ** rng.uniform(0, 8))
+    count = int(2 ** rng.uniform(0, 9.5))
     starts = (2 ** rng.uniform(0, rng.uniform(8, 17), count)).astype(int)
     counts = np.where(rng.random(count) < rng.choice([0, 0.05, 1]), rng.integers(2, 12, count), 1)
     if rng.random() < 0.4:
@@ -98,7 +101,7 @@ def lengths_of_tasks(heads, starts, counts, common=None):
     form = ScheduleFormat(int(counts.sum()), 1024, heads, H100)
     runs = Runs(np.arange(len(starts)), np.array(starts), counts, common)
     words = plan_attention(form, runs, Sight())
-    lists = [own for kernel in form.kernels for own in tasks_of(kernel, words)]
+    lists = [own for own in tasks_of(form, words) if own[0][words_of.KIND] != words_of.MERGE]
     return [[task[words_of.END_KEY] - task[words_of.FIRST_KEY] for task in own] for own in lists]
 
 

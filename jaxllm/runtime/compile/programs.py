@@ -1,7 +1,7 @@
 """The one list of the programs that a deployment can run. It needs no weights and no device."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -120,7 +120,7 @@ class Programs:
         names = self.body("forward", self.token_buckets[0], False), f"sample_{self.row_buckets[0]}"
         return [name for name in names if name in self._all]
 
-    @property
+    @cached_property
     def plain_buckets(self) -> list[int]:
         """The token buckets whose programs read no packed copy."""
         names = {size: self.body("forward", size, False) for size in self.token_buckets}
