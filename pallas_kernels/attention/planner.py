@@ -145,8 +145,9 @@ def _plan(
     is_split = tokens[tasks[:, FIRST_TOKEN], NUM_PARTS] > 1
     tasks[:, PART] = np.where(is_split, tasks[:, PART] + pieces.ordinals, UNSPLIT)
 
-    # Merges wait for the other tasks, so they take later programs, which start later.
-    merges = _merges(form, tokens, max(form.merge_programs, form.programs - len(tasks)))
+    # Merges wait for the other tasks. So they start last, and are too few to fill the GPU.
+    spare = min(form.programs - len(tasks), form.wave - 1)
+    merges = _merges(form, tokens, max(form.merge_programs, spare))
     table = _chain(tasks, merges, form.programs - len(merges))
     if len(table) > form.capacity:
         return None
