@@ -30,9 +30,6 @@ class Fp8:
         return self.values.shape
 
 
-type Matrix = jax.Array | Fp8
-
-
 def narrow(x: jax.Array) -> jax.Array:
     """Returns the bytes of the nearest FP8 values. It saturates, and only NaN becomes NaN."""
     rounded = jnp.clip(x, -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn)

@@ -3,10 +3,12 @@
 import jax
 from jax.typing import DTypeLike
 
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import reference
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.mixed_input import GroupQuantized
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed, unpack
 from pallas_kernels.target import Gpu
@@ -50,7 +52,7 @@ def linear(
     if gpu is None:
         return reference.linear(x, weight, norm, eps, bias, gate, residual, dtype)
     # cuBLAS splits its sums differently for each batch size.
-    if isinstance(weight, Fp8) or batch_invariant.value:
+    if isinstance(weight, Fp8 | GroupQuantized) or batch_invariant.value:
         from pallas_kernels.matmul import grouped, operands, vector
 
         fused = operands.Fused(norm, eps, None, bias, gate, residual)

@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.fp8 import Fp8, Matrix, dequantize, round_inputs
+from pallas_kernels import fp8, mixed_input
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.invariance import in_blocks
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.mixed_input import GroupQuantized
 from pallas_kernels.norm.reference import rms_norm
 
 
@@ -21,13 +24,18 @@ def linear(
     residual: jax.Array | None,
     dtype: DTypeLike,
 ) -> jax.Array:
-    values = dequantize(weight) if isinstance(weight, Fp8) else weight
+    if isinstance(weight, GroupQuantized):
+        values = mixed_input.dequantize(weight).astype(x.dtype)
+    else:
+        values = fp8.dequantize(weight) if isinstance(weight, Fp8) else weight
 
     def apply(x: jax.Array, residual: jax.Array | None) -> jax.Array:
         if norm is not None:
             x = rms_norm(x, norm, eps)
         if isinstance(weight, Fp8):
-            x = round_inputs(x, weight)
+            x = fp8.round_inputs(x, weight)
+        elif isinstance(weight, GroupQuantized):
+            x = mixed_input.in_order(x, weight)
         # Without this a GPU multiplies float32 with ten bits of mantissa.
         precision = "highest" if x.dtype == jnp.float32 else None
         wide = jnp.promote_types(x.dtype, dtype)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels import moe
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import sum_in_order
 from pallas_kernels.linear import linear
@@ -21,6 +21,8 @@ from pallas_kernels.lora import reference
 from pallas_kernels.lora.adapters import ALIGNMENT, Adapters
 from pallas_kernels.lora.pairs import segment_pairs
 from pallas_kernels.lora.segments import Owners
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.mixed_input import GroupQuantized
 from pallas_kernels.moe.pairs import pair_inputs
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed
@@ -45,7 +47,7 @@ def adapted_linear(
 ) -> jax.Array:
     """`linear`, with the adapters' term added to the product. `combine` sums A x over devices."""
     assert gate is None or residual is None, "the residual would be added before the gate"
-    if gpu is not None and not isinstance(weight, Fp8 | Packed):
+    if gpu is not None and not isinstance(weight, Fp8 | GroupQuantized | Packed):
         from pallas_kernels.linear import triton as linear_triton
 
         if len(x) == 1 and adapters.first_input is adapters.first_output is combine is None:

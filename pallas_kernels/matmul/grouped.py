@@ -11,12 +11,13 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.matmul import rounding
 from pallas_kernels.matmul.operands import Fused, activate, scales_of, unpack, weight_row
 from pallas_kernels.matmul.rounding import MIN_GROUP, Rounded, takes_fp8
 from pallas_kernels.matmul.tiles import choose_tiles
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import narrow, scale_for, widen

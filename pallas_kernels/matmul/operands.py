@@ -6,9 +6,11 @@ import jax
 import triton
 import triton.language as tl
 
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import damping
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.mixed_input import GroupQuantized
 
 
 class Fused(NamedTuple):
@@ -36,6 +38,7 @@ class Shape(NamedTuple):
 
 
 def unpack(weight: Matrix, gate: Activation | None) -> tuple[jax.Array, jax.Array | None, Shape]:
+    assert not isinstance(weight, GroupQuantized)
     *_, out, width = weight.shape
     parts = 2 if gate else 1
     size = (width, out // parts, parts, gate)

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from pallas_kernels import triton_launch
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.invariance import batch_invariant
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import narrow, scale_for
 

@@ -8,8 +8,8 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
-from pallas_kernels.fp8 import Matrix
 from pallas_kernels.matmul.operands import Fused, Shape, activate, scales_of, unpack, weight_row
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import widen
 

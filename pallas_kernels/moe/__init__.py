@@ -2,7 +2,7 @@
 
 import jax
 
-from pallas_kernels.fp8 import Matrix
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.moe import reference
 from pallas_kernels.moe.pairs import combine
 from pallas_kernels.moe.routes import Routes, Routing

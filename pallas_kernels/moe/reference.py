@@ -5,10 +5,11 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import in_blocks
 from pallas_kernels.linear.reference import linear
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.moe.pairs import pair_inputs
 from pallas_kernels.moe.routes import Routes, Routing
 
@@ -60,7 +61,7 @@ def _in_best_groups(scores: jax.Array, routing: Routing) -> jax.Array:
 def _one_of(weight: Matrix, expert: jax.Array) -> Matrix:
     if isinstance(weight, Fp8):
         return replace(weight, values=weight.values[expert], scales=weight.scales[expert])
-    return weight[expert]
+    return jax.tree.map(lambda each: each[expert], weight)
 
 
 def expert_linear(

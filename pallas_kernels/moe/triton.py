@@ -7,9 +7,10 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from pallas_kernels import triton_launch
-from pallas_kernels.fp8 import Fp8, Matrix
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.matmul import grouped, vector
 from pallas_kernels.matmul.operands import Fused
+from pallas_kernels.matrix import Matrix
 from pallas_kernels.moe.pairs import combine, pair_inputs
 from pallas_kernels.moe.routes import Groups, Routes, Routing
 from pallas_kernels.target import Gpu
