@@ -25,15 +25,19 @@ class Call:
     """A program with its weights bound. Other arguments must be exactly what it was made for."""
 
     def __init__(self, compiled: Any, weights: list[jax.Array], put: Replicate) -> None:
-        plain = compiled._executable.unsafe_call
+        executable = compiled._executable
+        # JAX may pass a large constant, such as a tower's table of pixel levels, as an argument
+        # before all the others.
+        bound = [*executable.shard_const_args(compiled._params.const_args), *weights]
+        plain = executable.unsafe_call
         used = sorted(plain.kept_var_idx)
-        self._weights = [weights[index] for index in used if index < len(weights)]
-        self._others = [index - len(weights) for index in used if index >= len(weights)]
+        self._bound = [bound[index] for index in used if index < len(bound)]
+        self._others = [index - len(bound) for index in used if index >= len(bound)]
         self._execute = compiled.runtime_executable().execute_sharded
         self._handlers, self._result_tree = plain.out_handler.handlers, compiled.out_tree
         self._put = put
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.tree.leaves(arguments)
-        results = self._execute(self._weights + [self._put(leaves[i]) for i in self._others])
+        results = self._execute(self._bound + [self._put(leaves[i]) for i in self._others])
         return self._result_tree.unflatten(results.consume_with_handlers(self._handlers))
