@@ -1,22 +1,21 @@
 """Reads slices of the tensors in a folder of safetensors files.
 
-The safetensors library parses and checks the headers. The data is read here, with positioned reads
-that release the GIL and go straight into a shard's buffer, so that threads load in parallel.
+The safetensors library maps a whole file even for its header, which some file systems cannot do,
+and copies under the GIL. Here msgspec parses the header, and positioned reads release the GIL and
+go straight into a shard's buffer, so that threads load in parallel.
 """
 
-import json
 import math
 import mmap
 import os
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Annotated, Any
 
 import ml_dtypes
+import msgspec
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from jaxllm.config.files import list_folder, weight_files
 from jaxllm.config.settings import LFS_POINTER, lfs_pointer_error
@@ -36,6 +35,7 @@ _DTYPES: dict[str, Any] = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\n")  # torch.save, in its zip and older forms
+_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,62 +151,45 @@ class Checkpoint:
         return tensors
 
 
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=32)]
+    data_offsets: tuple[_Size, _Size]
+
+
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """Return a file's tensors by name, or raise ConfigError if it is not whole and well formed."""
     try:
-        with path.open("rb") as file:  # the library calls any file that it cannot open missing
+        with path.open("rb") as file:
             file_size = os.fstat(file.fileno()).st_size
-            offset = 8 + _header_size(path, file.read(32), file_size)
-            try:
-                entries = _entries(path, offset, file_size)
-            except SafetensorError as error:
-                fault = _wrong_size(os.pread(file.fileno(), offset - 8, 8), file_size)
-                raise _damaged(path, fault or f"has a damaged header ({error!s:.200})") from None
+            data_start = 8 + _header_size(path, file.read(32), file_size)
+            file.seek(8)
+            raw = msgspec.json.decode(file.read(data_start - 8), type=dict[str, msgspec.Raw])
+        raw.pop("__metadata__", None)
+        entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}
     except OSError as error:
         raise _unreadable(path, error) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _damaged(path, f"has a damaged header ({error})") from None
 
-    tensors = {}
-    for name, code, shape in entries:  # the library has checked that they lie end to end
-        if code not in _DTYPES:
+    tensors, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in _DTYPES:
             raise ConfigError(
-                f"{path} stores {name!r} as {code!r}, which jaxllm does not read. "
+                f"{path} stores {name!r} as {entry.dtype!r}, which jaxllm does not read. "
                 "Use the model's bfloat16, float16 or float32 weights."
             )
-        dtype = np.dtype(_DTYPES[code])
+        dtype = np.dtype(_DTYPES[entry.dtype])
+        start, end = end, end + math.prod(entry.shape) * dtype.itemsize
+        if entry.data_offsets != (start, end):
+            raise _damaged(path, f"has a damaged header (the shape or place of `{name}` is wrong)")
         tensors[name] = StoredTensor(
-            name=name, shape=(*shape,), dtype=dtype, file=path, offset=offset
+            name=name, shape=entry.shape, dtype=dtype, file=path, offset=data_start + start
         )
-        offset += math.prod(shape) * dtype.itemsize
+    if file_size != (expected := data_start + end):
+        state = "is truncated" if file_size < expected else "is too long"
+        raise _damaged(path, f"{state}: it has {file_size} bytes instead of {expected}")
     return tensors
-
-
-def _entries(path: Path, data_start: int, file_size: int) -> list[tuple[str, str, list[int]]]:
-    """Return each tensor's name, type and shape, in the order of their data."""
-    try:
-        header = safe_open(path, "numpy")
-    except OSError:  # the library maps the file, which some file systems cannot
-        with path.open("rb") as file, NamedTemporaryFile() as sparse_copy:
-            sparse_copy.write(file.read(data_start))
-            sparse_copy.truncate(file_size)
-            header = safe_open(Path(sparse_copy.name), "numpy")
-    with header:
-        slices = {name: header.get_slice(name) for name in header.offset_keys()}
-        return [(name, each.get_dtype(), each.get_shape()) for name, each in slices.items()]
-
-
-def _wrong_size(header: bytes, file_size: int) -> str | None:
-    """Say how a file's size differs from its header's, which the library's error leaves out."""
-    try:
-        entries = (entry for name, entry in json.loads(header).items() if name != "__metadata__")
-        expected = 8 + len(header) + max(entry["data_offsets"][1] for entry in entries)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
-    state = "is truncated" if file_size < expected else "is too long"
-    return (
-        f"{state}: it has {file_size} bytes instead of {expected}"
-        if file_size != expected
-        else None
-    )
 
 
 def _header_size(path: Path, first_bytes: bytes, file_size: int) -> int:
@@ -228,7 +211,7 @@ def _header_size(path: Path, first_bytes: bytes, file_size: int) -> int:
 def _unreadable(path: Path, error: OSError) -> ConfigError:
     if isinstance(error, FileNotFoundError):
         return ConfigError(f"The weights file {path} is missing. Download or copy it again.")
-    return ConfigError(f"Cannot read {path}: {error.strerror or error}.")
+    return ConfigError(f"Cannot read {path}: {error.strerror}.")
 
 
 def _damaged(path: Path, fault: str) -> ConfigError:

@@ -1,6 +1,8 @@
 import json
 import mmap
+import os
 import random
+import resource
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,6 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from jaxllm.checkpoints import safetensors
@@ -21,6 +22,12 @@ ONES = np.ones((4, 6), np.float32)
 
 def write_index(folder, weight_map):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def write_by_hand(folder, header, data):
+    file, text = folder / "model.safetensors", json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return file
 
 
 def cannot_map(*arguments, **options):
@@ -102,13 +109,28 @@ def test_other_columns_are_not_copied_and_nothing_stays_mapped(tmp_path):
     assert str(tensor.file) not in {each.path for each in process.memory_maps()}
 
 
-def test_a_header_is_read_from_a_file_system_that_cannot_map(tmp_path, monkeypatch):
-    def opening(path, framework):
-        return cannot_map() if tmp_path in path.parents else safe_open(path, framework)
+@pytest.mark.skipif(not psutil.LINUX, reason="limits the address space")
+def test_a_file_too_large_to_map_opens(tmp_path):
+    size = 1 << 36
+    entry = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    file = write_by_hand(tmp_path, {"big": entry}, b"\x07")
+    os.truncate(file, file.stat().st_size - 1 + size)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(
+        resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size // 2, before[1])
+    )
+    try:
+        first = Checkpoint(tmp_path).tensors["big"].read((slice(2),))
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+        file.unlink()
+    assert first.tolist() == [7, 0]
 
-    monkeypatch.setattr(safetensors, "safe_open", opening)
-    save_file({"a": ONES, "b": 2 * ONES}, tmp_path / "model.safetensors")
-    np.testing.assert_array_equal(Checkpoint(tmp_path).tensors["b"].read(), 2 * ONES)
+
+def test_metadata_may_hold_more_than_strings(tmp_path):
+    entry = {"dtype": "F32", "shape": [4, 6], "data_offsets": [0, 96]}
+    write_by_hand(tmp_path, {"__metadata__": {"step": 7}, "weight": entry}, ONES.tobytes())
+    np.testing.assert_array_equal(Checkpoint(tmp_path).tensors["weight"].read(), ONES)
 
 
 def test_shards_written_by_transformers_are_read(tiny, tmp_path):
