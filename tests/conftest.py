@@ -83,7 +83,7 @@ def unoptimized_tiny_models(request):
         usual = compiler.xla_options
 
         def options(on_gpu, *rest):  # they are part of the executable cache's key
-            return usual(on_gpu, *rest) or {"xla_backend_optimization_level": 0}
+            return usual(on_gpu, *rest) | ({} if on_gpu else {"xla_backend_optimization_level": 0})
 
         request.getfixturevalue("monkeypatch").setattr(compiler, "xla_options", options)
 

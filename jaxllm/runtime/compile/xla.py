@@ -6,6 +6,9 @@ import jax
 
 from jaxllm.runtime.compile.native_log import hiding
 
+# A CPU widens 16-bit and FP8 weights to float32 before it multiplies. The default order of
+# operations widens those of every layer first, and so holds the model again, at twice the size.
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _GPU_OPTIONS = {
     # Autotuning takes seconds for each shape, and does no better than cuBLAS's own choice.
     "xla_gpu_autotune_level": 0,
@@ -29,13 +32,13 @@ _FALSE_ERROR = "The byte size of input/output arguments"
 
 def xla_options(on_gpu: bool, cuda_graphs: bool = True) -> dict[str, Any]:
     if not on_gpu:
-        return {}
+        return dict(_CPU_OPTIONS)
     return _GPU_OPTIONS | {"xla_gpu_enable_command_buffer": _IN_CUDA_GRAPHS if cuda_graphs else ""}
 
 
 def compile_program(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
     """Compile with `xla_options`. Several threads may do so at once."""
-    if not options:
-        return lowered.compile()
+    if options.keys().isdisjoint(_GPU_OPTIONS):
+        return lowered.compile(options)
     with hiding(_FALSE_ERROR):
         return lowered.compile(options)

@@ -27,11 +27,11 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
     itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic
     body = capacity.max_num_batched_tokens * (width * itemsize + _expert_bytes(layout, itemsize))
-    if not layout.gpu:  # it copies out an expert, and widens every layer's FP8 matrices at once
+    widens = itemsize > layout.dtype.itemsize
+    if not layout.gpu:  # it copies out an expert, and widens a layer's matrices
         rows = 3 * size(Axis.EXPERT) if model.moe else 0
-        if model.quantization:
-            dense = 3 * inner + 2 * queries + 2 * keys
-            rows = 2 * (rows + dense) + model.num_layers * dense
+        if widens or model.quantization:
+            rows = 2 * (rows + 3 * inner + 2 * queries + 2 * keys)
         body += rows * size(Axis.HIDDEN) * itemsize
     else:  # attention's partial results, and its copy of an FP8 cache's contexts
         tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
@@ -39,7 +39,7 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
         form = ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic)
         body += form.scratch_bytes
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
-    head = 4 * logits
+    head = 4 * logits + widens * size(Axis.VOCAB) * size(Axis.HIDDEN) * itemsize
     if layout.lora:  # A x in float32, for three fused parts and in eight pieces
         body += capacity.max_num_batched_tokens * 3 * layout.lora.max_rank * 4 * 8
         head += logits // layout.mesh.size
@@ -54,7 +54,8 @@ def _tower_bytes(layout: Layout, itemsize: int) -> int:
     pixels, hidden, heads, mlp = map(layout.local_size, tower_axes(vision))
     row, patches = (4 * hidden + 8 * heads + 3 * mlp) * itemsize + 16 * pixels, vision.num_patches
     scores = 0 if layout.gpu else 3 * patches**2 * 4  # of one head
-    return tile_buckets(patches, layout.gpu is not None)[-1] * patches * row + scores
+    widened = (itemsize > layout.dtype.itemsize) * (4 * heads + 2 * mlp) * hidden * itemsize
+    return tile_buckets(patches, layout.gpu is not None)[-1] * patches * row + scores + widened
 
 
 def _expert_bytes(layout: Layout, itemsize: int) -> int:
