@@ -135,7 +135,9 @@ def test_real_configs_match_transformers(configs, name):
     assert f"torch.{ours.stored_dtype}" == str(config.dtype)
 
 
-@pytest.mark.parametrize("name", ["phi-4", "glm-4.5-air"])
+@pytest.mark.parametrize(
+    "name", ["phi-3-mini-4k", "phi-4", "phi-4-mini", "olmo-2-1b", "glm-4.5-air"]
+)
 def test_real_configs_give_the_projections_and_rope_of_transformers(configs, name):
     import torch
     from transformers import AutoConfig, AutoModel

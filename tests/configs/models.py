@@ -1,9 +1,9 @@
 """The values in public models' config.json, without the keys that only training reads.
 
 They describe checkpoints by Meta (Llama), Google (Gemma), Alibaba (Qwen), Mistral AI, Microsoft
-(Phi), Z.ai (GLM) and Hugging Face (SmolLM3). All but SmolLM3's were read from copies in public
-repositories, not from the hub. A key that a published file leaves to its default is left out here
-too, since tests compare the defaults.
+(Phi), Ai2 (OLMo), Z.ai (GLM) and Hugging Face (SmolLM3). All but SmolLM3's and OLMo 2's were read
+from copies in public repositories, not from the hub. A key that a published file leaves to its
+default is left out here too, since tests compare the defaults.
 """
 
 import json
@@ -139,6 +139,21 @@ def _llama4(length, **text):
     }
 
 
+_PHI4_MINI_ROPE = {
+    "type": "longrope",
+    "short_factor": [1.0] * 48,
+    # Only the first 31 are the published ones, which go on to 47.77 in uneven steps.
+    "long_factor": [1.118320672**pair for pair in range(31)] + [32.0] * 17,
+}
+_OLMO3_ROPE = {
+    "rope_type": "yarn",
+    "factor": 8.0,
+    "original_max_position_embeddings": 8192,
+    "attention_factor": 1.2079441541679836,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+
 MODELS = {
     "llama-3.1-8b": _LLAMA_8B,
     "llama-3.1-70b": _LLAMA | _sizes(80, 8192, 28672, 64, 8, 128256, 131072),
@@ -203,10 +218,29 @@ MODELS = {
     "qwen3-8b": _QWEN3 | _sizes(36, 4096, 12288, 32, 8, 151936, 40960) | {"max_window_layers": 36},
     "qwen3-30b-a3b": _QWEN3_30B,
     "qwen3-30b-a3b-fp8": _QWEN3_30B | {"quantization_config": _FP8_BLOCKS},
+    "phi-3-mini-4k": _decoder("phi3", "Phi3ForCausalLM", eps=1e-5, theta=10000.0, rope_scaling=None)
+    | _sizes(32, 3072, 8192, 32, 32, 32064, 4096)
+    | {"original_max_position_embeddings": 4096, "sliding_window": 2047, "attention_bias": False}
+    | {"bos_token_id": 1, "eos_token_id": 32000, "pad_token_id": 32000},
+    "phi-4-mini": _decoder("phi3", "Phi3ForCausalLM", eps=1e-5, theta=10000.0)
+    | _sizes(32, 3072, 8192, 24, 8, 200064, 131072)
+    | {"original_max_position_embeddings": 4096, "sliding_window": 262144}
+    | {"partial_rotary_factor": 0.75, "rope_scaling": _PHI4_MINI_ROPE, "tie_word_embeddings": True}
+    | {"attention_bias": False, "mlp_bias": False, "lm_head_bias": False}
+    | {"full_attn_mod": 1, "interpolate_factor": 1}
+    | {"auto_map": {"AutoTokenizer": "Xenova/gpt-4o"}}
+    | {"bos_token_id": 199999, "eos_token_id": 199999, "pad_token_id": 199999},
     "phi-4": _decoder("phi3", "Phi3ForCausalLM", eps=1e-5, theta=250000.0, rope_scaling=None)
     | _sizes(40, 5120, 17920, 40, 10, 100352, 16384)
     | {"original_max_position_embeddings": 16384, "sliding_window": None, "attention_bias": False}
     | {"bos_token_id": 100257, "eos_token_id": 100265, "pad_token_id": 100349},
+    "olmo-2-1b": _decoder("olmo2", "Olmo2ForCausalLM", eps=1e-6, theta=500000, rope_scaling=None)
+    | _sizes(16, 2048, 8192, 16, 16, 100352, 4096)
+    | {"attention_bias": False, "eos_token_id": 100257, "pad_token_id": 100277},
+    "olmo-3-32b": _decoder("olmo3", "Olmo3ForCausalLM", eps=1e-6, theta=500000)
+    | _sizes(64, 5120, 27648, 40, 8, 100278, 65536)
+    | {"layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 16, "sliding_window": 4096}
+    | {"rope_scaling": _OLMO3_ROPE, "attention_bias": False, "pad_token_id": 100277},
     "glm-4.5-air": _decoder("glm4_moe", "Glm4MoeForCausalLM", eps=1e-5, theta=1000000)
     | _sizes(46, 4096, 10944, 96, 8, 151552, 131072)
     | {"head_dim": 128, "attention_bias": True, "use_qk_norm": False}
