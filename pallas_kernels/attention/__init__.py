@@ -22,6 +22,7 @@ def paged_attention(
     window: int | None = None,
     chunked: bool = False,
     cache_scales: jax.Array | None = None,
+    sinks: jax.Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """Returns [tokens, heads, head_dim], with zeros for padding.
@@ -36,10 +37,11 @@ def paged_attention(
             anyone's.
         chunked: the window does not slide: a query sees only its own block of that many positions.
         cache_scales: float32 [2], if the cache holds FP8 bytes: they multiply keys, and values.
+        sinks: float32 [heads]: one more logit in each head's softmax, not scaled, with no value.
         dtype: of the result, if not that of the queries.
     """
     dtype = queries.dtype if dtype is None else dtype
-    arguments = (queries, cache, batch, cache_scales, scale, window, chunked, dtype)
+    arguments = (queries, cache, batch, cache_scales, sinks, scale, window, chunked, dtype)
     if gpu is None:
         return reference.paged_attention(*arguments)
     from pallas_kernels.attention import triton
@@ -51,12 +53,13 @@ def paged_attention(
     from pallas_kernels.attention import mosaic
 
     if cache_scales is None:
-        chunks = mosaic.prefill_attention(queries, cache, batch, scale, window, chunked)
+        chunks = mosaic.prefill_attention(queries, cache, batch, scale, window, chunked, sinks)
     else:
         from pallas_kernels.attention.widened import widen_contexts
 
         widened = widen_contexts(cache, batch, queries.dtype)
         key_scale, value_scale = cache_scales
-        chunks = mosaic.prefill_attention(queries, *widened, scale * key_scale, window, chunked)
+        scaled = scale * key_scale
+        chunks = mosaic.prefill_attention(queries, *widened, scaled, window, chunked, sinks)
         chunks *= value_scale
     return triton.paged_attention(*arguments, chunks.astype(dtype))

@@ -25,7 +25,12 @@ def first_visible(positions: jax.Array, window: int | None, chunked: bool) -> ja
 
 
 def _attend(
-    queries: jax.Array, firsts: jax.Array, lasts: jax.Array, cache: jax.Array, pages: jax.Array
+    queries: jax.Array,
+    firsts: jax.Array,
+    lasts: jax.Array,
+    cache: jax.Array,
+    pages: jax.Array,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     """Attends with queries [tokens, kv_heads, group, dim] of the sequence that holds `pages`."""
     _, kv_heads, _, page_size, dim = cache.shape
@@ -49,6 +54,8 @@ def _attend(
     first, last = firsts[0] // block, lasts.max() // block
     zeros = jnp.zeros_like(queries[..., :1])
     start = (zeros - 1e30, zeros, jnp.zeros_like(queries))
+    if sinks is not None:  # as if a first key had this score, and a value of zero
+        start = (zeros + sinks.reshape(kv_heads, 1, -1, 1), zeros + 1, start[2])
     _, total, values = jax.lax.fori_loop(first, last + 1, add_block, start)
     return (values / jnp.where(total == 0, 1, total)).swapaxes(0, 1)
 
@@ -58,6 +65,7 @@ def paged_attention(
     cache: jax.Array,
     batch: RaggedBatch,
     cache_scales: jax.Array | None,
+    sinks: jax.Array | None,
     scale: float,
     window: int | None,
     chunked: bool,
@@ -79,7 +87,7 @@ def paged_attention(
         positions = jnp.where(mine, batch.positions[rows], -1)
         firsts = first_visible(positions, window, chunked)
         lasts = positions if batch.horizons is None else jnp.where(mine, batch.horizons[rows], -1)
-        run = _attend(grouped[rows], firsts, lasts, cache, batch.page_table[slot])
+        run = _attend(grouped[rows], firsts, lasts, cache, batch.page_table[slot], sinks)
         return start + mine.sum(), out.at[rows].set(run, mode="drop")
 
     live = (batch.positions >= 0).sum()

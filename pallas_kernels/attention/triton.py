@@ -27,6 +27,7 @@ NARROW, WIDE, MERGE = map(tl.constexpr, (schedule.NARROW, schedule.WIDE, schedul
 UNSPLIT, HEADER_WORDS = tl.constexpr(schedule.UNSPLIT), tl.constexpr(schedule.HEADER_WORDS)
 FIRST_PART, NUM_PARTS = tl.constexpr(schedule.FIRST_PART), tl.constexpr(schedule.NUM_PARTS)
 TASK_WORDS, TOKEN_WORDS = tl.constexpr(schedule.TASK_WORDS), tl.constexpr(schedule.TOKEN_WORDS)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Loop(NamedTuple):
@@ -159,6 +160,19 @@ def _empty_softmax(ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constex
 
 
 @triton.jit
+def _with_sinks(softmax, sinks, counted):
+    """Starts an empty softmax as if from a key whose value is zero, where that is `counted`.
+
+    Read here, the sinks arrive with the queries. After the loop, a decode would wait for them.
+    """
+    peak, total, values = softmax
+    peak = tl.where(counted, tl.load(sinks) * LOG2_E, peak)
+    if len(total.shape) == 2:
+        counted &= tl.arange(0, total.shape[1])[None, :] == 0
+    return peak, tl.where(counted, 1.0, total), values
+
+
+@triton.jit
 def _rows_of(first, count, ROWS: tl.constexpr, GROUP: tl.constexpr):
     """Returns each row's token, its head within the group, and whether the row is real."""
     rows = tl.arange(0, ROWS)
@@ -248,7 +262,7 @@ def _attend_task(
     KEYS: tl.constexpr = LOOP.keys
     first, count = tl.load(task + FIRST_TOKEN), tl.load(task + NUM_TOKENS)
     slot, begin, end = tl.load(task + SLOT), tl.load(task + FIRST_KEY), tl.load(task + END_KEY)
-    queries, cache, positions, sights, page_table, cache_scales = inputs
+    queries, cache, positions, sights, page_table, cache_scales, sinks = inputs
     out, parts, log_totals = results
     kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
     LISTED: tl.constexpr = TABLE_WIDTH * PAGE
@@ -263,6 +277,10 @@ def _attend_task(
     q = tl.load(queries + at[:, None] * DIM + dims, is_row[:, None] & (dims < DIM), 0.0)
     scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
     softmax = _empty_softmax(ROWS, KEYS, DIM_BLOCK)
+    if sinks is not None:  # once for each token: the merge then finds them in its first part
+        part = tl.load(task + PART)
+        is_first = (part == UNSPLIT) | (part == 0)
+        softmax = _with_sinks(softmax, sinks + kv_head * GROUP + heads, is_first)
 
     if not LOOP.mask_all:
         # A task's first token sees least far, unless all see past the end of its keys.
@@ -322,6 +340,7 @@ def paged_attention_tasks(
     sights,
     page_table,
     cache_scales,
+    sinks,
     words,
     tokens_offset,
     counters_offset,
@@ -357,7 +376,8 @@ def paged_attention_tasks(
             *(KV_HEADS, GROUP, DIM, DIM_BLOCK, MERGE_ROWS, MERGE_PARTS),
         )
     # Each kind has its own loop over tasks, or what is hoisted for one would crowd the other.
-    inputs, index = (queries, cache, positions, sights, page_table, cache_scales), tl.program_id(1)
+    inputs = (queries, cache, positions, sights, page_table, cache_scales, sinks)
+    index = tl.program_id(1)
     if NARROW_LOOP is not None:
         narrow = tl.where((kind == NARROW) & (count > 0), index, -1)
         while narrow >= 0:
@@ -383,6 +403,7 @@ def paged_attention(
     cache: jax.Array,
     batch: RaggedBatch,
     cache_scales: jax.Array | None,
+    sinks: jax.Array | None,
     scale: float,
     window: int | None,
     chunked: bool,
@@ -406,7 +427,7 @@ def paged_attention(
     scratch = [parts, parts.update(shape=parts.shape[:2])]
     written = triton_launch.launch(
         paged_attention_tasks,
-        *(queries, cache, batch.positions, sights, batch.page_table, cache_scales, words),
+        *(queries, cache, batch.positions, sights, batch.page_table, cache_scales, sinks, words),
         *(form.tokens_offset, form.words),
         updates=[] if chunks is None else [chunks],
         outputs=[jax.ShapeDtypeStruct(queries.shape, dtype)] * (chunks is None) + scratch,

@@ -2,4 +2,7 @@
 
 from typing import Literal
 
-type Activation = Literal["silu", "gelu_tanh"]
+# "clamped" is g * sigmoid(SLOPE * g) * (u + 1), with the gate g at most LIMIT and u within ±LIMIT.
+type Activation = Literal["silu", "gelu_tanh", "clamped"]
+
+LIMIT, SLOPE = 7.0, 1.702

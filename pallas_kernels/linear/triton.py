@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
 from pallas_kernels.gate import Activation
-from pallas_kernels.gate.triton import damping
+from pallas_kernels.gate.triton import bounded, damping
 from pallas_kernels.lora import one_token, pool
 from pallas_kernels.lora.adapters import Adapters
 from pallas_kernels.lora.one_token import add_term, find, load_b, post
@@ -121,7 +121,8 @@ def fused_linear(
             up = add_term(up, b_up, OUT + rows, x, norm, found, SIZES, TASKS)
     y = _finish(total, scale, bias, rows, TOKENS)
     if GATE is not None:
-        y *= _finish(up, scale, bias, OUT + rows, TOKENS) / damping(y, GATE)
+        y, up = bounded(y, _finish(up, scale, bias, OUT + rows, TOKENS), GATE)
+        y *= up / damping(y, GATE)
     offsets = (tl.program_id(1) * num_tokens + tokens[None, :]) * OUT + rows
     if residual is not None:
         y += tl.load(residual + offsets).to(tl.float32)

@@ -72,6 +72,8 @@ def adapted_experts(
     combine: Combine = None,
     norm: jax.Array | None = None,
     eps: float = 0.0,
+    biases: moe.Biases = (None, None),
+    gate: Activation = "silu",
     residual: jax.Array | None = None,
 ) -> jax.Array:
     """`run_experts`, with the adapters' terms added to the gated product and to the one after."""
@@ -80,12 +82,11 @@ def adapted_experts(
     x = pair_inputs(
         x, len(x) if routing_weights is None else pairs, norm, eps, routing_weights, gpu
     )
-    gates: tuple[Activation | None, ...] = ("silu", None)
-    for weight, own, gate in zip(weights, adapters, gates, strict=True):
+    for weight, own, bias, own_gate in zip(weights, adapters, biases, (gate, None), strict=True):
         own = replace(own, segments=segments)
         low = _shrink(x, own, pairs, gpu)
-        y = moe.expert_linear(x, weight, routes, gpu=gpu)
-        x = _expand(y, _combined(low, combine), own, gate, gpu)
+        y = moe.expert_linear(x, weight, routes, gpu=gpu, bias=bias)
+        x = _expand(y, _combined(low, combine), own, own_gate, gpu)
     return moe.combine(x, routes, residual)
 
 

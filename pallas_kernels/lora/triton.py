@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from pallas_kernels import triton_launch
 from pallas_kernels.gate import Activation
-from pallas_kernels.gate.triton import damping
+from pallas_kernels.gate.triton import bounded, damping
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.lora.adapters import Adapters
 from pallas_kernels.lora.pool import BLOCK, locate, look_up, operands, sizes
@@ -142,6 +142,7 @@ def lora_expand(
         gate = base + _add_term(zero, low, b, rank, live, inside, SIZES)
         low, b = low + _in_low(0, 1, 0, SIZES), b + SIZES.first
         up += _add_term(zero, low, b, rank, live, inside, SIZES)
+        gate, up = bounded(gate, up, GATE)
         gated += tokens.to(tl.int64) * SIZES.first + columns
         tl.store(gated, gate * up / damping(gate, GATE), live & inside)
 

@@ -14,7 +14,7 @@ from pallas_kernels import triton_launch
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.matmul import rounding
-from pallas_kernels.matmul.operands import Fused, activate, scales_of, unpack, weight_row
+from pallas_kernels.matmul.operands import Fused, activate, bias_of, scales_of, unpack, weight_row
 from pallas_kernels.matmul.rounding import MIN_GROUP, Rounded, takes_fp8
 from pallas_kernels.matmul.tiles import choose_tiles
 from pallas_kernels.matrix import Matrix
@@ -138,6 +138,8 @@ def grouped_matmul(
             y *= tl.load(x_scales + tokens)[:, None]
     if routing_weights is not None:
         y *= tl.load(routing_weights + pairs, live)[:, None]
+    if bias is not None and grouping is not None:
+        bias = bias_of(bias, expert, SHAPE)
     y = activate(y, bias, rows, SHAPE)
 
     outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]

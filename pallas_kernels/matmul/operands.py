@@ -8,7 +8,7 @@ import triton.language as tl
 
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
-from pallas_kernels.gate.triton import damping
+from pallas_kernels.gate.triton import bounded, damping
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.mixed_input import GroupQuantized
 
@@ -19,7 +19,7 @@ class Fused(NamedTuple):
     norm: jax.Array | None = None  # [in]
     eps: float = 0.0
     routing_weights: jax.Array | None = None  # float32, one for each pair
-    bias: jax.Array | None = None
+    bias: jax.Array | None = None  # [weight rows], or [experts, weight rows]
     gate: Activation | None = None
     residual: jax.Array | None = None
 
@@ -64,6 +64,25 @@ def scales_of(scales, expert, rows, SHAPE: tl.constexpr):
 
 
 @triton.jit
+def bias_of(bias, expert, SHAPE: tl.constexpr):
+    """Returns where an expert's bias starts. For -1, whose result is unused, it is the first's."""
+    return bias + tl.maximum(expert, 0) * (SHAPE.parts * SHAPE.outputs)
+
+
+@triton.jit
+def summed_biases(bias, experts, routing_weights, rows, SHAPE: tl.constexpr, TERMS: tl.constexpr):
+    """Returns float32 [rows]: the biases of one token's TERMS experts, weighted and added up."""
+    total = tl.zeros(rows.shape, tl.float32)
+    for term in tl.static_range(TERMS):
+        expert = tl.load(experts + term)
+        own = tl.load(bias_of(bias, expert, SHAPE) + rows, expert >= 0, 0.0).to(tl.float32)
+        if routing_weights is not None:
+            own *= tl.load(routing_weights + term)
+        total += own
+    return total
+
+
+@triton.jit
 def activate(y, bias, rows, SHAPE: tl.constexpr):
     """Applies the bias and the gate: y [tokens, weight rows] to [tokens, outputs]."""
     if bias is not None:
@@ -71,5 +90,6 @@ def activate(y, bias, rows, SHAPE: tl.constexpr):
     if SHAPE.parts == 2:
         gate, up = tl.split(y.reshape(y.shape[0], y.shape[1] // 2, 2))
         activation: tl.constexpr = SHAPE.gate  # Triton cannot pass on a bare string
+        gate, up = bounded(gate, up, activation)
         y = gate * up / damping(gate, activation)
     return y

@@ -8,7 +8,16 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
-from pallas_kernels.matmul.operands import Fused, Shape, activate, scales_of, unpack, weight_row
+from pallas_kernels.matmul.operands import (
+    Fused,
+    Shape,
+    activate,
+    bias_of,
+    scales_of,
+    summed_biases,
+    unpack,
+    weight_row,
+)
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import widen
@@ -63,6 +72,7 @@ def matrix_vector(
     SHAPE: tl.constexpr,
     EPS: tl.constexpr,
     X_STRIDE: tl.constexpr,
+    SUMMED: tl.constexpr,
     TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
@@ -111,7 +121,12 @@ def matrix_vector(
     y = tl.sum(total, axis=1)[None, :]
     if norm is not None:  # its factor is one number, so it can wait until after the product
         y *= tl.rsqrt(tl.sum(squares) / SHAPE.inputs + EPS)
-    y = activate(y, bias, rows, SHAPE)
+    if bias is not None and SUMMED:
+        y += summed_biases(bias, experts, routing_weights, rows, SHAPE, TERMS)[None, :]
+    else:
+        if bias is not None and experts is not None:
+            bias = bias_of(bias, tl.load(experts + pair), SHAPE)
+        y = activate(y, bias, rows, SHAPE)
     outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     if residual is not None:
         y += tl.load(residual + outputs, outputs < SHAPE.outputs).to(tl.float32)
@@ -143,7 +158,9 @@ def multiply(
     """Multiplies x [1, in] to [1, out].
 
     With `experts` [1, pairs], x may have a row for each pair, and the result has unless `summed`.
+    A sum has no gate, and its routing weights also multiply the experts' biases.
     """
+    assert not (summed and fused.gate)
     values, scales, shape = unpack(weight, fused.gate)
     pairs = 1 if experts is None else experts.size
     terms = pairs if summed else 1
@@ -170,6 +187,7 @@ def multiply(
         SHAPE=shape,
         EPS=fused.eps,
         X_STRIDE=shape.inputs if len(x) > 1 else 0,
+        SUMMED=summed,
         TERMS=terms,
         ROWS=tiles.rows,
         THREADS=32 * tiles.warps * triton.next_power_of_2(terms),

@@ -2,13 +2,17 @@
 
 import jax
 
+from pallas_kernels.gate import Activation
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.moe import reference
 from pallas_kernels.moe.pairs import combine
 from pallas_kernels.moe.routes import Routes, Routing
 from pallas_kernels.target import Gpu
 
-__all__ = ["Routes", "Routing", "combine", "expert_linear", "route", "run_experts"]
+__all__ = ["Biases", "Routes", "Routing", "combine", "expert_linear", "route", "run_experts"]
+
+# Of the gated product [experts, 2 * width], and of the one after it [experts, hidden].
+type Biases = tuple[jax.Array | None, jax.Array | None]
 
 
 def route(
@@ -45,7 +49,8 @@ def expert_linear(
     norm: jax.Array | None = None,
     eps: float = 0.0,
     routing_weights: jax.Array | None = None,
-    gated: bool = False,
+    bias: jax.Array | None = None,
+    gate: Activation | None = None,
 ) -> jax.Array:
     """`linear` of each pair by its own expert: [pairs, out], undefined where it has none here.
 
@@ -53,12 +58,15 @@ def expert_linear(
         x: [tokens, in] or [pairs, in].
         weight: [experts, out, in].
         routing_weights: float32 [tokens, choices], on each pair's input after the norm.
+        bias: [experts, out].
     """
     if gpu is None:
-        return reference.expert_linear(x, weight, routes, norm, eps, routing_weights, gated)
+        return reference.expert_linear(x, weight, routes, norm, eps, routing_weights, bias, gate)
+    from pallas_kernels.matmul.operands import Fused
     from pallas_kernels.moe import triton
 
-    return triton.expert_linear(x, weight, routes, norm, eps, routing_weights, gated, gpu)
+    fused = Fused(norm, eps, routing_weights, bias, gate)
+    return triton.expert_linear(x, weight, routes, fused, gpu)
 
 
 def run_experts(
@@ -70,12 +78,17 @@ def run_experts(
     gpu: Gpu | None,
     norm: jax.Array | None = None,
     eps: float = 0.0,
+    biases: Biases = (None, None),
+    gate: Activation = "silu",
     residual: jax.Array | None = None,
 ) -> jax.Array:
     """Runs both products of the experts and `combine`, for x [tokens, hidden]."""
+    before = (norm, eps, routes.input_weights, biases[0], gate)
     if gpu is None:
-        inner = reference.expert_linear(x, gate_up, routes, norm, eps, routes.input_weights, True)
-        return combine(expert_linear(inner, down, routes, gpu=None), routes, residual)
+        inner = reference.expert_linear(x, gate_up, routes, *before)
+        y = expert_linear(inner, down, routes, gpu=None, bias=biases[1])
+        return combine(y, routes, residual)
+    from pallas_kernels.matmul.operands import Fused
     from pallas_kernels.moe import triton
 
-    return triton.run_experts(x, gate_up, down, routes, norm, eps, residual, gpu)
+    return triton.run_experts(x, gate_up, down, routes, Fused(*before), biases[1], residual, gpu)

@@ -71,22 +71,24 @@ def expert_linear(
     norm: jax.Array | None,
     eps: float,
     routing_weights: jax.Array | None,
-    gated: bool,
+    bias: jax.Array | None,
+    gate: Activation | None,
 ) -> jax.Array:
     experts = routes.experts.ravel()
     count, order = len(experts), jnp.argsort(experts)
     x = pair_inputs(x, count, norm, eps, routing_weights, None)
-    gate: Activation | None = "silu" if gated else None
 
     def add_run(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, out = state
         places = start + jnp.arange(min(len(routes.experts), MAX_RUN))
         pairs, expert = order[places], experts[order[start]]
         mine = (places < count) & (experts[pairs] == expert)
-        y = linear(x[pairs], _one_of(weight, expert), None, 0.0, None, gate, None, x.dtype)
+        own_bias = None if bias is None else bias[expert]
+        y = linear(x[pairs], _one_of(weight, expert), None, 0.0, own_bias, gate, None, x.dtype)
         return start + mine.sum(), out.at[jnp.where(mine, pairs, count)].set(y, mode="drop")
 
     # Made like the weight, so that it varies over the mesh as the products do.
-    out = jnp.zeros_like(jax.tree.leaves(weight)[0], x.dtype, (count, weight.shape[1] >> gated))
+    shape = (count, weight.shape[1] // (2 if gate else 1))
+    out = jnp.zeros_like(jax.tree.leaves(weight)[0], x.dtype, shape)
     _, out = jax.lax.while_loop(lambda state: state[0] < count, add_run, ((experts < 0).sum(), out))
     return out

@@ -192,22 +192,12 @@ def _with_weighted_inputs(
     x = pair_inputs(
         x, fused.routing_weights.size, fused.norm, fused.eps, fused.routing_weights, gpu
     )
-    return x, Fused(gate=fused.gate)
+    return x, Fused(bias=fused.bias, gate=fused.gate)
 
 
 def expert_linear(
-    x: jax.Array,
-    weight: Matrix,
-    routes: Routes,
-    norm: jax.Array | None,
-    eps: float,
-    routing_weights: jax.Array | None,
-    gated: bool,
-    gpu: Gpu,
+    x: jax.Array, weight: Matrix, routes: Routes, fused: Fused, gpu: Gpu
 ) -> jax.Array:
-    fused = Fused(
-        norm=norm, eps=eps, routing_weights=routing_weights, gate="silu" if gated else None
-    )
     if routes.groups is None:
         return vector.multiply(x, weight, fused, x.dtype, gpu, routes.experts)
     x, fused = _with_weighted_inputs(x, weight, fused, gpu)
@@ -219,18 +209,18 @@ def run_experts(
     gate_up: Matrix,
     down: Matrix,
     routes: Routes,
-    norm: jax.Array | None,
-    eps: float,
+    before: Fused,
+    down_bias: jax.Array | None,
     residual: jax.Array | None,
     gpu: Gpu,
 ) -> jax.Array:
-    before = Fused(norm=norm, eps=eps, routing_weights=routes.input_weights, gate="silu")
+    """Runs both products. `before` is what surrounds the first."""
     if routes.groups is None:
         inner = vector.multiply(x, gate_up, before, x.dtype, gpu, routes.experts)
-        after = Fused(routing_weights=routes.output_weights, residual=residual)
+        after = Fused(routing_weights=routes.output_weights, bias=down_bias, residual=residual)
         return vector.multiply(inner, down, after, x.dtype, gpu, routes.experts, summed=True)
     x, before = _with_weighted_inputs(x, gate_up, before, gpu)
     grouping = (routes.groups, routes.experts.size)
     rounded = grouped.multiply_for(down, x, gate_up, before, x.dtype, gpu, *grouping)
-    y = grouped.multiply(rounded, down, Fused(), x.dtype, gpu, *grouping)
+    y = grouped.multiply(rounded, down, Fused(bias=down_bias), x.dtype, gpu, *grouping)
     return combine(y, routes, residual)

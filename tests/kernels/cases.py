@@ -47,8 +47,24 @@ def inputs(rng, shape, dtype, parts, scale=3.0):
     return x.at[..., 0].set(1e-4) if "wide-norm" in parts else x
 
 
+def activation(parts):
+    return "gelu_tanh" if "gelu" in parts else "clamped" if "clamped" in parts else "silu"
+
+
 def gate_options(parts):
-    return {"gate": "gelu_tanh" if "gelu" in parts else "silu"} if "gated" in parts else {}
+    return {"gate": activation(parts)} if "gated" in parts else {}
+
+
+def gate_bias(rng, shape, dtype, parts):
+    """Return a first product's bias. With `clamped`, it takes many values past both limits."""
+    return (
+        normal(rng, shape, dtype, 6.0 if "clamped" in parts else 1.0) if "bias" in parts else None
+    )
+
+
+def expert_biases(rng, held, width, hidden, dtype, parts):
+    after = normal(rng, (held, hidden), dtype, 5.0) if "bias" in parts else None
+    return gate_bias(rng, (held, 2 * width), dtype, parts), after
 
 
 def linear_case(tokens, width, out, dtype, parts):
@@ -58,7 +74,7 @@ def linear_case(tokens, width, out, dtype, parts):
         "x": inputs(rng, (tokens, width), dtype, parts),
         "weight": normal(rng, (rows, width), dtype, width**-0.5),
         "norm": norm_weight(rng, width, dtype, parts),
-        "bias": normal(rng, rows, dtype) if "bias" in parts else None,
+        "bias": gate_bias(rng, rows, dtype, parts),
         "residual": normal(rng, (tokens, out), dtype) if "residual" in parts else None,
     }
     wide = jnp.float32 if "float32" in parts else None
@@ -158,10 +174,12 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
         "owners": Owners(jnp.asarray(token_slots(tokens, ranks)), table),
         "norm": normal(rng, hidden, dtype),
         "residual": normal(rng, (tokens, hidden), dtype, 0.1),
+        "biases": expert_biases(rng, held, width, hidden, dtype, parts),
     }
     if "fp8" in parts:
         arrays["weights"] = tuple(map(weights_in_fp8, arrays["weights"]))
-    return arrays, {"routing": Routing(choices, held, "sigmoid", "gates-input" in parts)}
+    routing = Routing(choices, held, "sigmoid", "gates-input" in parts)
+    return arrays, {"routing": routing, "gate": activation(parts)}
 
 
 def routing_case(tokens, experts, choices, groups, chosen_groups):
@@ -278,6 +296,8 @@ def attention_case(runs, tokens, heads, kv_heads, dim, dtype, parts="", window=N
     }
     if "images" in parts:
         arrays["batch"] = arrays["batch"]._replace(horizons=jnp.asarray(horizons))
+    if "sinks" in parts:  # from one that takes a little of a long context's weight, to most of it
+        arrays["sinks"] = jnp.asarray(rng.permutation(np.linspace(3, 9, heads, dtype=np.float32)))
     options = {"scale": dim**-0.5, "window": window, "chunked": "chunked" in parts}
     options["runs"] = Runs(owners, *np.array(runs).T, np.array(common) // page_size * page_size)
     return in_fp8(arrays) if "fp8" in parts else arrays, options

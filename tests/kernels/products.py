@@ -10,7 +10,15 @@ from ml_dtypes import float8_e4m3fn
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.linear import linear
 from pallas_kernels.moe import Routing, expert_linear, route, run_experts
-from tests.kernels.cases import gate_options, inputs, norm_weight, normal
+from tests.kernels.cases import (
+    activation,
+    expert_biases,
+    gate_bias,
+    gate_options,
+    inputs,
+    norm_weight,
+    normal,
+)
 
 EPS = 0.5
 FP8_VALUES = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
@@ -76,6 +84,15 @@ def geglu(y):
     return gate * up * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2
 
 
+def clamped_swiglu(y):
+    gate, up = np.split(y, 2, axis=1)
+    gate = gate.clip(None, 7)
+    return gate * (up.clip(-7, 7) + 1) / (1 + np.exp(-1.702 * gate))
+
+
+GATES = {"silu": swiglu, "gelu_tanh": geglu, "clamped": clamped_swiglu}
+
+
 class Dense(NamedTuple):
     tokens: int
     width: int
@@ -91,7 +108,7 @@ class Dense(NamedTuple):
             "x": inputs(rng, (tokens, width), dtype, parts).at[1::7].set(0),
             "weight": matrix(rng, (rows, width), dtype, parts),
             "norm": norm_weight(rng, width, dtype, parts),
-            "bias": normal(rng, rows, dtype) if "bias" in parts else None,
+            "bias": gate_bias(rng, rows, dtype, parts),
             "residual": normal(rng, (tokens, out), dtype) if "residual" in parts else None,
         }
 
@@ -101,7 +118,7 @@ class Dense(NamedTuple):
     def expected(self, rounds, x, weight, norm, bias, residual):
         y = product(normed(x, norm), weight, rounds) + (0 if bias is None else wide(bias))
         if "gated" in self.parts:
-            y = geglu(y) if "gelu" in self.parts else swiglu(y)
+            y = GATES[activation(self.parts)](y)
         return y if residual is None else y + wide(residual)
 
 
@@ -141,19 +158,22 @@ class Sparse(NamedTuple):
             "down": matrix(rng, (held, hidden, width), dtype, parts),
             "norm": normal(rng, hidden, dtype),
             "residual": normal(rng, (tokens, hidden), dtype, 0.1) if "residual" in parts else None,
+            "biases": expert_biases(rng, held, width, hidden, dtype, parts),
         }
 
-    def run(self, gpu, x, logits, positions, first, gate_up, down, norm, residual):
+    def run(self, gpu, x, logits, positions, first, gate_up, down, norm, residual, biases):
         routes = route(logits, positions, self.routing, first, gpu=gpu)
-        options = {"gpu": gpu, "norm": norm, "eps": EPS}
+        options = {"gpu": gpu, "norm": norm, "eps": EPS, "gate": activation(self.parts)}
         if self.products == 2:
-            return run_experts(x, gate_up, down, routes, residual=residual, **options)
+            return run_experts(
+                x, gate_up, down, routes, biases=biases, residual=residual, **options
+            )
         y = expert_linear(
-            x, gate_up, routes, routing_weights=routes.input_weights, gated=True, **options
+            x, gate_up, routes, routing_weights=routes.input_weights, bias=biases[0], **options
         )
         return jnp.where(routes.experts.reshape(-1, 1) < 0, 0, y)
 
-    def expected(self, rounds, x, logits, positions, first, gate_up, down, norm, residual):
+    def expected(self, rounds, x, logits, positions, first, gate_up, down, norm, residual, biases):
         x, logits, routing = normed(x, norm), wide(logits), self.routing
         gate_up, down = jax.device_get((gate_up, down))
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : self.choices]
@@ -163,12 +183,15 @@ class Sparse(NamedTuple):
             1 + best if routing.gate == "sigmoid" else rivals.sum(1, keepdims=True)
         )
         chosen = np.where(np.asarray(positions)[:, None] < 0, -1, chosen - (first is not None) * 2)
+        biases = [np.zeros(routing.held) if each is None else wide(each) for each in biases]
         inner = np.zeros((*chosen.shape, self.width))
         y = np.zeros_like(x) if residual is None else wide(residual)
         for expert in range(routing.held):
             if (pairs := np.nonzero(chosen == expert))[0].size:
                 scale = routing_weights[pairs][:, None]
                 before, after = (scale, 1) if routing.gates_input else (1, scale)
-                inner[pairs] = swiglu(product(before * x[pairs[0]], gate_up, rounds, expert))
-                y[pairs[0]] += after * product(inner[pairs], down, rounds, expert)
+                both = product(before * x[pairs[0]], gate_up, rounds, expert) + biases[0][expert]
+                inner[pairs] = GATES[activation(self.parts)](both)
+                own = product(inner[pairs], down, rounds, expert) + biases[1][expert]
+                y[pairs[0]] += after * own
         return y if self.products == 2 else inner.reshape(-1, self.width)

@@ -31,6 +31,8 @@ SMALL = [
     ([(270, 64), (3, 9)], 96, 4, 1, 64, "float16", "chunked", 288),
     ([(9, 1), (50, 100), (0, 9)], 128, 2, 1, 256, "float16", "images", 40),
     ([(260, 100)], 128, 4, 1, 64, "float16", "images"),
+    ([(9, 1), (200, 40), (0, 9)], 64, 16, 2, 64, "float16", "sinks", 128),
+    ([(100, 60)], 64, 6, 1, 64, "float16", "sinks"),
 ]
 REAL = [
     (MANY, 1024, 32, 8, 128, "bfloat16"),
@@ -41,6 +43,8 @@ REAL = [
     (MANY, 1024, 32, 8, 128, "float16", "fp8"),
     (MANY, 1024, 8, 4, 256, "bfloat16", "fp8", 300),
     ([(0, 2048)], 2048, 32, 4, 128, "float16"),
+    (MANY, 1024, 64, 8, 64, "bfloat16", "sinks"),
+    (MANY, 1024, 64, 8, 64, "bfloat16", "sinks fp8", 128),
 ]
 
 
@@ -64,9 +68,9 @@ def scheduled(arrays, multiprocessors, *, runs, window, chunked, scale):
     return with_schedule(*inputs, gpu, runs, window, chunked, mosaic=True)
 
 
-def alone(queries, cache, batch, *, runs, **options):
+def alone(queries, cache, batch, *, runs, sinks=None, **options):
     batch = scheduled({"queries": queries, "cache": cache, "batch": batch}, 1, runs=runs, **options)
-    return mosaic.prefill_attention(queries, cache, batch, **options)
+    return mosaic.prefill_attention(queries, cache, batch, sinks=sinks, **options)
 
 
 def in_interpreter(arrays, options):
@@ -88,7 +92,10 @@ def on_hopper(arrays, options, multiprocessors=1):
 @pytest.mark.parametrize(
     ("case", "multiprocessors"),
     [pytest.param(case, 1, id=name(case)) for case in SMALL + REAL]
-    + [pytest.param(case, 132, id=f"split-{name(case)}") for case in [*SMALL[:2], REAL[0]]],
+    + [
+        pytest.param(case, 132, id=f"split-{name(case)}")
+        for case in [*SMALL[:2], REAL[0], REAL[-2]]
+    ],
 )
 def test_the_kernel_matches_the_reference_on_the_gpu(case, multiprocessors):
     arrays, options = attention_case(*case)
@@ -171,3 +178,10 @@ def test_triton_takes_what_the_kernel_is_not_made_for():
 def test_the_kernel_assembles_with_no_spill_and_no_serialized_product(shape, capfd):
     attend = partial(alone, runs=NO_RUNS, scale=0.1, window=1024, chunked=False)
     assert_assembles(attend, abstract(2048, *shape), capfd)
+
+
+@pytest.mark.slow
+def test_the_kernel_assembles_with_sinks(capfd):
+    attend = partial(alone, runs=NO_RUNS, scale=0.1, window=128, chunked=False)
+    sinks = jax.ShapeDtypeStruct((64,), jnp.float32)
+    assert_assembles(attend, abstract(2048, 64, 8, 64) | {"sinks": sinks}, capfd)

@@ -46,6 +46,13 @@ SMALL = [
     Sparse(16, 8, 2, 72, 40, "float32", "rigged held residual"),
     Sparse(30, 6, 2, 96, 64, "float32", "ragged held"),
     Sparse(200, 3, 2, 256, 128, "float32", "block"),
+    Dense(1, 72, 40, "float32", "channel norm bias gated clamped"),
+    Sparse(1, 6, 3, 72, 40, "float32", "bias clamped residual"),
+    Sparse(1, 6, 2, 72, 40, "float32", "channel bias clamped held"),
+    Sparse(1, 6, 1, 72, 40, "float32", "bias softmax"),
+    Sparse(1, 6, 2, 72, 40, "float32", "bias sigmoid"),
+    Sparse(17, 6, 2, 72, 40, "float32", "bias clamped held residual"),
+    Sparse(17, 6, 1, 72, 72, "float32", "channel static sigmoid bias clamped"),
 ]
 # One device's shard at TP 1, 3 and 8: Llama-3.1-8B, then Maverick and Qwen3-30B with fewer experts.
 REAL = [
@@ -66,6 +73,11 @@ REAL = [
         Sparse(tokens, 32, 8, 2048, width, "bfloat16", parts)
         for tokens in (1, 32, 128, 1536)
         for width, parts in [(768, "block residual"), (96, "ragged half"), (256, "softmax")]
+    ),
+    *(  # gpt-oss, with fewer experts
+        Sparse(tokens, 8, 4, 2880, width, "bfloat16", f"bias clamped {parts}")
+        for tokens in (1, 32, 1024)
+        for width, parts in [(2880, "residual"), (960, "channel"), (360, "held")]
     ),
 ]
 

@@ -1,6 +1,7 @@
 """The XLA references, against implementations that share nothing with them."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 from pallas_kernels.attention import dense_attention
 from pallas_kernels.lora import adapted_linear
@@ -60,6 +62,23 @@ def test_attention_matches_torch(parts, window, page_size):
             torch.tensor(queries[token])[:, None], keys, values, enable_gqa=True
         )
         np.testing.assert_allclose(out[token], expected[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("parts", "window"), [("sinks", None), ("sinks fp8", 150)])
+def test_attention_with_sinks_matches_transformers(parts, window):
+    arrays, options = attention_case([(200, 5)], 8, 6, 2, 24, "float32", parts, window)
+    out = np.asarray(jax.jit(partial(planned_attention, gpu=None, **options))(**arrays))
+    queries, cache, batch, sinks, *scales = jax.device_get(list(arrays.values()))
+    cache = from_fp8(cache, *scales) if scales else cache
+    layer = SimpleNamespace(sinks=torch.tensor(sinks), num_key_value_groups=3, training=False)
+    for token, position in enumerate(batch.positions[:5]):
+        seen = np.arange(position + 1)[-(window or 0) :]
+        entries = cache[batch.page_table[batch.slots[0], seen // 16], :, :, seen % 16]
+        keys, values = torch.tensor(entries).permute(2, 1, 0, 3)[:, None]
+        query = torch.tensor(queries[token])[None, :, None]
+        expected, _ = eager_attention_forward(layer, query, keys, values, None, options["scale"])
+        np.testing.assert_allclose(out[token], expected[0, 0], atol=1e-5)
+    assert not out[5:].any()
 
 
 def test_dense_attention_matches_torch():

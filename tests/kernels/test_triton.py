@@ -117,6 +117,8 @@ SMALL_ONCE = [
     (linear, linear_case, 5, 900, 37, "float16", "norm bias gated gelu"),
     (linear, linear_case, 17, 448, 70, "float32", "bias residual"),
     (invariant(linear), linear_case, 2, 200, 40, "float32", "norm bias gated"),
+    (planned_attention, attention_case, [(130, 1), (0, 20)], 24, 4, 2, 16, "float32", "sinks"),
+    (routed_experts, experts_case, 1, 2, 2, [3], 72, 24, "float32", "bias clamped"),
 ]
 # More of what Gemma 3 and vision towers add, which only the slow tests interpret.
 SMALL_GEMMA = [
@@ -134,6 +136,30 @@ SMALL_GEMMA = [
     (invariant(planned_attention), attention_case, IMAGES, 128, 4, 1, 24, "float32", "images", 40),
     (invariant(adapted_linear), lora_case, 21, RANKS, 600, (24, 24), "float32", "norm gated"),
     (invariant(routed_experts), experts_case, 40, 2, 2, [3, 17], 72, 40, "float32"),
+]
+# What gpt-oss adds. On many multiprocessors, contexts are split and a sink must count only once.
+SMALL_GPT_OSS = [
+    (planned_attention, attention_case, ONE, 1, 8, 1, 64, "float16", "sinks"),
+    (planned_attention, attention_case, FEW, 16, 6, 2, 24, "float32", "sinks fp8", 100),
+    (planned_attention, attention_case, MIXED, 160, 6, 2, 24, "float32", "sinks"),
+    (planned_attention, attention_case, LONG, 64, 8, 1, 24, "float32", "sinks", 200),
+    (planned_attention, attention_case, FORKS, 32, 4, 1, 16, "float32", "sinks"),
+    (planned_attention, attention_case, FORKS, 48, 4, 1, 16, "float32", "sinks", 500),
+    (invariant(planned_attention), attention_case, LONG, 64, 8, 1, 24, "float32", "sinks", 200),
+    (routed_experts, experts_case, 40, 2, 2, [3, 17], 72, 40, "float32", "bias clamped window"),
+    (linear, linear_case, 1, 72, 40, "float32", "norm bias gated clamped"),
+    (linear, linear_case, 5, 900, 37, "float32", "norm bias gated clamped"),
+    (packed_linear, linear_case, 3, 512, 70, "bfloat16", "bias gated clamped"),
+]
+REAL_GPT_OSS = [
+    *(
+        (planned_attention, attention_case, runs, tokens, heads, kv_heads, 64, *rest)
+        for heads, kv_heads in [(64, 8), (24, 3), (8, 1)]
+        for runs, tokens in [(ONE, 1), (FORKS, 32), (MANY, 1024)]
+        for rest in [("bfloat16", "sinks"), ("bfloat16", "sinks", 128), ("float16", "sinks fp8")]
+    ),
+    (routed_experts, experts_case, 1, 4, 8, [16], 2880, 960, "bfloat16", "bias clamped"),
+    (routed_experts, experts_case, 64, 4, 8, RANKS, 2880, 360, "bfloat16", "bias clamped"),
 ]
 REAL_GEMMA = [
     *(
@@ -263,7 +289,11 @@ def gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", SMALL + REAL + SMALL_ONCE + SMALL_GEMMA + REAL_GEMMA, ids=name)
+@pytest.mark.parametrize(
+    "case",
+    SMALL + REAL + SMALL_ONCE + SMALL_GEMMA + REAL_GEMMA + SMALL_GPT_OSS + REAL_GPT_OSS,
+    ids=name,
+)
 def test_kernel_matches_reference_on_the_gpu(case, gpu):
     check(case, jax.jit, gpu)
 
@@ -286,9 +316,9 @@ def test_kernels_keep_a_non_finite_token_to_the_queries_that_see_it(parts, each_
     check_non_finite_tokens("bfloat16", parts, jax.jit, each_gpu)
 
 
-def check_chunks_and_single_tokens_agree(run, gpu, window, shape):
+def check_chunks_and_single_tokens_agree(run, gpu, window, shape, parts=""):
     """Compare the last 70 tokens of 330 as one chunk, and with the first 9 each as a decode."""
-    arrays, options = attention_case([(260, 70)], 128, *shape, "", window)
+    arrays, options = attention_case([(260, 70)], 128, *shape, parts, window)
     attend, batch = partial(invariant(planned_attention), gpu=gpu, **options), arrays["batch"]
     whole = run(attend)(**arrays)
     apart = Runs(options["runs"].slots.repeat(10), 260 + np.arange(10), np.array([1] * 9 + [61]))
@@ -303,6 +333,14 @@ def check_chunks_and_single_tokens_agree(run, gpu, window, shape):
 @pytest.mark.parametrize("shape", [(32, 8, 128, "bfloat16"), (4, 1, 256, "bfloat16")])
 def test_invariant_attention_gives_the_same_bits_in_a_chunk_and_alone(window, shape, each_gpu):
     check_chunks_and_single_tokens_agree(jax.jit, each_gpu, window, shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 128])
+def test_sinks_keep_attention_invariant(window, each_gpu):
+    check_chunks_and_single_tokens_agree(
+        jax.jit, each_gpu, window, (64, 8, 64, "bfloat16"), "sinks"
+    )
 
 
 @pytest.mark.gpu
@@ -372,6 +410,15 @@ if INTERPRETED:
     def test_slowly_interpreted_gemma(case):
         check(case, lambda function: function, Gpu(90, 32 if case[2] == ONE else 2))
 
+    @pytest.mark.parametrize("case", SMALL_GPT_OSS, ids=name)
+    @pytest.mark.parametrize("multiprocessors", [1, 8])
+    def test_slowly_interpreted_gpt_oss(case, multiprocessors):
+        check(case, lambda function: function, Gpu(90, multiprocessors))
+
+    def test_slowly_interpreted_sinks_keep_attention_invariant():
+        shape = (2, 1, 16, "float32")
+        check_chunks_and_single_tokens_agree(lambda f: f, Gpu(90, 8), 128, shape, "sinks")
+
     @pytest.mark.parametrize("case", SMALL_FP8, ids=name)
     def test_interpreted_fp8_cache(case):
         check(case, lambda function: function, Gpu(80, 8))
@@ -380,16 +427,18 @@ if INTERPRETED:
     def test_interpreted_invariant_attention(window):
         check_chunks_and_single_tokens_agree(lambda f: f, Gpu(90, 8), window, (2, 1, 16, "float32"))
 
-    def test_slowly_interpreted_beside_the_mosaic_kernel(monkeypatch):
+    @pytest.mark.parametrize("parts", ["", "sinks"])
+    def test_slowly_interpreted_beside_the_mosaic_kernel(parts, monkeypatch):
         from tests.kernels.mosaic_interpreter import interpreted
 
         monkeypatch.setattr("pallas_kernels.attention.mosaic.MOSAIC_TOKENS", 0)
         for multiprocessors in (1, 7):  # decodes whole, and split
             with interpreted():
-                case = (planned_attention, attention_case, MIXED, 128, 4, 1, 64, "float16")
+                case = (planned_attention, attention_case, MIXED, 128, 4, 1, 64, "float16", parts)
                 check(case, lambda function: function, Gpu(90, multiprocessors, mosaic=True))
         with interpreted():
-            case = (planned_attention, attention_case, LONG, 64, 4, 1, 64, "float16", "fp8", 200)
+            shape = (4, 1, 64, "float16", f"fp8 {parts}", 200)
+            case = (planned_attention, attention_case, LONG, 64, *shape)
             check(case, lambda function: function, Gpu(90, 1, mosaic=True))
 
     def test_interpreted_non_finite_tokens_on_a_gpu_without_fp8():

@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -40,6 +41,7 @@ def prefill_attention(
     scale: float | jax.Array,
     window: int | None,
     chunked: bool,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """As `paged_attention`, but the tokens that the schedule has tasks for get no valid result."""
     assert batch.schedule is not None
@@ -64,6 +66,8 @@ def prefill_attention(
     skipped = batch.schedule.words[:1]
     places = (batch.page_table, skipped, run_ends(batch.slots, blocks), sight, rows)
     traced = scale.reshape(1) * math.log2(math.e) if isinstance(scale, jax.Array) else None
+    if sinks is not None:
+        sinks = jnp.repeat(sinks * math.log2(math.e), blocks.tokens_each).reshape(columns, -1)
     return plgpu.kernel(
         paged_prefill,
         out_type=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
@@ -73,4 +77,4 @@ def prefill_attention(
         num_threads=MULTIPLIERS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(kernel.Inputs(queries, cache, *places, traced))
+    )(kernel.Inputs(queries, cache, *places, traced, sinks))

@@ -43,6 +43,7 @@ class Inputs(NamedTuple):
     tokens: Sight[Ref]
     rows: Sight[Ref]
     scale: Ref | None  # [1], unless it is a constant
+    sinks: Ref | None  # [blocks of heads, ROWS], for exp2
 
 
 class Ring(NamedTuple):
@@ -163,6 +164,7 @@ class Program:
                 for ref in self.inputs.rows
             )
         )
+        sinks = self._sinks()
         plgpu.barrier_wait(shared.has_queries.at[me])
 
         def pass_turn() -> None:
@@ -189,7 +191,7 @@ class Program:
             return peak, total, values
 
         wait_if(me == 1, shared.turn.at[me])
-        _, (_, total, values) = self._each_tile(add_tile, _empty_softmax(self.out.shape[-1]))
+        _, (_, total, values) = self._each_tile(add_tile, _start_softmax(self.out.shape[-1], sinks))
         pl.when(me == 0)(pass_turn)
 
         values *= _by_column(1 / jnp.where(total == 0, 1, total), values)
@@ -198,6 +200,13 @@ class Program:
         for in_batch, in_block in self._heads_of(self.out, me):
             plgpu.copy_smem_to_gmem(in_block, in_batch)
         plgpu.wait_smem_to_gmem(0)
+
+    def _sinks(self) -> jax.Array | None:
+        """Loads the sink of each of a warpgroup's rows, [ROWS]."""
+        if self.inputs.sinks is None:
+            return None
+        own = self.inputs.sinks.at[lax.div(self.first_head, self.blocks.heads)]
+        return plgpu.load(own, layout=_BY_ROW, optimized=False)
 
     def _heads_of(self, array: Ref, me: jax.Array) -> list[tuple[Ref, Ref]]:
         """Returns a warpgroup's rows for each head: in `array` [tokens, heads, dim], and shared."""
@@ -216,9 +225,12 @@ def _by_column(each_row: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(each_row, like.shape, [0])
 
 
-def _empty_softmax(dim: int) -> Softmax:
+def _start_softmax(dim: int, sinks: jax.Array | None) -> Softmax:
+    """Returns the softmax before any tile. A sink is like a first key whose value is zero."""
     # A finite peak, so that a row which sees nothing in a tile does not become NaN.
     peak, total = (plgpu.layout_cast(jnp.full(ROWS, x, jnp.float32), _BY_ROW) for x in (-1e30, 0))
+    if sinks is not None:
+        peak, total = sinks, total + 1
     return peak, total, plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), plgpu.Layout.WGMMA)
 
 
