@@ -47,16 +47,31 @@ class SeparateExperts(nn.ModuleList):
 
     def __init__(self, fused, inputs_first):
         super().__init__()
-        for gate_up, down in zip(fused.gate_up_proj, fused.down_proj, strict=True):
+        # gpt-oss has biases, and a gate of its own whose inputs alternate.
+        self.own_gate = fused._apply_gate if hasattr(fused, "down_proj_bias") else None
+        for index, (gate_up, down) in enumerate(
+            zip(fused.gate_up_proj, fused.down_proj, strict=True)
+        ):
             weights = [*gate_up.T.chunk(2), down.T] if inputs_first else [*gate_up.chunk(2), down]
+            biases = [None] * 3
+            if self.own_gate:
+                both = fused.gate_up_proj_bias[index]
+                weights = [gate_up.T[::2], gate_up.T[1::2], down.T]
+                biases = [both[::2], both[1::2], fused.down_proj_bias[index]]
             self.append(expert := nn.Module())
-            for name, weight in zip(("gate_proj", "up_proj", "down_proj"), weights, strict=True):
-                expert.add_module(name, linear := nn.Linear(*weight.shape[::-1], bias=False))
+            for name, weight, bias in zip(("gate", "up", "down"), weights, biases, strict=True):
+                linear = nn.Linear(*weight.shape[::-1], bias=bias is not None)
                 linear.weight.data = weight.contiguous().clone()
+                if bias is not None:
+                    linear.bias.data = bias.clone()
+                expert.add_module(f"{name}_proj", linear)
 
     def forward(self, x, chosen=None, weights=None):
         def run(expert, x):
-            return expert.down_proj(nn.functional.silu(expert.gate_proj(x)) * expert.up_proj(x))
+            gate, up = expert.gate_proj(x), expert.up_proj(x)
+            if self.own_gate:
+                return expert.down_proj(self.own_gate(torch.stack([gate, up], -1).flatten(-2)))
+            return expert.down_proj(nn.functional.silu(gate) * up)
 
         if chosen is None:  # Llama 4 hands every expert a gated copy of the tokens
             return torch.cat(list(map(run, self, x.chunk(len(self)))))

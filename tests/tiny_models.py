@@ -205,6 +205,21 @@ FAMILIES = {
         "tie_word_embeddings": True,
         "pad_token_id": None,
     },
+    # Layers 0 and 2 have the window. The ends of YaRN's ramp lie between pairs.
+    "gpt_oss": {
+        "num_hidden_layers": 3,
+        "sliding_window": 8,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 4.0,
+            "beta_fast": 4.0,
+            "original_max_position_embeddings": 64,
+            "truncate": False,
+        },
+    },
 }
 FAMILIES["scout"] = (
     _LLAMA4 | FAMILIES["llama"] | {"model_type": "llama4_text", "num_local_experts": 6}
@@ -234,10 +249,16 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
             if "norm" in name and not name.endswith("bias"):
                 adds_one = family.startswith("gemma") and "vision_tower" not in name
                 weight.copy_((not adds_one) + 0.3 * noise)
+            elif name.endswith("sinks"):  # they take a good part of attention
+                weight.copy_(3 + noise)
+            elif name.endswith("gate_up_proj_bias"):  # some outputs are then clamped
+                weight.copy_(4 * noise)
             elif name.endswith("bias"):
                 weight.copy_(0.5 * noise)
             else:  # every layer then adds as much as it is given, and attention is far from flat
                 inputs = weight.shape[-2 if "feed_forward.experts" in name else -1]
+                if family == "gpt_oss" and ".experts." in name:  # and its gate's outputs are large
+                    inputs = weight.shape[-2] * (64 if name.endswith("down_proj") else 1)
                 inputs = weight[0].numel() if weight.ndim == 4 else inputs  # a convolution
                 weight.copy_(1.5 * noise / inputs**0.5)
         for name, buffer in model.named_buffers():

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllm.checkpoints.experts import STACKED, unstack_experts
+from jaxllm.checkpoints.experts import STACKED, gate_first, unstack_experts
 from jaxllm.checkpoints.orbax.read import OrbaxTensor, converted_tensors
 from jaxllm.checkpoints.safetensors import Checkpoint
-from jaxllm.checkpoints.views import Flat, stack, unstack
+from jaxllm.checkpoints.views import Column, Flat, stack, unstack
 from jaxllm.config.files import list_folder
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import TOWER, Names
@@ -106,6 +106,7 @@ class ModelCheckpoint(Checkpoint):
         if self.model.moe and module.endswith(".experts.gate_up_proj"):
             halves = [module.replace("gate_up", half) for half in ("gate", "up")]
             format = stored_format(self.model.quantization, halves[0])
+            tensor = gate_first(tensor, self.model.moe)
             views = format.split(kind, tensor, [self.model.moe.expert_width] * 2)
             for half, view in zip(halves, views, strict=True):
                 yield f"{half}.{kind}", expert, view
@@ -168,7 +169,7 @@ class ModelCheckpoint(Checkpoint):
     def _stacked(self, name: str, each: ByExpert) -> Tensor:
         if each.keys() == {None} and ".experts." not in name:
             return each[None]
-        if self.model.moe and name.endswith("_proj.weight") and ".experts." in name:
+        if self.model.moe and name.endswith(("_proj.weight", "_proj.bias")) and ".experts." in name:
             experts = range(self.model.moe.num_experts)
             if surplus := [one.name for expert, one in each.items() if expert not in experts]:
                 raise ConfigError(
@@ -179,7 +180,8 @@ class ModelCheckpoint(Checkpoint):
                 self.stored_name(name, expert) for expert in experts if expert not in each
             ]:
                 raise ConfigError(f"The checkpoint lacks {missing[0]!r}. {MISMATCH}")
-            return stack([each[expert] for expert in experts])
+            found = (each[expert] for expert in experts)  # a bias is held as a matrix
+            return stack([Column(one) if len(one.shape) == 1 else one for one in found])
         return stack(list(each.values()))  # nothing will use it
 
     def _settle_quantization(self) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from math import prod
 
 from jaxllm.checkpoints.safetensors import StoredTensor
-from jaxllm.checkpoints.views import Transposed, entry
+from jaxllm.checkpoints.views import Deinterleaved, Transposed, entry
+from jaxllm.config.layers import MoE
 from jaxllm.config.model import ModelConfig
 from jaxllm.types.tensor import Tensor, misshapen
 
@@ -18,10 +19,11 @@ def unstack_experts(
     """Yield each expert's canonical name, number and view, with its outputs first."""
     moe, module, kind = model.moe, stacked["module"], stacked["kind"] or "weight"
     assert moe is not None and isinstance(tensor, StoredTensor)
-    if kind == "weight":
+    if kind in ("weight", "bias"):
         width, hidden = moe.expert_width, model.hidden_size
         matrix = [hidden, width] if module.endswith("down_proj") else [2 * width, hidden]
-        expected = [moe.num_experts, *(matrix[::-1] if moe.stored_inputs_first else matrix)]
+        each = matrix[:1] if kind == "bias" else matrix[::-1] if moe.stored_inputs_first else matrix
+        expected = [moe.num_experts, *each]
         if list(tensor.shape) != expected:
             raise misshapen(tensor, f"config.json implies {expected}")
     elif prod(tensor.shape) != 1 and (tensor.shape[0] != moe.num_experts or len(tensor.shape) > 3):
@@ -33,3 +35,12 @@ def unstack_experts(
     for expert in range(moe.num_experts):
         own = tensor if prod(tensor.shape) == 1 else entry(tensor, expert)
         yield name, expert, Transposed(own) if transposed else own
+
+
+def gate_first(tensor: Tensor, moe: MoE) -> Tensor:
+    """Return a tensor of one expert's `gate_up_proj`, with the gate's rows before the others."""
+    if not moe.stored_interleaved or prod(tensor.shape) == 1:
+        return tensor
+    if tensor.shape[0] != (outputs := 2 * moe.expert_width):
+        raise misshapen(tensor, f"gate and up alternate, so each of {outputs} outputs needs a row")
+    return Deinterleaved(tensor)

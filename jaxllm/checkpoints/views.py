@@ -17,13 +17,40 @@ class Transposed(View):
         return self.stored.shape[::-1]
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        rows, columns = (slice(each.start, each.stop) for each in self._ranges(index))
+        rows, columns = (slice(each.start, each.stop, each.step) for each in self._ranges(index))
         stored = self.stored.read((columns, rows)).view(f"uint{8 * self.dtype.itemsize}")
         result = np.empty(stored.shape[::-1], stored.dtype)
         for start in range(0, len(stored), TRANSPOSED_ROWS):
             some = slice(start, start + TRANSPOSED_ROWS)
             result[:, some] = stored[some].T
         return result.view(self.dtype)
+
+
+class Deinterleaved(View):
+    """A tensor's even rows, followed by its odd ones."""
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        rows, half = self._ranges(index)[0], self.shape[0] // 2
+        even = slice(2 * rows.start, 2 * min(rows.stop, half))
+        odd = slice(2 * max(rows.start - half, 0) + 1, 2 * (rows.stop - half))
+        runs = [self._alternate(run, index[1:]) for run in (even, odd) if run.start < run.stop]
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
+
+    def _alternate(self, rows: slice, others: tuple[slice, ...]) -> np.ndarray:
+        if isinstance(self.stored, Transposed):  # it can skip rows, and so transposes only half
+            return self.stored.read((slice(rows.start, rows.stop, 2), *others))
+        return self.stored.read((rows, *others))[::2]
+
+
+class Column(View):
+    """A vector as a matrix with one column."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.stored.shape, 1
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        return self.stored.read(index[:1])[:, None][:, *index[1:]]
 
 
 class Flat(View):

@@ -16,6 +16,9 @@ type Array = Any  # [tokens, hidden]. A block may add two of them, or multiply o
 type Batch = Any  # the tokens' positions, and where their state lies
 type State = Any  # what a mixer keeps for sequences
 
+# "clamped" is g * sigmoid(1.702 * g) * (u + 1), with the gate g at most 7, and u within ±7.
+type Activation = Literal["silu", "gelu_tanh", "clamped"]
+
 
 class Projection(NamedTuple):
     """A linear module of a layer, under its canonical name."""
@@ -153,11 +156,16 @@ class FullNormAttention(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SinkAttention(Attention):
+    """Attention with `sinks`: one more logit in each head's softmax, unscaled and with no value."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatedMLP(FeedForward):
     """down_proj(activation(gate_proj(x)) * up_proj(x))."""
 
     intermediate_size: int
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Activation = "silu"
     bias: bool = False
     stored_fused: bool = False  # the checkpoint has one `gate_up_proj`, with the gate first
 
@@ -173,6 +181,7 @@ class Router:
     """Chooses each token's experts by their scores, which then weight them."""
 
     scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: bool = False  # on its logits
     renormalize: bool = True  # the chosen experts' weights add up to one
     weights_input: bool = False  # a weight multiplies the expert's input, not its output
     scale: float = 1.0  # multiplies every weight, last
@@ -184,22 +193,33 @@ class Router:
 
 @dataclass(frozen=True, kw_only=True)
 class MoE(FeedForward):
-    """A mixture of experts, each a gated MLP with SiLU."""
+    """A mixture of experts, each a gated MLP."""
 
     num_experts: int
     experts_per_token: int
     expert_width: int
     router: Router = field(default_factory=Router)
+    activation: Activation = "silu"
+    bias: bool = False  # on each projection of the routed experts
     shared_width: int | None = None  # of an expert that every token also takes
     stored_inputs_first: bool = False  # stacked tensors are [experts, in, out] in the checkpoint
+    stored_interleaved: bool = False  # the outputs of `gate_up_proj` alternate, a gate's first
+    peft_knows_order: bool = False  # transformers marks its inputs-first stacks `is_transposed`
+
+    @property
+    def expert(self) -> GatedMLP:
+        """One routed expert."""
+        width = self.expert_width
+        return GatedMLP(intermediate_size=width, activation=self.activation, bias=self.bias)
 
     @property
     def shared_expert(self) -> GatedMLP | None:
-        return GatedMLP(intermediate_size=self.shared_width) if self.shared_width else None
+        width = self.shared_width
+        return GatedMLP(intermediate_size=width, activation=self.activation) if width else None
 
     def projections(self, hidden_size: int) -> Iterator[Projection]:
         counts = self.num_experts, self.experts_per_token
-        for each in GatedMLP(intermediate_size=self.expert_width).projections(hidden_size):
+        for each in self.expert.projections(hidden_size):
             yield Projection(f"experts.{each.name}", each.inputs, each.outputs, *counts)
         for each in self.shared_expert.projections(hidden_size) if self.shared_expert else ():
             yield each._replace(name=f"shared_expert.{each.name}")

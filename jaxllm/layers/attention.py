@@ -69,6 +69,7 @@ class Attention(nnx.Module):
             window=window.size if window else None,
             chunked=window is not None and window.chunked,
             cache_scales=value_of(self.cache_scales),
+            sinks=self.extra_logits(),
             dtype=x.dtype,
         )
         return self.o_proj(heads.reshape(len(x), -1), post_norm, residual), cache
@@ -76,3 +77,7 @@ class Attention(nnx.Module):
     def project(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
         """Return this device's queries, keys and values side by side, for x [tokens, hidden]."""
         return self.qkv_proj(x, norm)
+
+    def extra_logits(self) -> jax.Array | None:
+        """Return float32 [local heads], if each softmax has a logit that belongs to no key."""
+        return None

@@ -19,12 +19,18 @@ from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight, value_of
 from pallas_kernels.moe import Routes, Routing, route
 
+# An expert's bias is a matrix of one column, so it is loaded, updated and converted as weights are.
+_COLUMN = Axis(1)
+# Where devices shard each expert's width, the first holds the down projection's bias and the others
+# hold padding, which is zero. So their sum has it once.
+_COLUMN_ON_ONE_DEVICE = Axis(1, "expert_width", unit=1)
+
 
 class Router(Linear):
     """Chooses each token's experts. Every device runs it, and keeps the choices of its own."""
 
     def __init__(self, layout: Layout, moe: specs.MoE) -> None:
-        super().__init__(layout, Axis.HIDDEN, Axis.ROUTES)
+        super().__init__(layout, Axis.HIDDEN, Axis.ROUTES, bias=moe.router.bias)
         spec, held = moe.router, layout.local_size(Axis.EXPERTS)
         is_softmax = spec.scoring == "softmax"
         self.routing = nnx.static(
@@ -46,29 +52,39 @@ class Router(Linear):
 
     def __call__(self, x: jax.Array, batch: Batch, norm: RMSNorm | None) -> Routes:
         """Return the experts and routing weights of x [tokens, hidden]. Padding takes none."""
-        logits = self.lora.linear(x, self.weight.get_value(), **fused_norm(norm), dtype=jnp.float32)
+        weight, bias = self.weight.get_value(), value_of(self.bias)
+        logits = self.lora.linear(x, weight, **fused_norm(norm), bias=bias, dtype=jnp.float32)
         held = self.routing.held
         first = (mesh.rank() * held)[None] if held < logits.shape[1] else None
-        bias = value_of(self.e_score_correction_bias)
-        return route(logits, batch.positions, self.routing, first, gpu=self.gpu, choice_bias=bias)
+        choice = value_of(self.e_score_correction_bias)
+        return route(logits, batch.positions, self.routing, first, gpu=self.gpu, choice_bias=choice)
 
 
 class Experts(nnx.Module):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, spec: specs.MoE) -> None:
         halves, stacked = [("gate_proj", Axis.EXPERT), ("up_proj", Axis.EXPERT)], (Axis.EXPERTS,)
         self.gate_up_proj = Linear(layout, Axis.HIDDEN, halves, stacked=stacked)
         self.down_proj = Linear(layout, Axis.EXPERT, Axis.HIDDEN, stacked=stacked)
+        if spec.bias:
+            before = [Source((Axis.EXPERTS, axis, _COLUMN), name) for name, axis in halves]
+            after = Source((Axis.EXPERTS, Axis.HIDDEN, _COLUMN_ON_ONE_DEVICE))
+            self.gate_up_proj.bias = nnx.data(Weight.abstract(layout, *before))
+            self.down_proj.bias = nnx.data(Weight.abstract(layout, after))
+        self.activation = spec.activation
 
     def __call__(
         self, x: jax.Array, routes: Routes, norm: RMSNorm | None, residual: jax.Array | None
     ) -> jax.Array:
         """Return this device's part of the experts' sum [tokens, hidden], added to `residual`."""
+        columns = value_of(self.gate_up_proj.bias), value_of(self.down_proj.bias)
         return self.gate_up_proj.lora.experts(
             x,
             (self.gate_up_proj.weight.get_value(), self.down_proj.weight.get_value()),
             self.down_proj.lora,
             routes,
             **fused_norm(norm),
+            biases=jax.tree.map(lambda each: each.squeeze(2), columns),
+            gate=self.activation,
             residual=residual,
         )
 
@@ -76,7 +92,7 @@ class Experts(nnx.Module):
 class MoE(nnx.Module):
     def __init__(self, layout: Layout, spec: specs.MoE) -> None:
         self.router = Router(layout, spec)
-        self.experts = Experts(layout)
+        self.experts = Experts(layout, spec)
         self.shared_expert = GatedMLP(layout, spec.shared_expert) if spec.shared_expert else None
 
     def __call__(

@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 
 from jaxllm.config import layers as specs
-from jaxllm.layers import attention, full_norm_attention, mlp, moe, norm, rope
+from jaxllm.layers import attention, full_norm_attention, mlp, moe, norm, rope, sink_attention
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.kv_cache import Caches
 from jaxllm.layers.vocabulary import Embedding, Head
@@ -23,6 +23,7 @@ LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.RMSNorm: norm.RMSNorm,
     specs.Attention: attention.Attention,
     specs.FullNormAttention: full_norm_attention.FullNormAttention,
+    specs.SinkAttention: sink_attention.SinkAttention,
     specs.GatedMLP: mlp.GatedMLP,
     specs.MoE: moe.MoE,
 }

@@ -22,11 +22,11 @@ def open_adapter(adapter: AdapterRef, stored: Stored, max_rank: int) -> Adapter:
     modules = {
         of_expert(name.removesuffix(".weight"), expert): (tensor.shape[-1], tensor.shape[-2])
         for name, tensor in stored.tensors.items()
-        if len(tensor.shape) > 1 and not name.startswith(TOWER)
+        if len(tensor.shape) > 1 and name.endswith(".weight") and not name.startswith(TOWER)
         for expert in (range(tensor.shape[0]) if len(tensor.shape) == 3 else [None])
     }
     table = (model.vocab_size, model.hidden_size)
     modules |= {EMBEDDING: table, HEAD: table[::-1]}
-    adaptable = Adaptable(modules, model.names, bool(model.moe and model.moe.stored_inputs_first))
+    adaptable = Adaptable(modules, model.names, model.moe)
     base = stored if isinstance(stored, ModelCheckpoint) else None
     return read_adapter(adapter, adaptable, max_rank, base)

@@ -12,6 +12,7 @@ from jaxllm.checkpoints.lora.peft_experts import Stack, of_expert, stacks
 from jaxllm.checkpoints.lora.peft_tables import EMBEDDING, HEAD, bits, is_tied, require_same_tables
 from jaxllm.checkpoints.lora.pickled import read_pickled
 from jaxllm.checkpoints.safetensors import Checkpoint, read_header
+from jaxllm.config.layers import MoE
 from jaxllm.config.names import TOWER, Names
 from jaxllm.config.settings import Settings
 from jaxllm.hub.adapter_files import ADAPTER_CONFIG, stamp, weights_file
@@ -40,7 +41,7 @@ class Adaptable(NamedTuple):
 
     modules: Mapping[str, tuple[int, int]]  # the (in, out) of each
     names: Names = Names()
-    stored_inputs_first: bool = False  # a stack of experts is [experts, in, out]
+    moe: MoE | None = None  # it says how transformers stacks the experts
     untargeted: Container[str] = ()  # modules that slots have no room for
     sees_images: bool = False  # its vision tower runs, and takes no adapter
     tables_updated: bool = False  # its embedding or head is no longer the checkpoint's
@@ -196,8 +197,10 @@ def _take_stacks(
     tensors: dict[str, Tensor], spelled: Mapping[str, str], model: Adaptable, config: PeftConfig
 ) -> Iterator[_Pair]:
     """Yield the pairs for stacked experts. Only its shape shows which tensor a pair is for."""
+    if (moe := model.moe) is None:
+        return
     held: dict[str, list[Stack]] = {}
-    for stack in stacks(model.modules):
+    for stack in stacks(model.modules, moe.stored_interleaved):
         for holder in stack.holders:
             held.setdefault(holder, []).append(stack)
     found = []
@@ -211,7 +214,8 @@ def _take_stacks(
 
     # A square matrix does not show its pair's roles, but another of the same file may.
     shown = [min(roles) for *_, roles in found if len(roles) == 1]
-    usual = shown[0] if shown else config.stacks_inputs_first != model.stored_inputs_first
+    misread = config.stacks_inputs_first != moe.stored_inputs_first and not moe.peft_knows_order
+    usual = shown[0] if shown else misread
     for name, a, b, stack, roles in found:
         swapped = min(roles) if len(roles) == 1 else usual
         size = (stack.outputs, stack.inputs) if swapped else (stack.inputs, stack.outputs)

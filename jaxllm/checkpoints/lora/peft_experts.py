@@ -1,7 +1,7 @@
 """PEFT's one pair of matrices for a tensor that stacks a layer's experts, and may fuse two parts.
 
-PEFT does not know which of the tensor's axes is the inputs, and changed its guess in 0.19.1. Where
-it guessed wrong, A and B have each other's roles.
+Unless transformers tells it, PEFT does not know which of the tensor's axes is the inputs, and it
+changed its guess in 0.19.1. Where it guessed wrong, A and B have each other's roles.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,6 +23,7 @@ class Stack(NamedTuple):
     experts: int
     inputs: int
     outputs: int  # of all its parts
+    interleaved: bool  # whether the parts' outputs alternate
 
     @property
     def holders(self) -> tuple[str, ...]:
@@ -45,8 +46,11 @@ class Stack(NamedTuple):
         """Yield A [rank, in] and B [out, rank] for each of `modules`."""
         rows = a.reshape(self.experts, -1, a.shape[1])
         columns = np.ascontiguousarray(b.reshape(len(b), -1, self.experts).T)
+        count = len(_PARTS[self.tensor])
         for down, up in zip(*((columns, rows) if swapped else (rows, columns)), strict=True):
-            yield from ((down, part) for part in np.split(up.T, len(_PARTS[self.tensor])))
+            alternate = [up.T[first::count] for first in range(count)]
+            parts = alternate if self.interleaved else np.split(up.T, count)
+            yield from ((down, part) for part in parts)
 
 
 def of_expert(module: str, expert: int | None) -> str:
@@ -54,7 +58,7 @@ def of_expert(module: str, expert: int | None) -> str:
     return Names().spelled(module, expert)[0]
 
 
-def stacks(modules: Mapping[str, tuple[int, int]]) -> Iterator[Stack]:
+def stacks(modules: Mapping[str, tuple[int, int]], interleaved: bool) -> Iterator[Stack]:
     """Yield a model's stacks, given the (in, out) of every module, each expert's included."""
     for name in modules:
         if (block := name.removesuffix(_FIRST_EXPERT)).endswith(".experts"):
@@ -63,4 +67,4 @@ def stacks(modules: Mapping[str, tuple[int, int]]) -> Iterator[Stack]:
                 count += 1
             for tensor, parts in _PARTS.items():
                 inputs, outputs = modules[f"{block}.0.{parts[0]}"]
-                yield Stack(block, tensor, count, inputs, len(parts) * outputs)
+                yield Stack(block, tensor, count, inputs, len(parts) * outputs, interleaved)

@@ -62,11 +62,8 @@ class AdapterReader:
             }
             shapes |= own
             untargeted.update(() if modules[0] in placed else own)
-        inputs_first = moe is not None and moe.stored_inputs_first
         sees_images = layout.model.vision is not None
-        self.adaptable = Adaptable(
-            shapes, layout.model.names, inputs_first, untargeted, sees_images
-        )
+        self.adaptable = Adaptable(shapes, layout.model.names, moe, untargeted, sees_images)
         self._digests: dict[AdapterRef, bytes] = {}
         self._arrays: dict[AdapterRef, AdapterArrays] = {}
 

@@ -29,6 +29,7 @@ _REGISTRY = (
     "olmo",
     "glm4_moe",
     "smollm3",
+    "gpt_oss",
 )
 
 FAMILIES: dict[str, Family] = {

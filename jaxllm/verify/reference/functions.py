@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxllm.config.layers import Activation
+
 QUERIES_AT_ONCE = 512
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
@@ -37,6 +39,13 @@ def gelu(x: np.ndarray) -> np.ndarray:
     return x * (1 + _erf(x / math.sqrt(2))) / 2
 
 
+def gated(gate: np.ndarray, up: np.ndarray, activation: Activation) -> np.ndarray:
+    if activation == "clamped":
+        gate = np.minimum(gate, 7)
+        return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+    return {"silu": silu, "gelu_tanh": gelu_tanh}[activation](gate) * up
+
+
 def rotate(x: np.ndarray, angles: np.ndarray, *, interleaved: bool) -> np.ndarray:
     """Turns pairs of elements of x [lanes, tokens, heads, dim] by angles [tokens, dim / 2].
 
@@ -53,10 +62,11 @@ def attend(
     values: np.ndarray,
     for_each: Callable[[Callable[[int], None], range], object],
     visible: np.ndarray | None = None,
+    sinks: np.ndarray | None = None,
 ) -> np.ndarray:
     """Attend within a sequence, from [lanes, tokens, heads, dim] to [lanes, tokens, heads * dim].
 
-    The queries are scaled already. `visible` is [queries, keys].
+    The queries are scaled already. `visible` is [queries, keys], and `sinks` [heads].
     """
     lanes, tokens, heads, _ = queries.shape
     result = np.empty_like(queries)
@@ -68,7 +78,9 @@ def attend(
             scores = queries[:, some, head] @ keys[:, :, shared].swapaxes(1, 2)
             if visible is not None:
                 scores = np.where(visible[some], scores, -np.inf)
-            result[:, some, head] = softmax(scores) @ values[:, :, shared]
+            if sinks is not None:
+                scores = np.pad(scores, [(0, 0), (0, 0), (0, 1)], constant_values=sinks[head])
+            result[:, some, head] = softmax(scores)[..., :tokens] @ values[:, :, shared]
 
     for_each(one_head, range(heads))
     return result.reshape(lanes, tokens, -1)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.config import layers as specs
 from jaxllm.types.requests import Tile
 from jaxllm.verify.reference import experts
-from jaxllm.verify.reference.functions import attend, gelu_tanh, rotate, silu
+from jaxllm.verify.reference.functions import attend, gated, rotate
 from jaxllm.verify.reference.weights import Weights
 
 
@@ -77,7 +77,7 @@ class Attention(Twin[specs.Attention]):
             periods = (batch.positions[:, None, None] + 1) // temperature.period
             queries *= 1 + temperature.scale * np.log(1 + periods)
         each = [
-            attend(queries[:, rows], keys[:, rows], values[:, rows], weights.map, self._mask(text))
+            self.attend(queries[:, rows], keys[:, rows], values[:, rows], self._mask(text))
             for text, rows in zip(batch.texts, batch.rows, strict=True)
         ]
         y = self.linear("o_proj", weights.round(np.concatenate(each, axis=1)), batch)
@@ -90,6 +90,10 @@ class Attention(Twin[specs.Attention]):
             ends = spec.head_dim * np.cumsum([spec.num_heads, spec.num_kv_heads])
             return np.split(self.linear("qkv_proj", x, batch), ends, axis=-1)
         return [self.linear(f"{name}_proj", x, batch) for name in "qkv"]
+
+    def attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Attend within one text, from [lanes, tokens, heads, head_dim]."""
+        return attend(q, k, v, self.weights.map, mask)
 
     def _rotated(self, heads: np.ndarray, norm: str, batch: Batch) -> np.ndarray:
         spec = self.spec
@@ -131,6 +135,11 @@ class FullNormAttention(Attention):
         return [q_norm(queries), k_norm(keys), values]
 
 
+class SinkAttention(Attention):
+    def attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        return attend(q, k, v, self.weights.map, mask, self.weights.read(f"{self.module}.sinks"))
+
+
 class GatedMLP(Twin[specs.GatedMLP]):
     def __call__(
         self,
@@ -152,8 +161,7 @@ class GatedMLP(Twin[specs.GatedMLP]):
             gate, up = np.split(linear("gate_up", x), 2, axis=-1)
         else:
             gate, up = linear("gate", x), linear("up", x)
-        activation = silu if self.spec.activation == "silu" else gelu_tanh
-        return linear("down", self.weights.round(activation(gate) * up))
+        return linear("down", self.weights.round(gated(gate, up, self.spec.activation)))
 
 
 class MoE(Twin[specs.MoE]):
@@ -184,8 +192,7 @@ class MoE(Twin[specs.MoE]):
         batch.experts_reached.append(float(taken[0].any(axis=0).mean()))
 
         alone = replace(weights, threads=None)  # an expert is too small to split among threads
-        spec = specs.GatedMLP(intermediate_size=moe.expert_width)
-        mlp = GatedMLP(alone, f"{self.module}.experts", spec)
+        mlp = GatedMLP(alone, f"{self.module}.experts", moe.expert)
 
         def run(expert: int) -> tuple[int, np.ndarray, np.ndarray]:
             tokens = np.flatnonzero(may[:, :, expert].any(axis=0))
@@ -210,6 +217,7 @@ TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.RMSNorm: RMSNorm,
     specs.Attention: Attention,
     specs.FullNormAttention: FullNormAttention,
+    specs.SinkAttention: SinkAttention,
     specs.GatedMLP: GatedMLP,
     specs.MoE: MoE,
 }

@@ -76,8 +76,8 @@ class Weights:
     ) -> np.ndarray:
         """Apply a linear module, from [lanes, tokens, in] to [lanes, tokens, out]."""
         y = self._product(module, matrix_of(self.stored, module, expert), x)
-        if f"{module}.bias" in self.stored.tensors:
-            y += self.read(f"{module}.bias")
+        if bias := self.stored.tensors.get(f"{module}.bias"):
+            y += unstack(bias)[expert or 0].read().astype(np.float32).ravel()
         own_name = module if expert is None else Names().spelled(module, expert)[0]
         for mine, a, b in self._updates(own_name, owners):
             y[:, mine] += self.round(self.round(x[:, mine] @ a.T) @ b.T)
