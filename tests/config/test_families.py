@@ -136,7 +136,7 @@ def test_real_configs_match_transformers(configs, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["phi-3-mini-4k", "phi-4", "phi-4-mini", "olmo-2-1b", "glm-4.5-air"]
+    "name", ["phi-3-mini-4k", "phi-4", "phi-4-mini", "olmo-2-1b", "glm-4.5-air", "gpt-oss-20b-bf16"]
 )
 def test_real_configs_give_the_projections_and_rope_of_transformers(configs, name):
     import torch
@@ -149,7 +149,8 @@ def test_real_configs_give_the_projections_and_rope_of_transformers(configs, nam
     rotary = type(model.rotary_emb)(config)
     np.testing.assert_allclose(rope_of(ours).frequencies, rotary.inv_freq, rtol=1e-6)
     for block, layer in zip(ours.layers, model.layers, strict=True):
-        matrices = [one for key, one in layer.named_parameters() if "_proj" in key and one.ndim > 1]
+        named = layer.named_parameters()
+        matrices = [one for key, one in named if "_proj" in key and not key.endswith("bias")]
         projections = block.projections(ours.hidden_size)
         size = sum(each.matrices * each.inputs * each.outputs for each in projections)
         assert size == sum(matrix.numel() for matrix in matrices)

@@ -1,9 +1,9 @@
 """The values in public models' config.json, without the keys that only training reads.
 
 They describe checkpoints by Meta (Llama), Google (Gemma), Alibaba (Qwen), Mistral AI, Microsoft
-(Phi), Ai2 (OLMo), Z.ai (GLM) and Hugging Face (SmolLM3). All but SmolLM3's and OLMo 2's were read
-from copies in public repositories, not from the hub. A key that a published file leaves to its
-default is left out here too, since tests compare the defaults.
+(Phi), Ai2 (OLMo), Z.ai (GLM), OpenAI (gpt-oss) and Hugging Face (SmolLM3). All but SmolLM3's and
+OLMo 2's were read from copies in public repositories, not from the hub. A key that a published file
+leaves to its default is left out here too, since tests compare the defaults.
 """
 
 import json
@@ -154,6 +154,23 @@ _OLMO3_ROPE = {
     "beta_slow": 1.0,
 }
 
+
+def _gpt_oss(layers, experts):
+    """The published file, less its `quantization_config`. It names no dtype."""
+    rope = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0}
+    rope |= {"original_max_position_embeddings": 4096, "truncate": False}
+    return (
+        {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "hidden_act": "silu"}
+        | _sizes(layers, 2880, 2880, 64, 8, 201088, 131072)
+        | {"head_dim": 64, "attention_bias": True, "rms_norm_eps": 1e-5, "swiglu_limit": 7.0}
+        | {"layer_types": ["sliding_attention", "full_attention"] * (layers // 2)}
+        | {"sliding_window": 128, "rope_theta": 150000, "rope_scaling": rope}
+        | {"num_local_experts": experts, "num_experts_per_tok": 4, "experts_per_token": 4}
+        | {"initial_context_length": 4096, "tie_word_embeddings": False}
+        | {"eos_token_id": 200002, "pad_token_id": 199999}
+    )
+
+
 MODELS = {
     "llama-3.1-8b": _LLAMA_8B,
     "llama-3.1-70b": _LLAMA | _sizes(80, 8192, 28672, 64, 8, 128256, 131072),
@@ -249,6 +266,8 @@ MODELS = {
     | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 1.0}
     | {"eos_token_id": [151329, 151336, 151338], "pad_token_id": 151329},
+    "gpt-oss-20b-bf16": _gpt_oss(24, 32),
+    "gpt-oss-120b-bf16": _gpt_oss(36, 128),
     "smollm3-3b": _decoder("smollm3", "SmolLM3ForCausalLM", eps=1e-6, theta=5e6, rope_scaling=None)
     | _sizes(36, 2048, 11008, 16, 4, 128256, 65536)
     | {"no_rope_layers": [1, 1, 1, 0] * 9, "no_rope_layer_interval": 4}

@@ -185,3 +185,24 @@ def test_other_families_compile_at_real_widths(configs, name, changes, options):
     expected = {f"{kind}_{tokens}": {"rope_cache", ATTENTION} for tokens in (1, 32, 8192)}
     overrides = changes | {"num_hidden_layers": 2}
     compile_all(expected, configs / name, 90, hf_overrides=overrides, max_model_len=8192, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "options"),
+    [
+        (80, {"devices": 3, "enable_lora": True}),
+        (89, {"devices": 2, "enable_expert_parallel": True, "kv_cache_dtype": "fp8"}),
+        (90, {}),
+        (90, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+        (100, {"devices": 8, "quantization": "fp8"}),
+    ],
+    ids=str,
+)
+def test_sinks_and_biased_experts_compile_at_real_widths(configs, capability, options):
+    kind = "forward_lora" if options.get("enable_lora") else "forward"
+    products = {1: "matrix_vector", 32: "grouped_matmul", 8192: "grouped_matmul"}
+    expected = {f"{kind}_{tokens}": {ATTENTION, product} for tokens, product in products.items()}
+    expected[f"{kind}_8192"] |= {"mosaic_gpu_v2"} if capability == 90 else set()
+    limits = {"hf_overrides": {"num_hidden_layers": 2}, "max_model_len": 8192}
+    compile_all(expected, configs / "gpt-oss-20b-bf16", capability, **limits, **options)

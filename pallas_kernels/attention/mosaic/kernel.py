@@ -191,9 +191,11 @@ class Program:
             return peak, total, values
 
         wait_if(me == 1, shared.turn.at[me])
-        _, (_, total, values) = self._each_tile(add_tile, _start_softmax(self.out.shape[-1], sinks))
+        _, (peak, total, values) = self._each_tile(add_tile, _empty_softmax(self.out.shape[-1]))
         pl.when(me == 0)(pass_turn)
 
+        if sinks is not None:  # if this overflows, the result is rightly zero
+            total += jnp.exp2(sinks - peak)
         values *= _by_column(1 / jnp.where(total == 0, 1, total), values)
         shared.queries[me] = values.astype(self.out.dtype)
         plgpu.commit_smem()
@@ -225,12 +227,9 @@ def _by_column(each_row: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(each_row, like.shape, [0])
 
 
-def _start_softmax(dim: int, sinks: jax.Array | None) -> Softmax:
-    """Returns the softmax before any tile. A sink is like a first key whose value is zero."""
+def _empty_softmax(dim: int) -> Softmax:
     # A finite peak, so that a row which sees nothing in a tile does not become NaN.
     peak, total = (plgpu.layout_cast(jnp.full(ROWS, x, jnp.float32), _BY_ROW) for x in (-1e30, 0))
-    if sinks is not None:
-        peak, total = sinks, total + 1
     return peak, total, plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), plgpu.Layout.WGMMA)
 
 
