@@ -8,7 +8,7 @@ from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import reference
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.mixed_input import GroupQuantized
+from pallas_kernels.mixed_input import MIN_WIDENED_TOKENS, GroupQuantized, in_order
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed, unpack
 from pallas_kernels.target import Gpu
@@ -51,8 +51,18 @@ def linear(
         return multiply(x, weight, Fused(norm, eps, None, bias, gate, residual), dtype, gpu)
     if gpu is None:
         return reference.linear(x, weight, norm, eps, bias, gate, residual, dtype)
+    if isinstance(weight, GroupQuantized):
+        from pallas_kernels.matmul.operands import Fused
+        from pallas_kernels.mixed_input import tiled, widened
+        from pallas_kernels.mixed_input import vector as one_token
+
+        if len(x) < MIN_WIDENED_TOKENS or batch_invariant.value:
+            fused = Fused(norm, eps, None, bias, gate, residual)
+            return (one_token if len(x) == 1 else tiled).multiply(x, weight, fused, dtype, gpu)
+        x = in_order(x if norm is None else rms_norm(x, norm, eps, gpu=gpu), weight)
+        weight, norm = widened.widen_weight(weight, x, gpu), None
     # cuBLAS splits its sums differently for each batch size.
-    if isinstance(weight, Fp8 | GroupQuantized) or batch_invariant.value:
+    if isinstance(weight, Fp8) or batch_invariant.value:
         from pallas_kernels.matmul import grouped, operands, vector
 
         fused = operands.Fused(norm, eps, None, bias, gate, residual)

@@ -62,6 +62,16 @@ def _group_scales(scales, expert, block, group, SHAPE: tl.constexpr, TILES: tl.c
 
 
 @triton.jit
+def tile_and_block(SHAPE: tl.constexpr, TILES: tl.constexpr):
+    """Returns this program's tile of tokens and block of weight rows."""
+    blocks: tl.constexpr = (SHAPE.parts * SHAPE.outputs + TILES.rows - 1) // TILES.rows
+    first_tile = tl.program_id(0) // (TILES.band * blocks) * TILES.band
+    band = tl.minimum(TILES.band, tl.num_programs(0) // blocks - first_tile)
+    in_band = tl.program_id(0) % (TILES.band * blocks)
+    return first_tile + in_band % band, in_band // band
+
+
+@triton.jit
 def grouped_matmul(
     x,
     x_scales,
@@ -86,11 +96,7 @@ def grouped_matmul(
     Given `out_scales`, it rounds its result to FP8.
     """
     blocks: tl.constexpr = (SHAPE.parts * SHAPE.outputs + TILES.rows - 1) // TILES.rows
-    first_tile = tl.program_id(0) // (TILES.band * blocks) * TILES.band
-    band = tl.minimum(TILES.band, tl.num_programs(0) // blocks - first_tile)
-    in_band = tl.program_id(0) % (TILES.band * blocks)
-    tile, block = first_tile + in_band % band, in_band // band
-
+    tile, block = tile_and_block(SHAPE, TILES)
     pairs = tile * TILES.tokens + tl.arange(0, TILES.tokens)
     if grouping is None:
         expert, live = tl.zeros_like(tile), pairs < num_pairs
@@ -157,7 +163,7 @@ def grouped_matmul(
 def multiply_for(
     following: Matrix | None,
     x: jax.Array | Rounded,
-    weight: Matrix,
+    weight: jax.Array | Fp8,
     fused: Fused,
     dtype: DTypeLike,
     gpu: Gpu,
@@ -206,7 +212,7 @@ def multiply_for(
 
 def multiply(
     x: jax.Array | Rounded,
-    weight: Matrix,
+    weight: jax.Array | Fp8,
     fused: Fused,
     dtype: DTypeLike,
     gpu: Gpu,

@@ -10,7 +10,6 @@ from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import bounded, damping
 from pallas_kernels.matrix import Matrix
-from pallas_kernels.mixed_input import GroupQuantized
 
 
 class Fused(NamedTuple):
@@ -37,11 +36,16 @@ class Shape(NamedTuple):
     scale_width: int = 0
 
 
-def unpack(weight: Matrix, gate: Activation | None) -> tuple[jax.Array, jax.Array | None, Shape]:
-    assert not isinstance(weight, GroupQuantized)
+def shape_of(weight: Matrix, gate: Activation | None) -> Shape:
     *_, out, width = weight.shape
     parts = 2 if gate else 1
-    size = (width, out // parts, parts, gate)
+    return Shape(width, out // parts, parts, gate)
+
+
+def unpack(
+    weight: jax.Array | Fp8, gate: Activation | None
+) -> tuple[jax.Array, jax.Array | None, Shape]:
+    size = shape_of(weight, gate)[:4]
     if not isinstance(weight, Fp8):
         return weight, None, Shape(*size)
     group = weight.group if weight.scales.shape[-1] > 1 else None

@@ -8,6 +8,7 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
+from pallas_kernels.fp8 import Fp8
 from pallas_kernels.matmul.operands import (
     Fused,
     Shape,
@@ -18,7 +19,6 @@ from pallas_kernels.matmul.operands import (
     unpack,
     weight_row,
 )
-from pallas_kernels.matrix import Matrix
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import widen
 
@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
 
 
 @triton.jit
-def _per_term(values, terms, COUNT: tl.constexpr, other):
+def per_term(values, terms, COUNT: tl.constexpr, other):
     """Loads `values[terms]` as scalars, which suits whatever layout `terms` has."""
     result = tl.where(terms == 0, tl.load(values), other)
     for term in tl.static_range(1, COUNT):
@@ -56,6 +56,33 @@ def _run_scales(scales, experts, block, groups, SHAPE: tl.constexpr, ROWS: tl.co
         scale = tl.load(scales_of(scales, experts, row, SHAPE) + groups)
         result = tl.where(tl.arange(0, ROWS)[:, None] % distinct == lane, scale[None, :], result)
     return result
+
+
+@triton.jit
+def finish_rows(
+    y,
+    experts,
+    routing_weights,
+    bias,
+    residual,
+    out,
+    SHAPE: tl.constexpr,
+    SUMMED: tl.constexpr,
+    TERMS: tl.constexpr,
+):
+    """Applies the bias, the gate and the residual to a program's y [1, rows], and stores it."""
+    block, pair = tl.program_id(0), tl.program_id(1)
+    rows = weight_row(block * y.shape[1] + tl.arange(0, y.shape[1]), SHAPE)
+    if bias is not None and SUMMED:
+        y += summed_biases(bias, experts, routing_weights, rows, SHAPE, TERMS)[None, :]
+    else:
+        if bias is not None and experts is not None:
+            bias = bias_of(bias, tl.load(experts + pair), SHAPE)
+        y = activate(y, bias, rows, SHAPE)
+    outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    if residual is not None:
+        y += tl.load(residual + outputs, outputs < SHAPE.outputs).to(tl.float32)
+    tl.store(out + pair * SHAPE.outputs + outputs, y, outputs < SHAPE.outputs)
 
 
 @triton.jit
@@ -90,8 +117,8 @@ def matrix_vector(
     lanes, runs = tl.arange(0, THREADS * RUN)[None, :], tl.arange(0, THREADS) * RUN
     owners, run_owners = tl.zeros_like(lanes), tl.zeros_like(runs)
     if experts is not None:
-        owners = _per_term(experts + pair, lanes // STEP, TERMS, -1)
-        run_owners = tl.maximum(_per_term(experts + pair, runs // STEP, TERMS, -1), 0)
+        owners = per_term(experts + pair, lanes // STEP, TERMS, -1)
+        run_owners = tl.maximum(per_term(experts + pair, runs // STEP, TERMS, -1), 0)
     x += (pair + lanes // STEP) * X_STRIDE
     weight += (owners.to(tl.int64) * (SHAPE.parts * SHAPE.outputs) + rows[:, None]) * SHAPE.inputs
 
@@ -117,20 +144,11 @@ def matrix_vector(
     if scales is not None and SHAPE.group is None:
         total *= _run_scales(scales, run_owners, block, tl.zeros_like(runs), SHAPE, ROWS)
     if routing_weights is not None:
-        total *= _per_term(routing_weights + pair, runs // STEP, TERMS, 0.0)[None, :]
+        total *= per_term(routing_weights + pair, runs // STEP, TERMS, 0.0)[None, :]
     y = tl.sum(total, axis=1)[None, :]
     if norm is not None:  # its factor is one number, so it can wait until after the product
         y *= tl.rsqrt(tl.sum(squares) / SHAPE.inputs + EPS)
-    if bias is not None and SUMMED:
-        y += summed_biases(bias, experts, routing_weights, rows, SHAPE, TERMS)[None, :]
-    else:
-        if bias is not None and experts is not None:
-            bias = bias_of(bias, tl.load(experts + pair), SHAPE)
-        y = activate(y, bias, rows, SHAPE)
-    outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    if residual is not None:
-        y += tl.load(residual + outputs, outputs < SHAPE.outputs).to(tl.float32)
-    tl.store(out + pair * SHAPE.outputs + outputs, y, outputs < SHAPE.outputs)
+    finish_rows(y, experts, routing_weights, bias, residual, out, SHAPE, SUMMED, TERMS)
 
 
 def choose_tiles(shape: Shape, itemsize: int, terms: int) -> Tiles:
@@ -147,7 +165,7 @@ def choose_tiles(shape: Shape, itemsize: int, terms: int) -> Tiles:
 
 def multiply(
     x: jax.Array,
-    weight: Matrix,
+    weight: jax.Array | Fp8,
     fused: Fused,
     dtype: DTypeLike,
     gpu: Gpu,

@@ -17,6 +17,8 @@ type Element = Literal["int4", "int8", "mxfp4", "nvfp4"]
 
 BLOCK = 128  # inputs whose codes share words. A row is padded to whole blocks.
 MIN_GROUP = 16
+# From so many tokens on, a GPU decodes a dense layer's whole weight into scratch memory first.
+MIN_WIDENED_TOKENS = 1024
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 
 

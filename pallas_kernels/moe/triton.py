@@ -11,6 +11,8 @@ from pallas_kernels.fp8 import Fp8
 from pallas_kernels.matmul import grouped, vector
 from pallas_kernels.matmul.operands import Fused
 from pallas_kernels.matrix import Matrix
+from pallas_kernels.mixed_input import GroupQuantized, tiled
+from pallas_kernels.mixed_input import vector as mixed_vector
 from pallas_kernels.moe.pairs import combine, pair_inputs
 from pallas_kernels.moe.routes import Groups, Routes, Routing
 from pallas_kernels.target import Gpu
@@ -195,13 +197,25 @@ def _with_weighted_inputs(
     return x, Fused(bias=fused.bias, gate=fused.gate)
 
 
+def _one_token(
+    x: jax.Array, weight: Matrix, routes: Routes, fused: Fused, gpu: Gpu, *, summed: bool = False
+) -> jax.Array:
+    rest = (fused, x.dtype, gpu, routes.experts)
+    if isinstance(weight, GroupQuantized):
+        return mixed_vector.multiply(x, weight, *rest, summed=summed)
+    return vector.multiply(x, weight, *rest, summed=summed)
+
+
 def expert_linear(
     x: jax.Array, weight: Matrix, routes: Routes, fused: Fused, gpu: Gpu
 ) -> jax.Array:
     if routes.groups is None:
-        return vector.multiply(x, weight, fused, x.dtype, gpu, routes.experts)
+        return _one_token(x, weight, routes, fused, gpu)
     x, fused = _with_weighted_inputs(x, weight, fused, gpu)
-    return grouped.multiply(x, weight, fused, x.dtype, gpu, routes.groups, routes.experts.size)
+    rest = (fused, x.dtype, gpu, routes.groups, routes.experts.size)
+    if isinstance(weight, GroupQuantized):
+        return tiled.multiply(x, weight, *rest)
+    return grouped.multiply(x, weight, *rest)
 
 
 def run_experts(
@@ -216,11 +230,15 @@ def run_experts(
 ) -> jax.Array:
     """Runs both products. `before` is what surrounds the first."""
     if routes.groups is None:
-        inner = vector.multiply(x, gate_up, before, x.dtype, gpu, routes.experts)
         after = Fused(routing_weights=routes.output_weights, bias=down_bias, residual=residual)
-        return vector.multiply(inner, down, after, x.dtype, gpu, routes.experts, summed=True)
-    x, before = _with_weighted_inputs(x, gate_up, before, gpu)
-    grouping = (routes.groups, routes.experts.size)
-    rounded = grouped.multiply_for(down, x, gate_up, before, x.dtype, gpu, *grouping)
-    y = grouped.multiply(rounded, down, Fused(bias=down_bias), x.dtype, gpu, *grouping)
+        inner = _one_token(x, gate_up, routes, before, gpu)
+        return _one_token(inner, down, routes, after, gpu, summed=True)
+    if isinstance(gate_up, Fp8) and isinstance(down, Fp8):  # the first may round for the second
+        x, before = _with_weighted_inputs(x, gate_up, before, gpu)
+        rest = (x.dtype, gpu, routes.groups, routes.experts.size)
+        rounded = grouped.multiply_for(down, x, gate_up, before, *rest)
+        y = grouped.multiply(rounded, down, Fused(bias=down_bias), *rest)
+    else:
+        inner = expert_linear(x, gate_up, routes, before, gpu)
+        y = expert_linear(inner, down, routes, Fused(bias=down_bias), gpu)
     return combine(y, routes, residual)

@@ -47,7 +47,9 @@ def _run_assembly(builder, text, constraints, values, kinds, *_):
         operands = [registers[x] if x in registers else np.uint32(int(x, 0)) for x in sources]
         registers[target] = _INSTRUCTIONS[opcode](*operands)
     results = [registers[f"${n}"].view(np.uint16) for n in range(first)]
-    return SimpleNamespace(get_result=lambda n: interpreter.TensorHandle(results[n], tl.bfloat16))
+    kind = kinds[0].scalar  # the interpreter holds a bfloat16 as its bits
+    results = [each.view(interpreter._get_np_dtype(kind)) for each in results]
+    return SimpleNamespace(get_result=lambda n: interpreter.TensorHandle(results[n], kind))
 
 
 def _look_up(a, b, c, table):
@@ -62,6 +64,18 @@ def _look_up(a, b, c, table):
 def _multiply_add_pairs(*words):
     a, b, c = (x.copy().view(jnp.bfloat16).astype(np.float64) for x in np.broadcast_arrays(*words))
     return (a * b + c).astype(jnp.bfloat16).view(np.uint32)
+
+
+def _binary_op_in_bfloat16(builder, a, b, operation):
+    """Triton's own takes a bfloat16's bits for an integer."""
+    if not a.dtype.scalar.is_bf16():
+        return _binary_op(builder, a, b, operation)
+    result = operation(a.data.view(jnp.bfloat16), b.data.view(jnp.bfloat16))
+    return interpreter.TensorHandle(result.view(np.uint16), tl.bfloat16)
+
+
+def _bfloat16(builder, value):
+    return interpreter.TensorHandle(np.array([value], jnp.bfloat16).view(np.uint16), tl.bfloat16)
 
 
 def _dot_rounding_once(builder, a, b, total, *others):
@@ -84,6 +98,9 @@ _INSTRUCTIONS = {"shl.b32": np.left_shift, "shr.u32": np.right_shift, "and.b32":
 _INSTRUCTIONS |= {"lop3.b32": _look_up, "mov.b32": np.copy, "fma.rn.bf16x2": _multiply_add_pairs}
 interpreter._patch_lang_tensor = _patch_tensor_for_new_numpy
 interpreter.InterpreterBuilder.create_inline_asm = _run_assembly
+_binary_op = interpreter.InterpreterBuilder.binary_op
+interpreter.InterpreterBuilder.binary_op = _binary_op_in_bfloat16
+interpreter.InterpreterBuilder.get_bf16 = _bfloat16
 _dot = interpreter.InterpreterBuilder.create_dot
 interpreter.InterpreterBuilder.create_dot = _dot_rounding_once
 _convert_float, interpreter._convert_float = interpreter._convert_float, _convert_with_numpy

@@ -1,14 +1,16 @@
-"""Cases for FP8 and expert products, each with its result from NumPy in float64."""
+"""Cases for quantized and expert products, each with its result from NumPy in float64."""
 
+import re
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_dtypes import float8_e4m3fn
+from ml_dtypes import float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.linear import linear
+from pallas_kernels.mixed_input import GroupQuantized, bits_of, pack_codes, unpack_codes
 from pallas_kernels.moe import Routing, expert_linear, route, run_experts
 from tests.kernels.cases import (
     activation,
@@ -31,7 +33,41 @@ def drawn(rng, pool, shape):
     return np.resize(pool[rng.integers(0, len(pool), min(np.prod(shape), 1_000_003))], shape)
 
 
+def group_quantized(rng, shape, dtype, parts, element, group):
+    """With `zeros` it is asymmetric, and with `ordered` its inputs are shuffled."""
+    *rows, width = shape
+    grid, codes = (*rows, -(-width // group)), np.arange(1 << bits_of(element), dtype=np.uint8)
+    sizes = rng.uniform(0.3, 2, grid) / width**0.5 / (80 if element == "int8" else 4)
+    row_scales = rng.uniform(0.5, 2, (*rows, 1)).astype(np.float32) / 4096
+    scales = {
+        "mxfp4": lambda: sizes.astype(float8_e8m0fnu).view(np.uint8),
+        "nvfp4": lambda: (4096 * sizes).astype(float8_e4m3fn).view(np.uint8),
+    }.get(element, lambda: sizes.astype(jnp.dtype(dtype)))()
+    order = rng.permuted(np.broadcast_to(np.arange(width), (*rows[:-1], width)), axis=-1)
+    return GroupQuantized(
+        pack_codes(jnp.asarray(drawn(rng, codes, shape)), element),
+        *(jnp.asarray(scales), element, width, group),
+        zeros=jnp.asarray(drawn(rng, codes, grid)) if "zeros" in parts else None,
+        row_scales=jnp.asarray(row_scales) if element == "nvfp4" else None,
+        order=jnp.asarray(order, jnp.int32) if "ordered" in parts else None,
+    )
+
+
+def decoded(weight):
+    """Return a group-quantized weight in float64, with the small floats of ml_dtypes."""
+    codes, groups = np.uint8(unpack_codes(weight)), np.arange(weight.inputs) // weight.group
+    kind = {"mxfp4": float8_e8m0fnu, "nvfp4": float8_e4m3fn}.get(weight.element)
+    if kind is None:
+        middle = {"int4": 8, "int8": 128}[weight.element]
+        zeros = middle if weight.zeros is None else weight.zeros[:, groups]
+        return (wide(codes) - zeros) * wide(weight.scales)[:, groups]
+    values = wide(codes.view(float4_e2m1fn)) * wide(weight.scales.view(kind))[:, groups]
+    return values if weight.row_scales is None else values * weight.row_scales
+
+
 def matrix(rng, shape, dtype, parts):
+    if coded := re.search(r"(int[48]|..fp4)/(\d+)", parts):  # the element, and its group
+        return group_quantized(rng, shape, dtype, parts, coded[1], int(coded[2]))
     *stack, out, width = shape
     pool = rng.standard_normal(4096).clip(-4.48, 4.48)
     kind = next((name for name in SCALES if name in parts), None)
@@ -55,6 +91,9 @@ def wide(array):
 
 
 def product(x, weight, rounds, expert=()):
+    if isinstance(weight, GroupQuantized):
+        own = jax.tree.map(lambda each: np.asarray(each)[expert], weight)
+        return (x if own.order is None else x[:, own.order]) @ decoded(own).T
     if not isinstance(weight, Fp8):
         return x @ wide(np.asarray(weight)[expert]).T
     out, width = weight.shape[-2:]

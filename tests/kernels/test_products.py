@@ -54,6 +54,22 @@ SMALL = [
     Sparse(17, 6, 2, 72, 40, "float32", "bias clamped held residual"),
     Sparse(17, 6, 1, 72, 72, "float32", "channel static sigmoid bias clamped"),
 ]
+SMALL += [
+    Dense(1, 1200, 21, "float32", "int4/128 zeros norm bias gated"),
+    Dense(1, 200, 24, "float16", "int4/32 ordered wide-norm"),
+    Dense(1, 72, 24, "bfloat16", "int8/128 zeros residual"),
+    Dense(1, 144, 24, "float16", "nvfp4/16 norm gated gelu"),
+    Dense(3, 1800, 40, "float16", "int4/64 zeros norm bias gated"),
+    Dense(3, 900, 40, "float32", "int8/1024 ordered bias residual"),
+    Dense(20, 160, 72, "bfloat16", "int4/16 zeros"),
+    Dense(70, 144, 72, "bfloat16", "nvfp4/16 bias residual"),
+    Dense(1024, 144, 9, "float32", "nvfp4/16 ordered norm gated"),
+    Sparse(1, 6, 3, 160, 96, "bfloat16", "mxfp4/32 bias clamped residual"),
+    Sparse(1, 6, 2, 144, 48, "float32", "nvfp4/16 ordered held softmax"),
+    Sparse(1, 6, 1, 72, 40, "float32", "int4/32 zeros sigmoid"),
+    Sparse(17, 6, 2, 160, 96, "float32", "mxfp4/32 bias clamped held residual"),
+    Sparse(17, 6, 1, 72, 40, "float32", "int4/32 zeros ordered sigmoid"),
+]
 # One device's shard at TP 1, 3 and 8: Llama-3.1-8B, then Maverick and Qwen3-30B with fewer experts.
 REAL = [
     *(
@@ -79,11 +95,25 @@ REAL = [
         for tokens in (1, 32, 1024)
         for width, parts in [(2880, "residual"), (960, "channel"), (360, "held")]
     ),
+    *(  # Qwen3-8B
+        Dense(tokens, width, out, dtype, f"{coding} {parts}")
+        for tokens, dtype, coding in [
+            *((tokens, "bfloat16", "int4/128") for tokens in (1, 32, 512, 1024)),
+            *((tokens, "float16", "int4/128 zeros ordered") for tokens in (1, 100)),
+            *((tokens, "bfloat16", "nvfp4/16") for tokens in (1, 1024)),
+            (8, "bfloat16", "int8/16384"),
+        ]
+        for width, out, parts in [(4096, 3072, "norm gated"), (12288, 1024, "residual")]
+    ),
+    *(
+        Sparse(tokens, 6, 4, 2880, 736, "bfloat16", "mxfp4/32 bias clamped residual")
+        for tokens in (1, 32, 1024)
+    ),
 ]
 
 
 def name(case):
-    return "-".join(map(str, case)).replace(" ", "-")
+    return "-".join(map(str, case)).replace(" ", "-").replace("/", "-")
 
 
 def check(case, gpu, run=jax.jit):

@@ -9,6 +9,8 @@ import pytest
 from pallas_kernels.attention import RaggedBatch, dense_attention
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.linear import linear
+from pallas_kernels.mixed_input import GroupQuantized, words_for
+from pallas_kernels.moe import Routing, route, run_experts
 from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import sample
 from pallas_kernels.target import Gpu
@@ -113,3 +115,41 @@ def test_gelu_mlps_fit(capability, tokens, fp8):
 def test_the_sampler_fits(capability, vocabulary):
     arrays = {"logits": array("float32", 128, vocabulary), "settings": sampling_settings(128)}
     check_fit(launches_on(capability, sample, arrays))
+
+
+def group_quantized(element, group, dtype, *shape):
+    *rows, inputs = shape
+    grid, is_integer = (*rows, -(-inputs // group)), element.startswith("int")
+    return GroupQuantized(
+        array("int16", *rows, words_for(inputs, element)),
+        *(array(dtype if is_integer else "uint8", *grid), element, inputs, group),
+        zeros=array("uint8", *grid) if is_integer else None,
+        row_scales=array("float32", *rows, 1) if element == "nvfp4" else None,
+    )
+
+
+@pytest.mark.parametrize("capability", EVERY_GPU)
+@pytest.mark.parametrize(
+    ("element", "group", "dtype"),
+    [("int4", 128, "float16"), ("int8", 4096, "bfloat16"), ("nvfp4", 16, "bfloat16")],
+)
+def test_group_quantized_layers_fit(capability, element, group, dtype):
+    weight, norm = group_quantized(element, group, dtype, 24576, 4096), array(dtype, 4096)
+    for tokens in (1, 32, 512, 1024):
+        arrays = {"x": array(dtype, tokens, 4096), "weight": weight, "norm": norm}
+        check_fit(launches_on(capability, linear, arrays, gate="silu"))
+
+
+@pytest.mark.parametrize("capability", EVERY_GPU)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_experts_in_mxfp4_fit(capability, dtype):
+    def experts(gpu, logits, positions, **arrays):
+        routes = route(logits, positions, Routing(4, 32, "chosen_softmax", False), None, gpu=gpu)
+        return run_experts(**arrays, routes=routes, gpu=gpu)
+
+    gate_up, down = (group_quantized("mxfp4", 32, dtype, 32, out, 2880) for out in (5760, 2880))
+    for tokens in (1, 2048):
+        arrays = {"x": array(dtype, tokens, 2880), "gate_up": gate_up, "down": down}
+        arrays |= {"logits": array("float32", tokens, 32), "positions": array("int32", tokens)}
+        spills = float("inf") if dtype == "float32" else MAX_SPILLED_BYTES
+        check_fit(launches_on(capability, experts, arrays), spills)
