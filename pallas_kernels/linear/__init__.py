@@ -1,13 +1,16 @@
 """A linear layer with what surrounds it: RMSNorm before; a bias, a gate or a residual after."""
 
+from functools import partial
+
 import jax
 from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
+from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import reference
-from pallas_kernels.matrix import Matrix
+from pallas_kernels.matrix import Composite, Matrix
 from pallas_kernels.mixed_input import MIN_WIDENED_TOKENS, GroupQuantized, in_order
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed, unpack
@@ -21,7 +24,7 @@ MAX_FUSED_TOKENS = 32
 
 def linear(
     x: jax.Array,
-    weight: Matrix | Packed,
+    weight: Matrix | Packed | Composite,
     *,
     gpu: Gpu | None,
     norm: jax.Array | None = None,
@@ -42,6 +45,11 @@ def linear(
         dtype: of the result [tokens, out]; by default that of `x`.
     """
     dtype = dtype or x.dtype
+    if isinstance(weight, Composite):
+        y = weight.multiply(x, partial(linear, gpu=gpu, norm=norm, eps=eps, dtype=dtype))
+        y = y if bias is None else y + bias
+        y = apply_gate(y, gate).astype(dtype) if gate else y
+        return y if residual is None else y + residual
     if isinstance(weight, Packed):
         if gpu is None:
             return reference.linear(x, unpack(weight), norm, eps, bias, gate, residual, dtype)

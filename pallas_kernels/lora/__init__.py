@@ -21,7 +21,7 @@ from pallas_kernels.lora import reference
 from pallas_kernels.lora.adapters import ALIGNMENT, Adapters
 from pallas_kernels.lora.pairs import segment_pairs
 from pallas_kernels.lora.segments import Owners
-from pallas_kernels.matrix import Matrix
+from pallas_kernels.matrix import Composite, Matrix
 from pallas_kernels.mixed_input import GroupQuantized
 from pallas_kernels.moe.pairs import pair_inputs
 from pallas_kernels.norm import rms_norm
@@ -33,7 +33,7 @@ type Combine = Callable[[jax.Array], jax.Array] | None
 
 def adapted_linear(
     x: jax.Array,
-    weight: Matrix | Packed,
+    weight: Matrix | Packed | Composite,
     adapters: Adapters,
     *,
     gpu: Gpu | None,
@@ -47,7 +47,7 @@ def adapted_linear(
 ) -> jax.Array:
     """`linear`, with the adapters' term added to the product. `combine` sums A x over devices."""
     assert gate is None or residual is None, "the residual would be added before the gate"
-    if gpu is not None and not isinstance(weight, Fp8 | GroupQuantized | Packed):
+    if gpu is not None and not isinstance(weight, Composite | Fp8 | GroupQuantized | Packed):
         from pallas_kernels.linear import triton as linear_triton
 
         if len(x) == 1 and adapters.first_input is adapters.first_output is combine is None:
@@ -63,7 +63,7 @@ def adapted_linear(
 
 def adapted_experts(
     x: jax.Array,
-    weights: tuple[Matrix, Matrix],
+    weights: tuple[Matrix | Composite, Matrix | Composite],
     adapters: tuple[Adapters, Adapters],
     owners: Owners,
     routes: moe.Routes,

@@ -1,9 +1,12 @@
 """A dropless mixture of gated experts, with weights in the activations' type or in FP8."""
 
+from functools import partial
+
 import jax
 
 from pallas_kernels.gate import Activation
-from pallas_kernels.matrix import Matrix
+from pallas_kernels.gate.reference import apply_gate
+from pallas_kernels.matrix import Composite, Matrix
 from pallas_kernels.moe import reference
 from pallas_kernels.moe.pairs import combine
 from pallas_kernels.moe.routes import Routes, Routing
@@ -42,7 +45,7 @@ def route(
 
 def expert_linear(
     x: jax.Array,
-    weight: Matrix,
+    weight: Matrix | Composite,
     routes: Routes,
     *,
     gpu: Gpu | None,
@@ -60,6 +63,11 @@ def expert_linear(
         routing_weights: float32 [tokens, choices], on each pair's input after the norm.
         bias: [experts, out].
     """
+    if isinstance(weight, Composite):
+        plain = partial(expert_linear, routes=routes, gpu=gpu, norm=norm, eps=eps)
+        y = weight.multiply(x, partial(plain, routing_weights=routing_weights))
+        y = y if bias is None else y + bias[routes.experts.ravel()]
+        return apply_gate(y, gate).astype(y.dtype) if gate else y
     if gpu is None:
         return reference.expert_linear(x, weight, routes, norm, eps, routing_weights, bias, gate)
     from pallas_kernels.matmul.operands import Fused
@@ -71,8 +79,8 @@ def expert_linear(
 
 def run_experts(
     x: jax.Array,
-    gate_up: Matrix,
-    down: Matrix,
+    gate_up: Matrix | Composite,
+    down: Matrix | Composite,
     routes: Routes,
     *,
     gpu: Gpu | None,
@@ -83,12 +91,13 @@ def run_experts(
     residual: jax.Array | None = None,
 ) -> jax.Array:
     """Runs both products of the experts and `combine`, for x [tokens, hidden]."""
-    before = (norm, eps, routes.input_weights, biases[0], gate)
-    if gpu is None:
-        inner = reference.expert_linear(x, gate_up, routes, *before)
-        y = expert_linear(inner, down, routes, gpu=None, bias=biases[1])
+    if gpu is None or isinstance(gate_up, Composite) or isinstance(down, Composite):
+        first = partial(expert_linear, norm=norm, eps=eps, routing_weights=routes.input_weights)
+        inner = first(x, gate_up, routes, gpu=gpu, bias=biases[0], gate=gate)
+        y = expert_linear(inner, down, routes, gpu=gpu, bias=biases[1])
         return combine(y, routes, residual)
     from pallas_kernels.matmul.operands import Fused
     from pallas_kernels.moe import triton
 
-    return triton.run_experts(x, gate_up, down, routes, Fused(*before), biases[1], residual, gpu)
+    fused = Fused(norm, eps, routes.input_weights, biases[0], gate)
+    return triton.run_experts(x, gate_up, down, routes, fused, biases[1], residual, gpu)
