@@ -79,6 +79,14 @@ class SeparateExperts(nn.ModuleList):
         return sum(gates[:, [number]] * run(expert, x) for number, expert in enumerate(self))
 
 
+def with_separate_experts(source):
+    model = reference_model(source)
+    for module in list(model.modules()):
+        if hasattr(getattr(module, "experts", None), "gate_up_proj"):
+            module.experts = SeparateExperts(module.experts, "Llama4" in type(module).__name__)
+    return model.requires_grad_(False)
+
+
 def calm(model):
     """Without this, compressed-tensors' own rounding of activations can miss the bar."""
     for name, weight in model.named_parameters():
@@ -89,11 +97,7 @@ def write_fp8(
     source, folder, weights="channel", inputs="dynamic", *, ignore=USUALLY_IGNORED, edit=None
 ):
     """`weights` is "tensor", "channel" or a block's shape. `edit(model)` precedes quantizing."""
-    model = reference_model(source)
-    for module in list(model.modules()):
-        if hasattr(getattr(module, "experts", None), "gate_up_proj"):
-            module.experts = SeparateExperts(module.experts, "Llama4" in type(module).__name__)
-    model.requires_grad_(False)
+    model = with_separate_experts(source)
     if edit:
         edit(model)
     peaks = _input_peaks(model) if inputs == "static" else {}
@@ -116,16 +120,20 @@ def write_fp8(
             if peaks:
                 _set_scale(module, "input", peaks[module], scheme.input_activations)
 
+    save_compressed(model, source, folder).decompress_model(model)
+    if peaks:
+        _share_input_scales(model)
+    return Quantized(folder, copy.deepcopy(model).apply(disable_quantization), model)
+
+
+def save_compressed(model, source, folder):
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     shutil.copytree(source, folder, dirs_exist_ok=True)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors")
     compressor.update_config(folder)
-    compressor.decompress_model(model)
-    if peaks:
-        _share_input_scales(model)
-    return Quantized(folder, copy.deepcopy(model).apply(disable_quantization), model)
+    return compressor
 
 
 def write_fp8_maverick(source, folder, inputs="dynamic"):

@@ -18,7 +18,7 @@ from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import TOWER, Names
 from jaxllm.hub.manifest import is_converted
 from jaxllm.progress import log
-from jaxllm.quantization.interface import QuantizedMatrix, input_scale
+from jaxllm.quantization.interface import ModuleTensors, QuantizedMatrix, WeightFormat, input_scale
 from jaxllm.quantization.registry import ALIASES, FORMATS, stored_format
 from jaxllm.quantization.scales import largest_scale
 from jaxllm.types.errors import ConfigError
@@ -48,12 +48,7 @@ class ModelCheckpoint(Checkpoint):
         self._found: dict[str, ByExpert] = {}
         self._aliases_in_use: dict[str, str] = {}  # by kind
         for name, expert, tensor in self._renamed():
-            other = self._found.setdefault(name, {}).setdefault(expert, tensor)
-            if other is not tensor:
-                raise ConfigError(
-                    f"The checkpoint holds both {other.name!r} and {tensor.name!r}, which are the "
-                    "same tensor. Keep the files of only one checkpoint in the folder."
-                )
+            self._keep(name, expert, tensor)
         self._take_cache_scales()
         self._open_quantized()
         self.tensors = {name: self._stacked(name, each) for name, each in self._found.items()}
@@ -149,22 +144,28 @@ class ModelCheckpoint(Checkpoint):
             format = stored_format(self.model.quantization, module)
             for expert, tensors in experts.items():
                 if shown := format.recognizes(tensors):
-                    matrix = format.open(partial(self._take, module, expert, shown))
-                    self._found.setdefault(f"{module}.weight", {})[expert] = matrix
+                    own = ModuleTensors(tensors, partial(self._lacks, module, expert, shown))
+                    matrix = format.open(own)
+                    for kind in tensors.keys() - own.left.keys():
+                        del self._found[f"{module}.{kind}"][expert]
+                    self._keep(f"{module}.weight", expert, matrix)
                 else:
-                    _refuse_if_quantized(tensors)
+                    _refuse_if_quantized(tensors, format)
+        self._found = {name: each for name, each in self._found.items() if each}
 
-    def _take(self, module: str, expert: int | None, weight: Tensor, kind: str) -> Tensor:
-        name = f"{module}.{kind}"
-        if (tensor := self._found.get(name, {}).pop(expert, None)) is None:
-            lacking = self.stored_name(f"{module}.{self._aliases_in_use.get(kind, kind)}", expert)
+    def _keep(self, name: str, expert: int | None, tensor: Tensor) -> None:
+        if (other := self._found.setdefault(name, {}).setdefault(expert, tensor)) is not tensor:
             raise ConfigError(
-                f"The checkpoint lacks {lacking!r}, which belongs to the quantized tensor "
-                f"{weight.name}. {MISMATCH}"
+                f"The checkpoint holds both {other.name!r} and {tensor.name!r}, which are the "
+                "same tensor. Keep the files of only one checkpoint in the folder."
             )
-        if not self._found[name]:
-            del self._found[name]
-        return tensor
+
+    def _lacks(self, module: str, expert: int | None, weight: Tensor, kind: str) -> ConfigError:
+        lacking = self.stored_name(f"{module}.{self._aliases_in_use.get(kind, kind)}", expert)
+        return ConfigError(
+            f"The checkpoint lacks {lacking!r}, which belongs to the quantized tensor "
+            f"{weight.name}. {MISMATCH}"
+        )
 
     def _stacked(self, name: str, each: ByExpert) -> Tensor:
         if each.keys() == {None} and ".experts." not in name:
@@ -188,23 +189,28 @@ class ModelCheckpoint(Checkpoint):
         quantization = self.model.quantization
         if quantization is None or quantization.on_load:
             return
-        modules = frozenset(
-            name.removesuffix(".weight")
-            for name, tensor in self.tensors.items()
-            if all(isinstance(one, QuantizedMatrix) for one in unstack(tensor))
-        )
-        if not modules:
+        schemes = {}
+        for name, tensor in self.tensors.items():
+            module, matrices = name.removesuffix(".weight"), unstack(tensor)
+            if all(isinstance(one, QuantizedMatrix) for one in matrices):
+                schemes[module] = stored_format(quantization, module).settled(matrices)
+        if not schemes:
             log.warning(
                 "config.json describes %s weights, but the checkpoint holds none.",
                 quantization.name,
             )
-        self.model = replace(self.model, quantization=quantization.with_stored(modules))
+        self.model = replace(self.model, quantization=quantization.with_stored(schemes))
 
 
-def _refuse_if_quantized(tensors: dict[str, Tensor]) -> None:
-    for scheme, format in FORMATS.items():
+def _refuse_if_quantized(tensors: dict[str, Tensor], expected: WeightFormat) -> None:
+    for format in FORMATS.values():
         if shown := format.recognizes(tensors):
+            but = (
+                f"gives that module the format {expected.stored_as}"
+                if expected.stored_as
+                else "has no quantization_config to say how it is scaled"
+            )
             raise ConfigError(
-                f"{shown.name} in {shown.file} is stored in {scheme.name}, but config.json has no "
-                f"quantization_config to say how it is scaled. {MISMATCH}"
+                f"{shown.name} in {shown.file} is stored in {format.stored_as}, but config.json "
+                f"{but}. {MISMATCH}"
             )

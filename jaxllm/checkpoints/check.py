@@ -7,13 +7,14 @@ from flax import nnx
 
 from jaxllm.checkpoints.canonical import MISMATCH, ModelCheckpoint
 from jaxllm.checkpoints.views import unstack
+from jaxllm.config.quantization import OTHER_CHECKPOINT
 from jaxllm.models.purpose import EAGLE_WAY_OUT
 from jaxllm.parallel.sharding import Layout
 from jaxllm.parallel.weight import named_weights
 from jaxllm.progress import log
 from jaxllm.quantization.formats.dense import DENSE
 from jaxllm.quantization.interface import QuantizedMatrix
-from jaxllm.quantization.registry import FORMATS, format_of
+from jaxllm.quantization.registry import format_of
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.tensor import FLOAT_TYPES, Tensor
 
@@ -45,7 +46,7 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
     for name, shape in shapes.items():
         for tensor in unstack(stored[name]):
             _check_tensor(tensor, shape[-2:])
-    extra = stored.keys() - shapes.keys()
+    extra = {name for name in stored.keys() - shapes.keys() if not _is_idle_bias(name, stored)}
     if HEAD in extra and not _equal(stored[HEAD], stored[EMBEDDING]):
         raise ConfigError(
             f"config.json ties the output head to the embedding, but the checkpoint's {HEAD} "
@@ -68,7 +69,7 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
     if widened and (quantization := layout.model.quantization):
         log.info(
             "Widening %s from %s to %s. Routers, the embedding, the head and a vision tower never "
-            "run quantized, nor does a weight that is fused with one of another format.",
+            "run quantized, nor do a layer's experts if only some of them are quantized.",
             *(_listed(widened), quantization.name, layout.dtype),
         )
 
@@ -80,13 +81,17 @@ def _check_tensor(tensor: Tensor, shape: tuple[int, ...]) -> None:
             f"implies {list(shape)}. {MISMATCH}"
         )
     if tensor.dtype.name not in FLOAT_TYPES:
-        supported = " or ".join(format.stored_as for format in FORMATS.values())
-        names = " or ".join(scheme.name for scheme in FORMATS)
         raise ConfigError(
-            f"{tensor.name} in {tensor.file} is stored as {tensor.dtype.name}, and the only "
-            f"quantized weights that are supported are {supported}. Use this model's bfloat16 or "
-            f"{names} checkpoint."
+            f"{tensor.name} in {tensor.file} is stored as {tensor.dtype.name}, which is no format "
+            f"that jaxllm reads there. {OTHER_CHECKPOINT}"
         )
+
+
+def _is_idle_bias(name: str, stored: dict[str, Tensor]) -> bool:
+    """Whether it is all zeros, as AutoGPTQ gives every quantized module that has no bias."""
+    weight = stored.get(name.removesuffix(".bias") + ".weight")
+    is_quantized = weight is not None and isinstance(unstack(weight)[0], QuantizedMatrix)
+    return is_quantized and not any(one.read().any() for one in unstack(stored[name]))
 
 
 def _equal(a: Tensor, b: Tensor, rows: int = 4096) -> bool:

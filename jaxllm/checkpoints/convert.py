@@ -29,7 +29,7 @@ from jaxllm.models.resolve import resolve
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, muted, phase
-from jaxllm.quantization.formats.fp8_config import DEFAULT_CONFIG
+from jaxllm.quantization.methods.fp8 import DEFAULT_CONFIG
 from jaxllm.types.errors import ConfigError
 
 

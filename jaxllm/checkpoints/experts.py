@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 from jaxllm.checkpoints.safetensors import StoredTensor
-from jaxllm.checkpoints.views import Deinterleaved, Transposed, entry
+from jaxllm.checkpoints.views import Deinterleaved, entry
 from jaxllm.config.layers import MoE
 from jaxllm.config.model import ModelConfig
-from jaxllm.types.tensor import Tensor, misshapen
+from jaxllm.types.tensor import Tensor, Transposed, misshapen
 
 STACKED = re.compile(r"(?P<module>.*\.experts\.(?:gate_up|down)_proj)(?:[._](?P<kind>.+))?")
+_OUTPUTS_FIRST = ("blocks", "scales")  # MXFP4's tensors, however the family stores its weights
 
 
 def unstack_experts(
@@ -19,7 +21,9 @@ def unstack_experts(
     """Yield each expert's canonical name, number and view, with its outputs first."""
     moe, module, kind = model.moe, stacked["module"], stacked["kind"] or "weight"
     assert moe is not None and isinstance(tensor, StoredTensor)
-    if kind in ("weight", "bias"):
+    if kind == "blocks" and len(tensor.shape) == 4:  # a row's blocks lie end to end
+        tensor = replace(tensor, shape=(*tensor.shape[:2], prod(tensor.shape[2:])))
+    if kind in ("weight", "bias") and tensor.dtype.name != "uint8":  # those are two to a byte
         width, hidden = moe.expert_width, model.hidden_size
         matrix = [hidden, width] if module.endswith("down_proj") else [2 * width, hidden]
         each = matrix[:1] if kind == "bias" else matrix[::-1] if moe.stored_inputs_first else matrix
@@ -30,8 +34,8 @@ def unstack_experts(
         raise misshapen(tensor, f"config.json has {moe.num_experts} experts")
 
     # As a stack has no `.weight` in its name, `weight_scale` is just `scale`.
-    name = f"{module}.weight_{kind}" if kind.startswith("scale") else f"{module}.{kind}"
-    transposed = moe.stored_inputs_first and len(tensor.shape) == 3
+    name = f"{module}.weight_{kind}" if kind in ("scale", "scale_inv") else f"{module}.{kind}"
+    transposed = moe.stored_inputs_first and len(tensor.shape) == 3 and kind not in _OUTPUTS_FIRST
     for expert in range(moe.num_experts):
         own = tensor if prod(tensor.shape) == 1 else entry(tensor, expert)
         yield name, expert, Transposed(own) if transposed else own

@@ -65,6 +65,7 @@ class Update(ModelCheckpoint):
                 super().__init__(IN_MEMORY, layout.model)
                 self._fill_blanks()
                 check_tensors(self, model, layout)
+                self._check_formats(model)
         except ConfigError as error:
             raise RequestError(f"No weight was updated. {reworded(error)}") from None
         self.given: set[Piece] = {
@@ -113,6 +114,12 @@ class Update(ModelCheckpoint):
             for leaf, before, span in zip(new, old, spans, strict=False)
         ]
         return [*merged, *new[len(merged) :]]
+
+    def _check_formats(self, model: nnx.Module) -> None:
+        for weight, names in named_weights(model):
+            parts = [unstack(self.tensors[name]) for name in names if name in self._shapes]
+            if not all(isinstance(one, _Blank) for matrices in parts for one in matrices):
+                format_of(weight, names, self._layout).check_update(parts)
 
     def _kept_rows(self, weight: Weight, names: list[str]) -> np.ndarray:
         """Return the rows that are not updated: bool [devices, (local experts,) local outputs]."""

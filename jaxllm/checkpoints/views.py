@@ -6,24 +6,7 @@ from math import prod
 import numpy as np
 
 from jaxllm.checkpoints.safetensors import StoredTensor
-from jaxllm.types.tensor import Tensor, View
-
-TRANSPOSED_ROWS = 128  # at a time, which stay in the processor's cache: five times as fast
-
-
-class Transposed(View):
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1]
-
-    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        rows, columns = (slice(each.start, each.stop, each.step) for each in self._ranges(index))
-        stored = self.stored.read((columns, rows)).view(f"uint{8 * self.dtype.itemsize}")
-        result = np.empty(stored.shape[::-1], stored.dtype)
-        for start in range(0, len(stored), TRANSPOSED_ROWS):
-            some = slice(start, start + TRANSPOSED_ROWS)
-            result[:, some] = stored[some].T
-        return result.view(self.dtype)
+from jaxllm.types.tensor import Tensor, Transposed, View
 
 
 class Deinterleaved(View):

@@ -16,7 +16,7 @@ _SOURCE_FLAGS = (
     *("revision", "download_dir", "hf_overrides"),
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init"),
 )
-_QUANTIZATION = "`fp8` stores an unquantized model in FP8. An FP8 one stays so without the flag."
+_QUANTIZATION = "`fp8` stores an unquantized model in FP8. A quantized one keeps its format."
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
+from jaxllm.config.quantization import OTHER_CHECKPOINT
 from jaxllm.config.settings import Settings
 from jaxllm.types.errors import ConfigError
 
@@ -76,7 +77,7 @@ def refuse_other_formats(names: Collection[str], model: str) -> None:
         if name.endswith(".gguf"):
             raise ConfigError(
                 f"{model!r} has GGUF weights ({name!r}), which jaxllm does not read. "
-                "Use the original model, with safetensors weights."
+                + OTHER_CHECKPOINT
             )
         if name.endswith(_PICKLES) and "model" in name:
             raise ConfigError(

@@ -7,12 +7,16 @@ from typing import Any, Literal, Self
 from jaxllm import environment
 from jaxllm.config import image_options, speculation
 from jaxllm.config.declaring import check_fields, option, with_flag
+from jaxllm.config.quantization import why_unread
 from jaxllm.types import neutral
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.sampling import MAX_LOGPROBS
 
 type DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
-type QuantizationMethod = Literal["fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"]
+type QuantizationMethod = Literal[
+    "fp8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
+    "compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
+]  # fmt: skip
 
 FIT_MEMORY = -1  # as max_model_len
 
@@ -201,6 +205,9 @@ class EngineOptions:
             # NumPy's and JAX's scalar types are classes; their dtypes and torch's print their name.
             name = getattr(self.dtype, "__name__", str(self.dtype))
             object.__setattr__(self, "dtype", name.removeprefix("torch."))
+        for name in ("quantization", "load_format"):
+            if reason := why_unread(getattr(self, name)):
+                raise ConfigError(f"{with_flag(name)}: {reason}")
         check_fields(self)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(

@@ -21,6 +21,8 @@ MAX_CHECKERS = 16  # on a network file system, each small read is a round trip
 
 _AGAIN = "Copy the whole checkpoint again, or run `jaxllm convert` again."
 
+type _Float = Literal["float8_e4m3fn", "bfloat16", "float16", "float32", "float64"]
+type _Integer = Literal["int8", "uint8", "int32", "int64"]
 type _Shape = tuple[Annotated[int, msgspec.Meta(gt=0, le=1 << 25)], ...]
 
 
@@ -41,7 +43,7 @@ class File(msgspec.Struct, frozen=True):
 
 
 class Array(msgspec.Struct, frozen=True):
-    dtype: Literal["float8_e4m3fn", "bfloat16", "float16", "float32", "float64"]
+    dtype: _Float | _Integer
     shape: _Shape
     shard: _Shape  # what one file holds
     chunk: _Shape  # what is read and checked at a time

@@ -21,7 +21,7 @@ from jaxllm.models.generation import read_generation_config, sampling_defaults
 from jaxllm.models.overrides import overridden, refuse_conflicting_keys
 from jaxllm.models.purpose import refuse_embedding_model
 from jaxllm.progress import log
-from jaxllm.quantization.precision import with_precision, with_safe_dtype
+from jaxllm.quantization.precision import log_unquantized_inputs, with_precision, with_safe_dtype
 from jaxllm.types.errors import ConfigError
 
 VOCABULARY_PADDING = 0.02  # by which the sizes of one family's models may differ
@@ -71,6 +71,7 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
     length = None if options.max_model_len == FIT_MEMORY else options.max_model_len
     model = parse_model_config(settings, main_length or length)
     model, options = with_safe_dtype(model, options)
+    log_unquantized_inputs(model)
     if options.enable_expert_parallel and model.moe is None:
         raise ConfigError(
             f"--enable-expert-parallel needs a mixture of experts, but {options.model!r} has no "

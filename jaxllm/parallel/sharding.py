@@ -16,6 +16,8 @@ from jaxllm.parallel.mesh import TENSOR
 from pallas_kernels.target import Gpu
 
 PADDING = -1
+ALIGNMENT = 8  # of a shard's width, as aligned rows load faster
+GROUP_ALIGNMENT = 32  # with group scales, which are repeated wherever a shard may begin
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Axis:
     @staticmethod
     def of_keys(kv_heads: int, head_dim: int) -> "Axis":
         return Axis(kv_heads * head_dim, "tensor", head_dim, kv_heads, copied=True)
+
+    @property
+    def evenly(self) -> "Axis":
+        """The same axis, sharded with no regard for its units."""
+        return Axis(self.size, self.sharding)
 
 
 def fused_parts(module: str, *axes: Axis) -> list[tuple[str, Axis]]:
@@ -115,7 +122,9 @@ class Layout:
         if not self.is_split(axis) or devices == 1:
             return np.broadcast_to(whole, (devices, len(whole)))
         if axis.unit is None:
-            return _pad(whole, 0, devices * _shard_size(len(whole), devices)).reshape(devices, -1)
+            grouped = self.model.quantization and self.model.quantization.group_schemes
+            shard = _shard_size(len(whole), devices, GROUP_ALIGNMENT if grouped else ALIGNMENT)
+            return _pad(whole, 0, devices * shard).reshape(devices, -1)
         units: np.ndarray = whole.reshape(-1, axis.unit)
         if axis.kv_heads:
             # To [groups, heads in a group, head_dim], where a group is one copy of one KV head.
@@ -132,7 +141,7 @@ class Layout:
         A window that would pass the end moves back, and is padding where it then overlaps.
         """
         devices, size = self.mesh.shape[TENSOR], self.size(axis)
-        shard = min(size, _shard_size(size, devices))
+        shard = min(size, _shard_size(size, devices, ALIGNMENT))
         owned = shard * np.arange(devices)[:, None]
         starts = np.minimum(owned, size - shard)
         covered = starts + np.arange(shard)
@@ -159,9 +168,9 @@ def bytes_per_device(arrays: Any) -> int:
     )
 
 
-def _shard_size(size: int, devices: int) -> int:
+def _shard_size(size: int, devices: int, alignment: int) -> int:
     shard = -(-size // devices)
-    return shard + -shard % (64 if shard > 1024 else 8)  # aligned rows load faster
+    return shard + -shard % (64 if shard > 1024 else alignment)
 
 
 def _pad(indices: np.ndarray, axis: int, multiple: int) -> np.ndarray:

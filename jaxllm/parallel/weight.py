@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxllm.parallel.composite import Concatenated
 from jaxllm.parallel.sharding import Axis, Layout
 
 
@@ -60,11 +61,21 @@ def checkpoint_name(path: Any, module: str | None) -> str:
 
 
 def named_weights(model: nnx.Module) -> list[tuple[Weight, list[str]]]:
-    """Return each weight with its sources' names, in the order of `jax.tree.leaves(model)`."""
+    """Return each weight with its sources' names, in the order of `jax.tree.leaves(model)`.
+
+    Each part of a `Concatenated` counts as a weight, so that every one has a single format.
+    """
 
     def names(path: Any, weight: Weight) -> list[str]:
         modules = [checkpoint_name(path[:-1], source.module) for source in weight.sources]
         return [f"{module}.{path[-1].name}" for module in modules]
 
     found = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, Weight))
-    return [(weight, names(path, weight)) for path, weight in found]
+    return [(part, names(path, part)) for path, weight in found for part in _parts(weight)]
+
+
+def _parts(weight: Weight) -> list[Weight]:
+    if not isinstance(value := weight.get_value(), Concatenated):
+        return [weight]
+    each = zip(value.parts, weight.sources, strict=True)
+    return [Weight(part, sources=(source,), is_scale=False, offset=0.0) for part, source in each]

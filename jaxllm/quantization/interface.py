@@ -12,9 +12,11 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jaxllm.config.quantization import Scheme
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Weight
 from jaxllm.quantization.scales import largest_scale
+from jaxllm.types.errors import ConfigError
 from jaxllm.types.tensor import Tensor, View
 
 DUMMY_STD = 0.02  # of dummy weights, in every format
@@ -27,7 +29,7 @@ type Shards = Callable[[int], np.ndarray]  # a leaf's shard, by the rank of its 
 class QuantizedMatrix(View):
     """The stored tensors of one quantized matrix. `read` decodes it to float32 [out, in]."""
 
-    input_scale: Tensor | None  # from calibration, if its inputs are quantized statically
+    input_scale: Tensor | None = None  # from calibration, if its inputs are quantized statically
 
     @property
     def dtype(self) -> np.dtype:
@@ -38,6 +40,25 @@ def input_scale(matrices: Sequence[Tensor]) -> float | None:
     """Return the static input scale for matrices that share their inputs, if they have one."""
     scales = [m.input_scale for m in matrices if isinstance(m, QuantizedMatrix) and m.input_scale]
     return largest_scale(scales) if scales else None
+
+
+class ModuleTensors:
+    """One stored module's tensors by kind. Any that its format leaves are refused as unused."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], lacks: Callable[[str], ConfigError]) -> None:
+        self.left, self._lacks = dict(tensors), lacks
+        self.taken: dict[str, Tensor] = {}
+
+    def __contains__(self, kind: str) -> bool:
+        return kind in self.left
+
+    def take(self, kind: str) -> Tensor:
+        if kind not in self.left:
+            raise self._lacks(kind)
+        return self.taken.setdefault(kind, self.left.pop(kind))
+
+    def drop(self, kind: str) -> None:
+        self.left.pop(kind, None)
 
 
 class Part(NamedTuple):
@@ -60,7 +81,7 @@ class WeightFormat(ABC):
     """Subclasses are frozen dataclasses, since a format is a static argument of programs."""
 
     aliases: ClassVar[Mapping[str, str | None]] = {}  # other names of kinds; None drops the tensor
-    stored_as: ClassVar[str] = ""  # for messages: what the matrices of a quantized format are
+    stored_as: ClassVar[str] = ""  # for messages: the name of what `recognizes` finds
     dummy_input_scale: ClassVar[float] = 1.0
 
     # Stored tensors
@@ -70,9 +91,13 @@ class WeightFormat(ABC):
         """Return the one of a module's tensors, by kind, that shows it to be quantized this way."""
         return None
 
-    def open(self, take: Callable[[str], Tensor]) -> Tensor:
-        """Return a recognized module's matrix. `take` gives its tensor of a kind, or raises."""
-        return take("weight")
+    def open(self, tensors: ModuleTensors) -> Tensor:
+        """Return a recognized module's matrix, or raise ConfigError."""
+        return tensors.take("weight")
+
+    def settled(self, matrices: Sequence[Tensor]) -> Scheme:
+        """Return the scheme of a recognized module, with what only its matrices can show."""
+        raise NotImplementedError
 
     @abstractmethod
     def split(self, kind: str, tensor: Tensor, outputs: Sequence[int]) -> list[Tensor]:
@@ -81,6 +106,9 @@ class WeightFormat(ABC):
     @abstractmethod
     def export(self, matrices: Sequence[Tensor]) -> dict[str, list[Tensor]]:
         """Return what a converted checkpoint stores: for each kind, a tensor for each expert."""
+
+    def check_update(self, parts: Sequence[Sequence[Tensor]]) -> None:  # noqa: B027
+        """Raise ConfigError if a weight cannot be updated with these matrices for its parts."""
 
     def encode(self, matrix: Tensor, calibration: Sequence[np.ndarray]) -> Tensor:
         """Return a trainer's matrix as `open` would give it. `calibration` has the old leaves."""

@@ -1,11 +1,13 @@
 """The lists by which a quantization config takes modules in or leaves them out."""
 
 import fnmatch
+from collections.abc import Iterable
 from enum import IntEnum
 
 from jaxllm.config.names import Names
 from jaxllm.config.patterns import Patterns
-from jaxllm.config.settings import Settings
+
+_FUSED = ("gate_proj", "up_proj")  # in a stack of experts
 
 
 class Match(IntEnum):
@@ -25,36 +27,48 @@ class ModuleList:
     """
 
     def __init__(
-        self, settings: Settings, key: str, names: Names, patterns: Patterns, *, parents: bool
+        self, entries: Iterable[str], key: str, names: Names, patterns: Patterns, *, parents: bool
     ) -> None:
         self._names, self._parents = names, parents
-        self._entries = set(settings.names(key))
-        self._patterns = [
-            patterns.compile(
-                entry[3:] if entry.startswith("re:") else fnmatch.translate(entry), key
-            )
-            for entry in sorted(self._entries)
-            if entry.startswith("re:") or "*" in entry
+        self._entries = set(entries)
+        expressions = [entry[3:] for entry in self._entries if entry.startswith("re:")]
+        expressions += [
+            fnmatch.translate(entry + inside)
+            for entry in self._entries
+            if "*" in entry and not entry.startswith("re:")
+            for inside in ["", ".*"][: 1 + parents]
         ]
+        self._patterns = [patterns.compile(each, key) for each in sorted(expressions)]
         self._expert_class = any(entry.isalnum() and "Experts" in entry for entry in self._entries)
 
     def match(self, module: str) -> Match:
-        names = self._stored_names(module)
+        parent, _, projection = module.rpartition(".")
+        is_expert = parent.endswith(".experts")
+        if match := self._match_names(self._own_names(module)):
+            return match
+        # `re:.*up_proj` is not meant for the gate, though it matches a fused `gate_up_proj`.
+        others = (self._own_names(f"{parent}.{each}") for each in _FUSED if projection in _FUSED)
+        if is_expert and not any(map(self._match_names, others)):
+            fused = f"{parent}.{'gate_up_proj' if projection in _FUSED else projection}"
+            if match := self._match_names(
+                {*self._names.spelled(fused), *self._names.spelled(parent)}
+            ):
+                return match
+        kind = "Embedding" if projection == "embed_tokens" else "Linear"
+        has_class = kind in self._entries or (self._expert_class and is_expert)
+        return Match.CLASS if has_class else Match.NONE
+
+    def _match_names(self, names: set[str]) -> Match:
         if any(not self._entries.isdisjoint(self._short_names(name)) for name in names):
             return Match.NAME
-        if any(matches(name) for matches in self._patterns for name in names):
-            return Match.PATTERN
-        if "Linear" in self._entries or (self._expert_class and ".experts." in module):
-            return Match.CLASS
-        return Match.NONE
+        is_matched = any(matches(name) for matches in self._patterns for name in names)
+        return Match.PATTERN if is_matched else Match.NONE
 
-    def _stored_names(self, module: str) -> set[str]:
-        names = set(self._names.spelled(module, expert=0))
-        experts, dot, projection = module.rpartition(".")
-        if experts.endswith(".experts"):
-            fused = experts + dot + ("down_proj" if projection == "down_proj" else "gate_up_proj")
-            names.update(self._names.spelled(fused), self._names.spelled(experts))
-        return names
+    def _own_names(self, module: str) -> set[str]:
+        """Return its names. A quantizer that unstacks experts may rename only their parent."""
+        parent, _, projection = module.rpartition(".")
+        unstacked = self._names.spelled(parent, expert=0) if parent.endswith(".experts") else ()
+        return {*self._names.spelled(module, 0), *(f"{each}.{projection}" for each in unstacked)}
 
     def _short_names(self, name: str) -> set[str]:
         parts = name.split(".")

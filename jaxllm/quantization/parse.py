@@ -1,20 +1,26 @@
 """Turns a checkpoint's `quantization_config` into each module's scheme. It needs no JAX."""
 
 import reprlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.patterns import Patterns
 from jaxllm.config.quantization import Quantization
 from jaxllm.config.settings import Settings
-from jaxllm.quantization.formats.fp8_config import (
-    DEFAULT_SCHEME,
-    METHODS,
-    Groups,
-    asks_for_fp8_cache,
-    refusal,
-)
-from jaxllm.quantization.module_lists import ModuleList
+from jaxllm.quantization.methods import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from jaxllm.quantization.methods.rules import Rule, refusal
+from jaxllm.quantization.module_lists import Match, ModuleList
+
+METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
+    "awq": awq.read,
+    "compressed-tensors": compressed_tensors.read,
+    "fbgemm_fp8": fp8.read_fbgemm,
+    "fp8": fp8.read,
+    "gptq": gptq.read,
+    "modelopt": modelopt.read,
+    "mxfp4": mxfp4.read,
+}
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _EXEMPTIONS = ("ignore", "modules_to_not_convert", "ignored_layers", "exclude_modules")
@@ -30,32 +36,35 @@ def parse_quantization(config: Settings, model: ModelConfig) -> Quantization | N
     # ModelOpt nests its settings, and may name only itself.
     settings = settings.updated(settings.section("quantization").values)
     unnamed = "compressed-tensors" if settings.get("config_groups") else key
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        unnamed = "bitsandbytes"
     method = settings.text("quant_method", settings.section("producer").get("name", unnamed))
-    if (method := method.lower().replace("compressed_", "compressed-")) not in METHODS:
+    method = method.lower().replace("compressed_", "compressed-")
+    if (method := "modelopt" if method.startswith("modelopt") else method) not in METHODS:
         raise refusal(settings, reprlib.repr(method))
     quantization = _assign(settings, METHODS[method](settings), model, method)
-    return replace(quantization, fp8_cache=asks_for_fp8_cache(settings))
+    return replace(quantization, fp8_cache=compressed_tensors.asks_for_fp8_cache(settings))
 
 
 def quantize_on_load(model: ModelConfig) -> Quantization:
     return Quantization(
-        method="fp8", modules=model.linear_modules, usual=DEFAULT_SCHEME, on_load=True
+        method="fp8", modules=model.linear_modules, usual=fp8.DEFAULT_SCHEME, on_load=True
     )
 
 
-def _assign(settings: Settings, groups: Groups, model: ModelConfig, method: str) -> Quantization:
-    if not groups:
-        return Quantization(method=method, usual=DEFAULT_SCHEME)
+def _assign(settings: Settings, rules: list[Rule], model: ModelConfig, method: str) -> Quantization:
+    if not rules or (usual := rules[0].scheme) is None:
+        return Quantization(method=method, usual=fp8.DEFAULT_SCHEME)
     patterns = Patterns(settings.file, "the quantization config")
     parents = method != "compressed-tensors"
     exemptions = [
-        ModuleList(settings, key, model.names, patterns, parents=parents)
+        ModuleList(settings.names(key), key, model.names, patterns, parents=parents)
         for key in _EXEMPTIONS
         if settings.get(key)
     ]
     targets = [
-        (ModuleList(group, "targets", model.names, patterns, parents=False), scheme)
-        for group, scheme in groups
+        (ModuleList(rule.targets, rule.key, model.names, patterns, parents=False), rule.scheme)
+        for rule in rules
     ]
 
     def is_exempt(module: str) -> bool:
@@ -64,13 +73,16 @@ def _assign(settings: Settings, groups: Groups, model: ModelConfig, method: str)
         together = [f"{parent}.{each}" for each in _PROJECTIONS if parent.endswith(".experts")]
         return all(any(each.match(name) for each in exemptions) for name in together or [module])
 
-    modules, exceptions, usual = [], [], groups[0][1]
-    for module in model.linear_modules:
+    # These never run quantized, but their schemes are needed to decode them.
+    routers = [f"model.layers.{i}.mlp.router" for i, each in enumerate(model.layers) if each.sparse]
+    widened = {"model.embed_tokens", "lm_head", *routers}
+    modules, exceptions = [], []
+    for module in sorted({*model.linear_modules, *widened}):
         matches = [(listed.match(module), scheme) for listed, scheme in targets]
         match, scheme = max(matches, key=lambda each: each[0])
-        if match and not is_exempt(module):
+        if match != Match.NONE and scheme and module not in widened and not is_exempt(module):
             modules.append(module)
-        if scheme != usual:
+        if scheme not in (usual, None):
             exceptions.append((module, scheme))
     return Quantization(
         method=method, modules=tuple(modules), usual=usual, exceptions=tuple(exceptions)

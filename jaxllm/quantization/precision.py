@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import EngineOptions
+from jaxllm.config.quantization import FLAGS
 from jaxllm.progress import log
 from jaxllm.quantization.parse import quantize_on_load
 from jaxllm.types.errors import ConfigError
@@ -28,9 +29,19 @@ def with_safe_dtype(
     return replace(model, stored_dtype="bfloat16"), replace(options, kv_cache_dtype=cache)
 
 
+def log_unquantized_inputs(model: ModelConfig) -> None:
+    schemes = model.quantization.group_schemes if model.quantization else ()
+    if names := sorted({scheme.name for scheme in schemes if scheme.quantizes_inputs}):
+        log.info(
+            "The %s weights run weight-only: their inputs are not quantized as the checkpoint "
+            "describes, and its scales for them are not used.",
+            " and ".join(names),
+        )
+
+
 def _with_weights(model: ModelConfig, options: EngineOptions) -> ModelConfig:
     stored = model.quantization and model.quantization.method
-    if options.quantization in (None, stored):
+    if options.quantization in (None, *(FLAGS[stored] if stored else ())):
         return model
     if options.quantization == "fp8" and not stored:
         return replace(model, quantization=quantize_on_load(model))

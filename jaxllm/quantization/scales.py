@@ -16,9 +16,7 @@ def read_scale(tensor: Tensor) -> np.ndarray:
     with np.errstate(over="ignore"):
         values = tensor.read().astype(np.float32)
     if (wrong := values[~np.isfinite(values) | (values < 0)]).size:
-        raise ConfigError(
-            f"{tensor.name} in {tensor.file} holds {wrong[0]}, which cannot be a scale. {DAMAGED}"
-        )
+        raise not_a_scale(tensor, wrong[0])
     return values
 
 
@@ -33,11 +31,14 @@ def largest_scale(tensors: list[Tensor]) -> float:
             )
     largest = max(read_scale(tensor).item() for tensor in tensors)
     if largest < np.finfo(np.float32).tiny:
-        first = tensors[0]
-        raise ConfigError(
-            f"{first.name} in {first.file} holds {largest}, which cannot be a scale. {DAMAGED}"
-        )
+        raise not_a_scale(tensors[0], largest)
     return largest
+
+
+def not_a_scale(tensor: Tensor, value: object) -> ConfigError:
+    return ConfigError(
+        f"{tensor.name} in {tensor.file} holds {value}, which cannot be a scale. {DAMAGED}"
+    )
 
 
 def check_scale_type(scale: Tensor) -> None:

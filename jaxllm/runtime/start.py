@@ -77,7 +77,7 @@ def load(
         capacity = fitting.fit(config, layout, model, measure())
         route = _route(config, model, layouts, capacity)
         stages, adapters = [part for part in route if isinstance(part, Stage)], None
-        if checkpoint is None or options.quantization:
+        if checkpoint is None or options.quantization == "fp8":
             for stage in stages:
                 compile_loader(stage.model, stage.layout)
         if layout.lora:
@@ -152,7 +152,7 @@ def _open(
     if options.load_format == "dummy":
         return layout, model, None
     checkpoint = ModelCheckpoint(fetch_weights(options), layout.model)
-    if checkpoint.model != layout.model:  # other modules are in FP8 than config.json says
+    if checkpoint.model != layout.model:  # the tensors show more than config.json says
         model = Model(layout := replace(layout, model=checkpoint.model))
     check_tensors(checkpoint, model, layout)
     return layout, model, checkpoint

@@ -14,6 +14,7 @@ from jaxllm.types.errors import ConfigError
 
 FLOAT_TYPES = ("bfloat16", "float16", "float32", "float64")
 IN_MEMORY = Path("the given arrays")  # where messages would name a file
+TRANSPOSED_ROWS = 128  # at a time, which stay in the processor's cache: five times as fast
 
 _fetched = threading.local()
 
@@ -119,6 +120,21 @@ def split_rows(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     if tensor.shape[:1] != (sum(sizes),):
         raise misshapen(tensor, f"config.json implies {' + '.join(map(str, sizes))} rows")
     return [Rows(tensor, range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+class Transposed(View):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1]
+
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        rows, columns = (slice(each.start, each.stop, each.step) for each in self._ranges(index))
+        stored = self.stored.read((columns, rows)).view(f"uint{8 * self.dtype.itemsize}")
+        result = np.empty(stored.shape[::-1], stored.dtype)
+        for start in range(0, len(stored), TRANSPOSED_ROWS):
+            some = slice(start, start + TRANSPOSED_ROWS)
+            result[:, some] = stored[some].T
+        return result.view(self.dtype)
 
 
 @dataclass(frozen=True)

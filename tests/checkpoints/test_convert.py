@@ -28,7 +28,8 @@ from jaxllm.hub.manifest import FORMAT_VERSION
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.quantization.formats import fp8
-from tests.checkpoints.test_fp8_load import assert_same, fuse, in_fp8, loaded
+from tests.checkpoints.support import fuse, loaded
+from tests.checkpoints.test_fp8_load import assert_same, in_fp8
 from tests.config.fake_hub import REPO
 from tests.config.test_hub import hub  # noqa: F401
 from tests.layouts import config_of, layout_of

@@ -1,6 +1,5 @@
 """Every stored layout of experts and scales gives the devices the same numbers, or is refused."""
 
-import logging
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -14,12 +13,11 @@ import torch
 from jaxllm import LLM, ConfigError
 from jaxllm.checkpoints import load
 from jaxllm.checkpoints.canonical import ModelCheckpoint
-from jaxllm.checkpoints.check import check_tensors
 from jaxllm.checkpoints.dummy import DummyCheckpoint, dummy_weights
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.weight import named_weights
-from jaxllm.progress import log
 from pallas_kernels.fp8 import Fp8
+from tests.checkpoints.support import by_name, fuse, loaded, with_last
 from tests.layouts import layout_of
 from tests.tiny_fp8 import (
     USUALLY_IGNORED,
@@ -58,32 +56,6 @@ def fp8(written, tmp_path):
         return folder, wide
 
     return copies
-
-
-@pytest.fixture
-def messages(caplog, monkeypatch):
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    monkeypatch.setattr(log, "propagate", False)
-    caplog.set_level(logging.INFO, log.name)
-    return lambda text: [message for message in caplog.messages if text in message]
-
-
-def loaded(folder, size=1, **options):
-    """Each weight by the name of its first part."""
-    layout = layout_of(folder, dtype="float32", tensor_parallel_size=size, **options)
-    checkpoint = ModelCheckpoint(folder, layout.model)
-    model = Model(layout := replace(layout, model=checkpoint.model))
-    check_tensors(checkpoint, model, layout)
-    return by_name(model, load.load_weights(checkpoint, model, layout))
-
-
-def by_name(model, leaves):
-    leaves = list(leaves)
-    for leaf, like in zip(leaves, jax.tree.leaves(model), strict=True):
-        assert (leaf.shape, leaf.dtype) == (like.shape, like.dtype)
-        assert leaf.sharding.is_equivalent_to(like.sharding, leaf.ndim)
-    filled = jax.tree.unflatten(jax.tree.structure(model), leaves)
-    return {names[0]: weight.get_value() for weight, names in named_weights(filled)}
 
 
 def shards(weight):
@@ -142,41 +114,12 @@ def test_a_static_input_scale_is_the_largest_of_the_parts_and_experts(fp8):
     assert weights[f"{EXPERTS}.down_proj.weight"].input_scale.tolist() < [1]
 
 
-def fuse(kinds, inputs_first):
-    """A change that stacks each layer's experts, and names the result by `kinds`."""
-
-    def change(tensors):
-        changed = {name: None for name in tensors if ".experts." in name}
-        for owner in {name.partition(".experts.")[0] + ".experts" for name in changed}:
-            count = sum(
-                name.startswith(owner) and name.endswith("up_proj.weight") for name in tensors
-            )
-            for fused in ("gate_up", "down"):
-                for kind, suffix in kinds.items():
-                    each = [
-                        torch.cat(
-                            [
-                                tensors[f"{owner}.{e}.{part}_proj.{kind}"]
-                                for part in fused.split("_")
-                            ]
-                        )
-                        for e in range(count)
-                    ]
-                    stacked = torch.stack(each)
-                    changed[f"{owner}.{fused}_proj{suffix}"] = (
-                        stacked.mT if inputs_first else stacked
-                    )
-        return changed
-
-    return change
-
-
 @pytest.mark.parametrize(
     ("family", "weights", "scale"),
     [("mixtral", (8, 16), "_scale_inv"), ("scout", "channel", ".weight_scale")],
 )
 def test_fused_experts_equal_separate_ones(fp8, monkeypatch, family, weights, scale):
-    monkeypatch.setattr("jaxllm.checkpoints.views.TRANSPOSED_ROWS", 7)
+    monkeypatch.setattr("jaxllm.types.tensor.TRANSPOSED_ROWS", 7)
     folder, wide = fp8(family, weights, None)
     separate = loaded(wide, 3)
     alter_tensors(folder, fuse({"weight": "", "weight_scale": scale}, family == "scout"))
@@ -278,13 +221,12 @@ def test_an_exempt_tower_router_head_and_attention_stay_dense_however_named(fp8,
 
 
 def test_what_cannot_run_in_fp8_is_widened_exactly(fp8, messages):
-    ignore = ("re:.*vision", "re:.*modal", "re:.*0.self_attn.k_proj", r"re:.*1.*experts.3.down")
+    ignore = ("re:.*vision", "re:.*modal", r"re:.*1.*experts.3.down")
     folder, wide = fp8("llama4", "channel", None, ignore=ignore)
     weights = loaded(folder, 2)
     assert len(messages("lm_head.weight")) == len(messages("vision tower")) == 1
     widened = {
         "lm_head",
-        "model.layers.0.self_attn.q_proj",
         f"{EXPERTS}.down_proj",
         "model.layers.1.mlp.router",
     }
@@ -327,15 +269,6 @@ def test_tensors_under_a_skipped_prefix_are_left_out_and_logged(fp8, messages):
     skipping = replace(model, skipped_prefixes=("model.layers.2.",))
     assert ModelCheckpoint(folder, skipping).tensors.keys() == expected
     assert messages("Skipping the 2 tensors of model.layers.2,")
-
-
-def with_last(name, value):
-    def change(tensors):
-        tensor = tensors[name].float()
-        tensor.view(-1)[-1] = value
-        return {name: tensor.to(tensors[name].dtype)}
-
-    return change
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def altered(source, folder, change):
         (lambda _: {QUERIES: None}, f"lacks '{QUERIES}'"),
         (lambda t: {"model.extra.bias": t[QUERIES][0]}, "holds 'model.extra.bias'"),
         (lambda t: {QUERIES: t[QUERIES][:-1]}, r"q_proj.weight.*\[143, 72\].*\[144, 72\]"),
-        (lambda t: {QUERIES: t[QUERIES].astype(np.int8)}, "q_proj.weight.*int8"),
+        (lambda t: {QUERIES: t[QUERIES].astype(np.int8)}, "q_proj.weight.*INT8"),
         (lambda t: {EMBEDDING: None, "embed_tokens.weight": t[EMBEDDING]}, "bare model"),
         (lambda t: {"lm_head.weight": -t[EMBEDDING]}, "tie_word_embeddings"),
     ],

@@ -21,7 +21,7 @@ from jaxllm.cli import main
 from jaxllm.config.options import EngineOptions
 from jaxllm.hub.fetch import fetch_tokenizer
 from jaxllm.hub.manifest import MANIFEST
-from tests.checkpoints.test_fp8_load import loaded, with_last
+from tests.checkpoints.support import loaded, with_last
 from tests.server.harness import SMALL
 from tests.tiny_fp8 import alter_tensors
 

@@ -289,7 +289,7 @@ def test_newer_dtype_key_wins():
         ({"rope_theta": float("inf")}, "rope_theta is inf"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial rotary"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized.*hqq"),
         ({"compression_config": {"format": "float-quantized"}}, "quantized"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "259"}, "vocab_size is '259'"),

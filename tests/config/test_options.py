@@ -33,7 +33,7 @@ from jaxllm.types.errors import ConfigError
         ("gpu_memory_utilization", 0, "above 0"),
         ("gpu_memory_utilization", float("nan"), "above 0"),
         ("kv_cache_dtype", "fp8_e5m2", "fp8_e4m3"),
-        ("quantization", "awq", "one of fp8"),
+        ("quantization", "hqq", "one of fp8"),
         ("hf_overrides", '{"vocab_size": 8}', "a dict"),
         ("hf_overrides", lambda config: config, "a dict"),
         ("block_size", 24, "power of two"),

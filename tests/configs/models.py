@@ -72,6 +72,23 @@ _FP8_BLOCKS = {
         for module in ("input_layernorm", "mlp.gate", "post_attention_layernorm")
     ],
 }
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+_NVFP4 = {  # published in hf_quant_config.json
+    "producer": {"name": "modelopt", "version": "0.33.0"},
+    "quantization": {
+        "quant_algo": "NVFP4",
+        "kv_cache_quant_algo": "FP8",
+        "group_size": 16,
+        "exclude_modules": [*(f"model.layers.{layer}.mlp.gate" for layer in range(94)), "lm_head"],
+    },
+}
+_MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        *("model.layers.*.self_attn", "model.layers.*.mlp.router"),
+        *("model.embed_tokens", "lm_head"),
+    ],
+}
 
 _LLAMA = _decoder("llama", "LlamaForCausalLM", eps=1e-5, theta=5e5) | {
     "rope_scaling": _llama3_rope(8.0),
@@ -86,6 +103,11 @@ _LLAMA_8B = _LLAMA | _sizes(32, 4096, 14336, 32, 8, 128256, 131072) | {"eos_toke
 _MISTRAL = {"eps": 1e-5, "theta": 1e6, "sliding_window": None, "bos_token_id": 1, "eos_token_id": 2}
 
 _QWEN = {"eps": 1e-6, "use_sliding_window": False, "bos_token_id": 151643, "eos_token_id": 151645}
+_QWEN25_7B = (
+    _decoder("qwen2", "Qwen2ForCausalLM", theta=1e6, **_QWEN)
+    | _sizes(28, 3584, 18944, 28, 4, 152064, 32768)
+    | {"sliding_window": 131072, "max_window_layers": 28}
+)
 _QWEN3 = _decoder("qwen3", "Qwen3ForCausalLM", theta=1000000, **_QWEN) | {
     "head_dim": 128,
     "attention_bias": False,
@@ -226,15 +248,17 @@ MODELS = {
     "mixtral-8x7b": _decoder("mixtral", "MixtralForCausalLM", **_MISTRAL)
     | _sizes(32, 4096, 14336, 32, 8, 32000, 32768)
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen2.5-7b": _decoder("qwen2", "Qwen2ForCausalLM", theta=1e6, **_QWEN)
-    | _sizes(28, 3584, 18944, 28, 4, 152064, 32768)
-    | {"sliding_window": 131072, "max_window_layers": 28},
+    "qwen2.5-7b": _QWEN25_7B,
+    "qwen2.5-7b-awq": _QWEN25_7B | {"torch_dtype": "float16", "quantization_config": _AWQ},
     "qwen3-0.6b": _QWEN3
     | _sizes(28, 1024, 3072, 16, 8, 151936, 40960)
     | {"max_window_layers": 28, "tie_word_embeddings": True},
     "qwen3-8b": _QWEN3 | _sizes(36, 4096, 12288, 32, 8, 151936, 40960) | {"max_window_layers": 36},
     "qwen3-30b-a3b": _QWEN3_30B,
     "qwen3-30b-a3b-fp8": _QWEN3_30B | {"quantization_config": _FP8_BLOCKS},
+    "qwen3-235b-a22b-nvfp4": _QWEN3_30B
+    | _sizes(94, 4096, 12288, 64, 4, 151936, 40960)
+    | {"moe_intermediate_size": 1536, "max_window_layers": 94, "quantization_config": _NVFP4},
     "phi-3-mini-4k": _decoder("phi3", "Phi3ForCausalLM", eps=1e-5, theta=10000.0, rope_scaling=None)
     | _sizes(32, 3072, 8192, 32, 32, 32064, 4096)
     | {"original_max_position_embeddings": 4096, "sliding_window": 2047, "attention_bias": False}
@@ -266,6 +290,8 @@ MODELS = {
     | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 1.0}
     | {"eos_token_id": [151329, 151336, 151338], "pad_token_id": 151329},
+    "gpt-oss-20b": _gpt_oss(24, 32) | {"quantization_config": _MXFP4},
+    "gpt-oss-120b": _gpt_oss(36, 128) | {"quantization_config": _MXFP4},
     "gpt-oss-20b-bf16": _gpt_oss(24, 32),
     "gpt-oss-120b-bf16": _gpt_oss(36, 128),
     "smollm3-3b": _decoder("smollm3", "SmolLM3ForCausalLM", eps=1e-6, theta=5e6, rope_scaling=None)

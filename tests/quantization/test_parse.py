@@ -20,9 +20,21 @@ CHANNEL, TENSOR = FP8 | {"strategy": "channel"}, FP8 | {"strategy": "tensor"}
 BLOCK = FP8 | {"strategy": "block", "block_structure": [128, 128]}
 TOKEN = FP8 | {"strategy": "token", "dynamic": True}
 GROUP = FP8 | {"strategy": "group", "group_size": 128, "dynamic": True}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 LAYER = "model.layers.1."
 QUERY = LAYER + "self_attn.q_proj"
 EXPERTS = {f"{LAYER}mlp.experts.{name}_proj" for name in ("gate", "up", "down")}
+MIXED = {
+    "quant_method": "modelopt",
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        QUERY: {"quant_algo": "FP8"},
+        LAYER + "mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+        "lm_head": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+    },
+}
 
 
 def group(weights=CHANNEL, inputs=TOKEN, targets=("Linear",)):
@@ -122,9 +134,38 @@ def test_exemptions_are_matched_under_every_name(model_type, config, exempt):
     assert everything - set(parse(config, model_type).modules) == exempt
 
 
+def test_a_pattern_for_the_experts_up_projection_leaves_their_gates_alone():
+    quantization = parse(compressed(group(), group(TENSOR, TENSOR, ["re:.*up_proj"])), "qwen3_moe")
+    static = {name for name in EXPERTS if quantization.scheme(name).activations == "static"}
+    assert static == {LAYER + "mlp.experts.up_proj"}
+
+
+def test_gptqs_first_matching_dynamic_rule_decides():
+    rules = {r"-:.*\.0\.": {}, "+:.*q_proj": {"bits": 8}, ".*self_attn": {"group_size": 32}}
+    listed = [["self_attn.k_proj", "self_attn.q_proj"], ["mlp.up_proj"]]
+    quantization = parse(GPTQ | {"dynamic": rules, "modules_in_block_to_quantize": listed})
+    found = {name: quantization.scheme(name) for name in quantization.modules}
+    assert {name.removeprefix(LAYER): (one.bits, one.group) for name, one in found.items()} == {
+        "self_attn.q_proj": (8, 128),
+        **{f"self_attn.{name}_proj": (4, 32) for name in "kvo"},
+        "mlp.up_proj": (4, 128),
+    }
+
+
+def test_modelopts_mixed_precision_follows_its_list_of_layers():
+    quantization = parse(MIXED, "qwen3_moe")
+    names = {module: quantization.scheme(module).name for module in quantization.modules}
+    assert names == {QUERY: "FP8"} | dict.fromkeys(EXPERTS, "NVFP4")
+    assert quantization.scheme_if_stored("lm_head").name == "NVFP4"
+    assert quantization.name == "FP8 and NVFP4"
+
+
 def test_stored_tensors_outrank_the_config():
     config = compressed(group(), group(TENSOR, TENSOR, [QUERY]), ignore=[QUERY])
-    stored = parse(config).with_stored(frozenset({QUERY, "lm_head"}))
+    planned = parse(config)
+    stored = planned.with_stored(
+        {name: planned.scheme_if_stored(name) for name in (QUERY, "lm_head")}
+    )
     assert stored.scheme(QUERY) == Fp8Scheme(activations="static")
     assert stored.scheme("lm_head") == Fp8Scheme()
     assert stored.scheme(LAYER + "mlp.up_proj") is None
@@ -154,9 +195,8 @@ def test_real_configs_quantize_every_projection(configs, name, count, block):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "gptq"}, "'gptq'.*compressed-tensors"),
-        (compressed(group(CHANNEL | {"type": "int"})), "weights in int8"),
-        (compressed(group({"num_bits": 4}, None), format="pack-quantized"), "weights in int4"),
+        ({"quant_method": "aqlm"}, "'aqlm'.*compressed-tensors"),
+        (compressed(group(CHANNEL | {"type": "int"})), "int8 with format 'float-quantized'"),
         (compressed(group(CHANNEL | {"num_bits": 4})), "weights in float4"),
         (compressed(group(inputs=TOKEN | {"type": "int"})), "activations in int8"),
         (compressed(group(CHANNEL | {"symmetric": False})), "symmetric False"),
@@ -173,9 +213,25 @@ def test_real_configs_quantize_every_projection(configs, name, count, block):
         (compressed(ignore="lm_head"), "ignore is 'lm_head'.*list"),
         (compressed(ignore=["re:("]), "in ignore is not a usable regular expression"),
         (compressed(ignore=["re:((a{999}){999}){999}"]), "repeats"),
+        (compressed(group(INT4 | {"num_bits": 3}), format="pack-quantized"), "weights in int3"),
+        (compressed(group(INT4), format="marlin-24"), "int4 with format 'marlin-24'"),
+        (compressed(group(INT4 | {"group_size": 24}), format=None), "group_size 24"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "'bitsandbytes'.*AWQ, GPTQ"),
+        ({"load_in_8bit": True}, "'bitsandbytes'"),
+        (AWQ | {"version": "gemv"}, "AWQ with version 'gemv'"),
+        (AWQ | {"bits": 8}, "AWQ with bits 8"),
+        (AWQ | {"backend": "llm-awq"}, "AWQ with backend 'llm-awq'"),
+        (GPTQ | {"bits": 3}, "GPTQ with bits 3"),
+        (GPTQ | {"dynamic": {"+:.*up_proj": {"bits": 2}}}, "GPTQ with bits 2"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
+        (GPTQ | {"group_size": None}, "group_size is missing"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, "in dynamic is not a usable regular expression"),
+        (MIXED | {"quantized_layers": {QUERY: {"quant_algo": "MXFP8"}}}, "MXFP8"),
+        (MIXED | {"quant_algo": "NVFP4", "group_size": 32}, "NVFP4 with group_size 32"),
         (native(fmt="e5m2"), "e5m2"),
         (native(weight_block_size=[128]), "weight_block_size.*two sizes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
     ],
 )
 def test_an_unsupported_scheme_is_refused_by_name(config, message):
@@ -195,6 +251,10 @@ def test_damaged_values_are_read_or_give_a_config_error():
         compressed(group(BLOCK, GROUP), ignore=[], kv_cache_scheme=TENSOR, sparsity_config={}),
         native(fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128]),
         {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}},
+        compressed(group(INT4 | {"actorder": "group"}, None), format="pack-quantized"),
+        AWQ,
+        GPTQ | {"dynamic": {"+:.*up": {"bits": 8}}, "modules_in_block_to_quantize": [["up_proj"]]},
+        MIXED,
     ]
     choose = random.Random(0).choice
     for _ in range(1500):

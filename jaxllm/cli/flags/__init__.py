@@ -19,6 +19,7 @@ from jaxllm.cli.flags import lora_modules
 from jaxllm.cli.parser import JSON
 from jaxllm.config.declaring import option_fields
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
+from jaxllm.config.quantization import why_unread
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.sampling import SamplingParams
 
@@ -63,6 +64,8 @@ def engine_flags() -> list[Flag]:
     flags[length] = _amend(flags[length], "`auto` is -1.", parse=_or_none(_length))
     limits = "limit_mm_per_prompt"
     flags[limits] = _amend(flags[limits], "`image=4` works too.", parse=_or_none(_limits))
+    flags["quantization"] = replace(flags["quantization"], parse=_or_none(_weight_format))
+    flags["load_format"] = replace(flags["load_format"], parse=_weight_format)
     return list(flags.values())
 
 
@@ -209,6 +212,12 @@ def _words(text: str) -> list[str]:
     if not all(isinstance(word, str) for word in words):
         raise ArgumentTypeError(f"{text!r} is not a list of strings")
     return list(words)
+
+
+def _weight_format(text: str) -> str:
+    if reason := why_unread(text):
+        raise ArgumentTypeError(reason)
+    return text
 
 
 def _size(text: str) -> int:

@@ -1,6 +1,6 @@
 """FP8 (e4m3) weights, with a scale for each tensor, row or block."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -17,6 +17,7 @@ from jaxllm.parallel.weight import Weight
 from jaxllm.quantization.formats.dense import DENSE
 from jaxllm.quantization.interface import (
     DUMMY_STD,
+    ModuleTensors,
     Part,
     QuantizedMatrix,
     Shards,
@@ -55,7 +56,7 @@ class Fp8Format(WeightFormat):
         "activation_scale": "input_scale",
         "input_scale_ub": None,  # config.json has it too
     }
-    stored_as = "matrices in float8_e4m3fn"
+    stored_as = "FP8"
     dummy_input_scale = 16 / FP8_MAX
 
     @staticmethod
@@ -63,10 +64,13 @@ class Fp8Format(WeightFormat):
         weight = tensors.get("weight")
         return weight if weight and weight.dtype == FP8 and len(weight.shape) == 2 else None
 
-    def open(self, take: Callable[[str], Tensor]) -> Tensor:
-        weight, scale = take("weight"), take("weight_scale")
-        static = self.scheme.activations == "static"
-        return Fp8Matrix(weight, take("input_scale") if static else None, scale, self.scheme.block)
+    def open(self, tensors: ModuleTensors) -> Tensor:
+        weight, scale = tensors.take("weight"), tensors.take("weight_scale")
+        static = tensors.take("input_scale") if self.scheme.activations == "static" else None
+        return Fp8Matrix(weight, static, scale=scale, block=self.scheme.block)
+
+    def settled(self, matrices: Sequence[Tensor]) -> Fp8Scheme:
+        return self.scheme
 
     def split(self, kind: str, tensor: Tensor, outputs: Sequence[int]) -> list[Tensor]:
         if prod(tensor.shape) == len(outputs) and not self.scheme.block:  # a scale for each part
@@ -101,7 +105,7 @@ class Fp8Format(WeightFormat):
         values = Computed(matrix.shape, lambda: once(both)[0], FP8, matrix.name)
         scales = Computed(_grid(matrix.shape, spans), lambda: once(both)[1], name=matrix.name)
         kept = scalar(calibration[0].item()) if calibration else None
-        return Fp8Matrix(values, kept, scales, self.scheme.block)
+        return Fp8Matrix(values, kept, scale=scales, block=self.scheme.block)
 
     def abstract(self, weight: Weight, layout: Layout) -> Fp8:
         dense, axes, scheme = weight.get_value(), weight.sources[0].axes, self.scheme
@@ -169,7 +173,7 @@ class Fp8OnLoad(Fp8Format):
         return []
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fp8Matrix(QuantizedMatrix):
     """The FP8 values in `stored`, times their scales."""
 

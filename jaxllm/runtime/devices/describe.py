@@ -1,5 +1,6 @@
 """How a model runs, in words, for the log and for `plan`."""
 
+from jaxllm.config.quantization import Fp8Scheme
 from jaxllm.parallel.sharding import Layout
 
 
@@ -28,8 +29,10 @@ def describe_back_ends(layout: Layout) -> str:
     if layout.gpu.mosaic:
         usual += ". Large steps' prefill attention and gated products, where shapes and types allow"
         usual += ": Pallas Mosaic GPU"
-    if not layout.model.quantization:
+    if not (quantization := layout.model.quantization):
         return f"{usual}. Large-batch linear layers: cuBLAS."
-    how = "on FP8 tensor cores" if has_fp8_cores(layout) else "widened in the kernel"
-    name = layout.model.quantization.name
-    return f"{usual}. {name} weights: Triton, {how}. Other large-batch linear layers: cuBLAS."
+    for name in sorted({scheme.name for scheme in quantization.schemes}):
+        is_native = name == Fp8Scheme.name and has_fp8_cores(layout)
+        usual += f". {name} weights: Triton, "
+        usual += "on FP8 tensor cores" if is_native else "widened in the kernel"
+    return f"{usual}. Other large-batch linear layers: cuBLAS."

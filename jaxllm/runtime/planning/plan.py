@@ -34,6 +34,7 @@ from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
 from jaxllm.runtime.transfer import TransferPrograms
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
+from pallas_kernels.fp8 import Fp8
 
 CONTEXT_BYTES = GIB // 2  # an estimate of what is no longer free when `serve` measures
 
@@ -56,7 +57,7 @@ class Floor(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     dtype: str
-    types: str  # the same in words, with what is in FP8
+    types: str  # the same in words, with what is quantized
     back_ends: str
     capacity: Capacity
     budgets: list[MemoryBudget]  # for each stage
@@ -222,8 +223,9 @@ def _floor(model: Model, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Fl
             one_token = math.ceil(moe.experts_per_token * held / moe.num_experts) / held
         decode += one_token * size / gpu.bytes_per_s
         # Tensor cores take as many bytes a second in any type that they have.
-        itemsize = jax.tree.leaves(weight)[0].dtype.itemsize
-        widening = 1 if describe.has_fp8_cores(layout) else layout.dtype.itemsize / itemsize
+        in_fp8 = isinstance(weight.get_value(), Fp8) and describe.has_fp8_cores(layout)
+        elements = sum(math.prod(map(layout.local_size, source.axes)) for source in weight.sources)
+        multiplied = elements * (1 if in_fp8 else layout.dtype.itemsize)
         if not names[0].startswith(f"model.layers.{layout.model.num_layers - 1}.mlp."):
-            prefill += on_average * size * widening / gpu.flops_per_s
+            prefill += on_average * multiplied / gpu.flops_per_s
     return Floor(decode, prefill)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxllm.checkpoints.views import unstack
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names
+from jaxllm.config.quantization import Fp8Scheme
 from jaxllm.types.tensor import Tensor
 from jaxllm.verify.reference.rounding import FP8_BITS, measured_scales, to_bits, to_fp8
 
@@ -23,7 +24,7 @@ type Adapter = Mapping[str, tuple[np.ndarray, np.ndarray, float]]
 
 
 class Stored(Protocol):
-    """A checkpoint under canonical names, whose FP8 matrices are read with their scales applied."""
+    """A checkpoint under canonical names, whose quantized matrices are decoded when read."""
 
     model: ModelConfig
     tensors: dict[str, Tensor]
@@ -121,7 +122,7 @@ class Weights:
     def _operands(self, module: str, x: np.ndarray) -> tuple[np.ndarray, int]:
         """Return a module's inputs as its product may see them, and the bits its weight keeps."""
         quantization = self.stored.model.quantization
-        if quantization is None or (scheme := quantization.scheme(module)) is None:
+        if quantization is None or not isinstance(scheme := quantization.scheme(module), Fp8Scheme):
             return x, self.bits
         if scheme.activations == "static":
             x = to_fp8(x, self.stored.input_scales[f"{module}.weight"])
