@@ -52,6 +52,9 @@ EXECUTE_MODEL_TIMEOUT_SECONDS = Variable(
     "With Ray, how long a host may be silent, or a step take, before it counts as hung. By default "
     "20.",
 )
+SYSTEM_START_DATE = Variable(
+    "SYSTEM_START_DATE", "The date in gpt-oss's system message. By default today's, as 2025-08-05."
+)
 VARIABLES = (
     API_KEY,
     ALLOW_RUNTIME_LORA_UPDATING,
@@ -60,6 +63,7 @@ VARIABLES = (
     LOGGING_LEVEL,
     DISABLE_COMPILE_CACHE,
     EXECUTE_MODEL_TIMEOUT_SECONDS,
+    SYSTEM_START_DATE,
 )
 
 

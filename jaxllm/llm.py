@@ -226,7 +226,7 @@ class LLM:
                 lease, failure = (adapter, None) if isinstance(adapter, Lease) else (None, adapter)
                 try:
                     prompt = prepare(given)
-                    generation = self._client.frontend.start(
+                    generation = self._client.frontend.start_parsed(
                         prompt, params, lease.adapter if lease else None
                     )
                 except RequestError as error:

@@ -146,6 +146,22 @@ def configs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def harmony_model(tmp_path_factory):
+    """A model with no weights, whose small tokenizer has the Harmony format's tokens."""
+    from tests.harmony import write_small_model
+
+    return write_small_model(tmp_path_factory.mktemp("harmony"))
+
+
+@pytest.fixture(scope="session")
+def o200k_model(tmp_path_factory):
+    """The same with gpt-oss's real vocabulary, for tests that are marked `needs_library`."""
+    from tests.harmony import write_real_vocabulary
+
+    return write_real_vocabulary(tmp_path_factory.mktemp("o200k"))
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, edit=None, **config_overrides)` is a folder that tests share: copy to alter."""
 

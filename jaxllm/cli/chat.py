@@ -100,7 +100,7 @@ class _Conversation:
                 f"{len(prompt.token_ids)} tokens, of {self._max_model_len}. {_MAKE_ROOM}"
             )
         params = sampling.params(self._frontend, self._args)
-        return self._frontend.start(prompt, params, self.adapter)
+        return self._frontend.start_parsed(prompt, params, self.adapter)
 
     def take(self, line: str, client: Client) -> None:
         if line.strip() == "/clear":

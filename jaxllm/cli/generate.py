@@ -131,7 +131,7 @@ def _prepare(entry: Entry, frontend: Frontend, args: Namespace) -> Job:
         params = sampling.params(frontend, args, **entry.settings)
         if not args.json and (params.logprobs, params.prompt_logprobs) != (None, None):
             raise RequestError(_LOGPROBS_NEED_JSON)
-        job.generation = frontend.start(_prompt(entry, frontend, args), params)
+        job.generation = frontend.start_parsed(_prompt(entry, frontend, args), params)
         job.has_text = params.detokenize and not getattr(args, "skip_tokenizer_init", False)
     except RequestError as error:
         job.fail(str(error))

@@ -39,8 +39,10 @@ def report_error(message: str) -> None:
 
 
 def stream_answer(client: Client, generation: Generation) -> None:
-    """Print one answer as it grows, then its speed."""
-    speed = Speedometer()
+    """Print one answer as it grows, then its speed. Reasoning goes to standard error."""
+    from jaxllm.frontend.parsed_generation import ParsedDelta
+
+    speed, in_reasoning = Speedometer(), False
     try:
         with closing(client.stream([generation])) as steps:
             for updates in steps:
@@ -48,6 +50,12 @@ def stream_answer(client: Client, generation: Generation) -> None:
                     if isinstance(update, GenerationError):
                         raise update
                     speed.count(len(update.token_ids))
+                    if isinstance(update, ParsedDelta) and update.reasoning:
+                        print(update.reasoning, end="", file=sys.stderr, flush=True)
+                        in_reasoning = True
+                    if in_reasoning and update.text:
+                        report("\n")
+                        in_reasoning = False
                     write(update.text)
     finally:
         write("\n")

@@ -153,11 +153,17 @@ def _check_model_is_not_swallowed(args: Namespace) -> None:
 
 
 def _check_parsers(options: ServerOptions) -> None:
+    from jaxllm.frontend.harmony import PARSER_NAMES
     from jaxllm.frontend.tools import REASONING_PARSERS, TOOL_CALL_PARSERS
 
+    calls, reasoning = PARSER_NAMES
     for flag, name, known in (
-        ("--tool-call-parser", options.tool_call_parser, TOOL_CALL_PARSERS),
-        ("--reasoning-parser", options.reasoning_parser, REASONING_PARSERS),
+        ("--tool-call-parser", options.tool_call_parser, sorted([*TOOL_CALL_PARSERS, calls])),
+        (
+            "--reasoning-parser",
+            options.reasoning_parser,
+            sorted([*REASONING_PARSERS, reasoning]),
+        ),
     ):
         if name is not None and name not in known:
             raise UsageError(f"{flag} must be one of {', '.join(known)}, not {name!r}.")

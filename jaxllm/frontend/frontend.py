@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import random
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,12 @@ from jaxllm.config.image_options import image_limit
 from jaxllm.frontend import cache_scope
 from jaxllm.frontend.chat import ChatTemplate
 from jaxllm.frontend.chat.messages import checked_messages
+from jaxllm.frontend.chat_format import ChatFormat
 from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
+from jaxllm.frontend.harmony import HarmonyChat
 from jaxllm.frontend.images.prompts import ImagePrompts
+from jaxllm.frontend.parsed_generation import ParsedGeneration
 from jaxllm.frontend.prompt import (
     Prompt,
     StartedPrompt,
@@ -57,20 +60,24 @@ class Frontend:
         self._vocab_size = config.model.vocab_size
         self._tokenizer: Tokenizer | None = None
         self._encoder: TextEncoder | None = None
-        self._chat: ChatTemplate | None = None
+        self._literal_encoder: TextEncoder | None = None
+        self._chat: ChatFormat | None = None
         self._eos_token_id: int | None = None
         if not config.options.skip_tokenizer_init:
             with phase("Loading the tokenizer"):
                 self._tokenizer = Tokenizer(config.options)
-                self._chat = ChatTemplate(self._tokenizer, config.options.chat_template)
+                template = ChatTemplate(self._tokenizer, config.options.chat_template)
+                self._chat = HarmonyChat.if_it_fits(self._tokenizer, template) or template
             self._encoder = TextEncoder(self._tokenizer, config.max_model_len)
+            self._literal_encoder = TextEncoder(self._tokenizer.literal(), config.max_model_len)
             self._eos_token_id = self._tokenizer.eos_token_id
         self._images: ImagePrompts | None = None
         if config.images is not None:
             self._images = ImagePrompts(config, self._tokenizer, trusted=trusted)
+        ends_of_turns = self._chat.stop_token_ids if self._chat else ()
         self._eos_token_ids = {
             token_id
-            for token_id in (self._eos_token_id, *config.eos_token_ids)
+            for token_id in (self._eos_token_id, *config.eos_token_ids, *ends_of_turns)
             if token_id is not None and 0 <= token_id < self._vocab_size
         }
         self.constraints: Constraints | None = None
@@ -96,6 +103,11 @@ class Frontend:
     def has_chat_template(self) -> bool:
         return self._chat is not None and self._chat.exists
 
+    @property
+    def parser_names(self) -> tuple[str, str] | None:
+        """The tool call and reasoning parsers that the model's chat format has built in, if any."""
+        return self._chat.parser_names if self._chat else None
+
     def check_template_kwargs(self, variables: Mapping[str, Any] | None) -> None:
         if self._chat is not None:
             self._chat.checked_extras(variables)
@@ -103,7 +115,7 @@ class Frontend:
     def shorten_context(self, max_model_len: int) -> None:
         """Lower `max_model_len` to what fits in memory. Call it before any request starts."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)
-        for part in (self._encoder, self._images):
+        for part in (self._encoder, self._literal_encoder, self._images):
             if part is not None:
                 part.max_model_len = max_model_len
 
@@ -192,7 +204,7 @@ class Frontend:
         conversation, images = checked_messages(messages)
         if images:
             self._image_prompts(len(images))  # a template for text would fail less clearly
-        text = chat.render(
+        rendered = chat.render(
             conversation,
             placeholder=lambda: self._image_prompts(len(images)).placeholder(),
             template=chat_template,
@@ -204,13 +216,45 @@ class Frontend:
             },
             extras=chat_template_kwargs,
         )
-        # The template writes its own special tokens.
-        return self.from_text(
-            text, images, mm_processor_kwargs, add_special_tokens=False, overflow=overflow
-        )
+        if isinstance(rendered, str):  # the template writes its own special tokens
+            prompt = self.from_text(
+                rendered, images, mm_processor_kwargs, add_special_tokens=False, overflow=overflow
+            )
+        else:
+            prompt = self._from_parts(rendered, overflow)
+            prompt = self.from_token_ids(prompt, images, mm_processor_kwargs)
+        answer_format = chat.answer_format(prompt.token_ids, tools)
+        return dataclasses.replace(prompt, answer_format=answer_format)
+
+    def with_special_tokens(self, prompt: Prompt) -> Prompt:
+        """Add to a prompt with no images the tokens that the tokenizer adds to a text."""
+        encoder = _needed_for("A text prompt", self._encoder)
+        return dataclasses.replace(prompt, token_ids=encoder.with_special_tokens(prompt.token_ids))
+
+    def start_parsed(
+        self, prompt: Prompt, params: SamplingParams, adapter: AdapterRef | None = None
+    ) -> Generation:
+        """As `start`, but answers are parsed if the prompt's chat format says how.
+
+        A request for special tokens, or for no text, gets its answers as the model wrote them.
+        """
+        if prompt.answer_format is None:
+            return self.start(prompt, params, adapter)
+        params = params.clone()
+        planned, new_parser = prompt.answer_format.plan(params)
+        if params.skip_special_tokens and params.detokenize:
+            parsed = partial(ParsedGeneration, new_parser=new_parser)
+            return self.start(prompt, planned, adapter, new_generation=parsed)
+        params.structured_outputs = planned.structured_outputs
+        return self.start(prompt, params, adapter)
 
     def start(
-        self, prompt: Prompt, params: SamplingParams, adapter: AdapterRef | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        adapter: AdapterRef | None = None,
+        *,
+        new_generation: Callable[..., Generation] = Generation,
     ) -> Generation:
         """Check a request and prepare it in the current cache scope, without sending it."""
         params = params.clone()
@@ -242,7 +286,7 @@ class Frontend:
             constraint=constraint,
             cache_scope=scope,
         )
-        return Generation(
+        return new_generation(
             StartedPrompt(shown, prompt.text),
             params,
             [first, *(first.child_request(first_id + n, n) for n in range(1, params.n))],
@@ -250,6 +294,13 @@ class Frontend:
             pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
             eos_token_id=None if passes_eos else self._eos_token_id,
         )
+
+    def _from_parts(self, parts: Sequence[str | int], overflow: Overflow) -> Prompt:
+        """Tokenize special tokens' ids among texts, in which such a token's name is only text."""
+        name = _needed_for("Chat", self._tokenizer).pieces.text
+        text = "".join(name(part) if isinstance(part, int) else part for part in parts)
+        encoder = _needed_for("Chat", self._literal_encoder)
+        return Prompt(encoder.encode_parts(parts, overflow=overflow), text)
 
     def _constraint(self, params: SamplingParams) -> Constraint | None:
         if params.structured_outputs is None:

@@ -1,12 +1,12 @@
 """One request in flight: turns the engine's token ids into text, deltas and a final output."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self, cast
+from collections.abc import Iterator, Sequence
+from typing import cast
 
 from msgspec import structs
 
 from jaxllm.frontend.logprobs import Positions
+from jaxllm.frontend.markers import ParamsWithMarkers
 from jaxllm.frontend.prompt import StartedPrompt
 from jaxllm.frontend.stop_strings import StopStrings
 from jaxllm.frontend.tokenizer.detokenizer import Detokenizer, Pieces
@@ -14,17 +14,6 @@ from jaxllm.types.errors import GenerationError
 from jaxllm.types.outputs import CompletionOutput, Delta, PositionLogprobs, RequestOutput
 from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest
 from jaxllm.types.sampling import SamplingParams
-
-
-@dataclass(kw_only=True)
-class ParamsWithMarkers(SamplingParams):
-    """SamplingParams for a parsed answer, whose markers stay in the text even if special."""
-
-    markers: tuple[str, ...] = ()
-    new_stop_strings: Callable[..., StopStrings] = StopStrings
-
-    def clone(self) -> Self:
-        return replace(self)
 
 
 class _Choice:
@@ -45,12 +34,14 @@ class _Choice:
         self._params = params
         self._detokenizer: Detokenizer | None = None
         self._stops: StopStrings | None = None
+        self._stand_ins = params.stand_ins if isinstance(params, ParamsWithMarkers) else {}
         if pieces is not None:
             self._detokenizer = Detokenizer(
                 pieces,
                 cast(Sequence[int], prompt.token_ids),
                 skip_special_tokens=params.skip_special_tokens,
                 markers=params.markers if isinstance(params, ParamsWithMarkers) else (),
+                stand_ins=self._stand_ins,
             )
         if params.stop:
             new = params.new_stop_strings if isinstance(params, ParamsWithMarkers) else StopStrings
@@ -65,7 +56,7 @@ class _Choice:
         shown = token_ids
         if output.finish_reason == "stop":
             self.stop_reason = None if token_ids[-1] == eos_token_id else token_ids[-1]
-            if not self._params.include_stop_str_in_output:
+            if not (self._params.include_stop_str_in_output or token_ids[-1] in self._stand_ins):
                 shown = token_ids[:-1]
 
         text = ""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.frontend.chat_format import AnswerFormat
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import Tile
@@ -24,6 +25,8 @@ class Prompt:
     text: str | None = None
     tiles: list[Tile] = field(default_factory=list, repr=False)
     cache_salt: str | None = field(default=None, repr=False)
+    # Of a chat whose format says how its answers are read.
+    answer_format: AnswerFormat | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -73,13 +73,18 @@ class Client:
         *,
         warm_up: bool | None = True,
         create_executor: ExecutorFactory = start_executor,
+        check: Callable[[Frontend], None] = lambda _: None,
     ) -> Self:
-        """Run each replica in a process of its own, and load the tokenizer here meanwhile."""
+        """Run each replica in a process of its own, and load the tokenizer here meanwhile.
+
+        `check` may refuse the frontend, without waiting for the weights.
+        """
         show_log()
         config = resolve(options)
         with _starting(options) as (router, replicas):
             children = start_processes(config, partial(create_executor, warm_up=warm_up), replicas)
             frontend = Frontend(config)
+            check(frontend)
             if frontend.constraints and (vocabulary := frontend.constraints.prepare()):
                 replicas.send(UseVocabulary(vocabulary))
             client = cls(frontend, router, replicas, wait_for_processes(children, router))

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxllm.frontend import Frontend, Overflow, Prompt
 from jaxllm.frontend.chat.messages import checked_messages
+from jaxllm.frontend.harmony import PARSER_NAMES
 from jaxllm.frontend.tools import REASONING_PARSERS, AnswerParser, plan_answers
 from jaxllm.frontend.tools.definitions import checked_tools
 from jaxllm.server.options import ServerOptions
@@ -12,12 +13,33 @@ from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
 
 
-def check_defaults(frontend: Frontend, options: ServerOptions) -> None:
-    """Refuse bad --default-chat-template-kwargs at the start, as they would fail every chat."""
+def check_options(options: ServerOptions, frontend: Frontend) -> None:
+    """Refuse at the start the options that would fail every chat with this model."""
+    _check_parsers(options, frontend)
     try:
         frontend.check_template_kwargs(options.default_chat_template_kwargs)
     except RequestError as error:
         raise ConfigError(f"--default-chat-template-kwargs: {error} Leave that out.") from None
+
+
+def _check_parsers(options: ServerOptions, frontend: Frontend) -> None:
+    flags = ("--tool-call-parser", "--reasoning-parser")
+    given = (options.tool_call_parser, options.reasoning_parser)
+    for index, (flag, name) in enumerate(zip(flags, given, strict=True)):
+        own = frontend.parser_names and frontend.parser_names[index]
+        if own and name and name != own:
+            raise ConfigError(
+                f"{flag} {name} cannot read this model's chat format. Use {own}, or leave it out."
+            )
+        if not own and name == PARSER_NAMES[index]:
+            raise ConfigError(
+                f"{flag} {name} reads the Harmony format, which this model's tokenizer or chat "
+                "template does not have. Name the model's own parser, or leave it out."
+            )
+
+
+def splits_reasoning(options: ServerOptions, prompt: Prompt) -> bool:
+    return bool(options.reasoning_parser or prompt.answer_format)
 
 
 def opens_turn(add_generation_prompt: bool | None, continue_final_message: bool) -> bool:
@@ -62,14 +84,24 @@ def must_reason(options: ServerOptions, prompt: Prompt) -> bool:
 
 
 def plan(
-    options: ServerOptions, params: SamplingParams, prompt: Prompt, **tool_options: Any
+    options: ServerOptions,
+    params: SamplingParams,
+    prompt: Prompt,
+    *,
+    tools: Any,
+    continued: str | None,
+    **choices: Any,
 ) -> tuple[SamplingParams, Callable[[], AnswerParser]]:
-    """Call `plan_answers` with the server's parsers and the request's tool options."""
+    """Plan a chat's answers by its format's own parser, or else by those that the server names."""
+    if prompt.answer_format is not None:
+        return prompt.answer_format.plan(params, **choices)
     return plan_answers(
         params,
         prompt.text,
+        tools=tools,
+        continued=continued,
         enable_auto_tool_choice=options.enable_auto_tool_choice,
         tool_call_parser=options.tool_call_parser,
         reasoning_parser=options.reasoning_parser,
-        **tool_options,
+        **choices,
     )

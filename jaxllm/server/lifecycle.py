@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ from jaxllm.config.options import EngineOptions
 from jaxllm.interrupts import take
 from jaxllm.launch import Client
 from jaxllm.progress import log
-from jaxllm.server import lora_modules
+from jaxllm.server import chats, lora_modules
 from jaxllm.server.grpc.server import GrpcServer
 from jaxllm.server.http import HttpServer
 from jaxllm.server.options import ServerOptions, clients_may_update_adapters
@@ -57,7 +58,8 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
     with ExitStack() as engine, listening(options) as server:
         try:
             lora_modules.check(options.lora_modules, engine_options, options.served_model_name)
-            client = engine.enter_context(Client.in_child_process(engine_options))
+            check = partial(chats.check_options, options)
+            client = engine.enter_context(Client.in_child_process(engine_options, check=check))
             failures: SimpleQueue[EngineError] = SimpleQueue()
             client.on_failure(failures.put)
             lora_modules.load(options.lora_modules, client)

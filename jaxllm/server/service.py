@@ -20,7 +20,6 @@ from jaxllm.server.adapters import ServedAdapters
 from jaxllm.server.admission.controller import AdmissionController, AdmittedRequest
 from jaxllm.server.admission.keys import ApiKeys
 from jaxllm.server.admission.off_loop import lanes_for
-from jaxllm.server.chats import check_defaults
 from jaxllm.server.endpoint import Call, Endpoint, ParsedRequest
 from jaxllm.server.errors import UnavailableError, UnknownModelError
 from jaxllm.server.monitoring.metrics import Metrics
@@ -156,7 +155,6 @@ class Service:
 
     async def start(self, client: Client, *, allow_adapter_updates: bool) -> None:
         options, names = self.options, _model_names(self.options, client)
-        check_defaults(client.frontend, options)
         stats = [await client.astats(replica) for replica in client.replicas]
         metrics = Metrics(names[0], client.config, stats)
         self._loaded = _Loaded(

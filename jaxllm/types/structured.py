@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from jaxllm.types import checks
@@ -150,6 +150,21 @@ class CallNamesParams(StructuredOutputsParams):
     @property
     def subject(self) -> str:
         return "tool_choice.allowed_tools"
+
+
+@dataclass
+class FramedParams(StructuredOutputsParams):
+    """A chat format's Lark grammar, in which each of `parts` is the rule with its name."""
+
+    frame: str = ""
+    parts: Mapping[str, StructuredOutputsParams] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Skip validation: each part has had its own."""
+
+    @property
+    def subject(self) -> str:
+        return next((part.subject for part in self.parts.values()), "tool_choice")
 
 
 def json_document(name: str, value: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from jaxllm.server.chats import check_options
 from jaxllm.server.lifecycle import listening
 from jaxllm.server.options import ServerOptions
 from jaxllm.v1 import inference_pb2 as pb
@@ -122,6 +123,7 @@ def in_process(client, *, allow_adapter_updates=True, **options):
     options = ServerOptions(**{"port": 0, "shutdown_timeout": 0} | options)
     with listening(options) as server:
         if client is not None:
+            check_options(options, client.frontend)
             server.start(client, allow_adapter_updates=allow_adapter_updates)
         endpoints = Endpoints(server.http.addresses[0], server.grpc.addresses[0])
         endpoints.client, endpoints.service, endpoints.run = client, server.service, server.run

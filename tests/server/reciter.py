@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager
 from functools import partial
 from string import ascii_lowercase
+from types import SimpleNamespace
 
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend
@@ -89,6 +90,21 @@ class Reciter:
                 if self._wants_logprobs[slot]:
                     result.logprobs[slot] = _certain(result.token_ids[slot])
         return lambda: result
+
+    def begin(self, plan):
+        def sample(masks):
+            result = self.dispatch(plan)()
+            for slot in plan.constrained:
+                token_id = result.token_ids[slot]
+                if slot not in masks:  # it is late, so a later step samples again
+                    self._said[slot] -= 1
+                    del result.token_ids[slot]
+                    result.logprobs.pop(slot, None)
+                elif masks[slot] is not None:
+                    assert masks[slot][token_id >> 3] >> (token_id & 7) & 1, "it is masked"
+            return lambda: result
+
+        return SimpleNamespace(is_running=lambda: False, sample=sample)
 
     def close(self):
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,8 +98,12 @@ class OrderedPrinter:
             write(job.json_line().decode() if self._as_json else self._paragraphs(job))
 
     def _paragraphs(self, job: Job) -> str:
+        from jaxllm.frontend.parsed_generation import ParsedOutput
+
         text = ""
         for output in job.generation.result().outputs if job.generation else ():
+            if isinstance(output, ParsedOutput) and output.reasoning:
+                print(output.reasoning, file=sys.stderr)
             answer = output.text if job.has_text else " ".join(map(str, output.token_ids))
             text += f"{self._separator}{answer}\n"
             self._separator = "\n"

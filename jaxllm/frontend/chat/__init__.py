@@ -5,7 +5,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from jinja2 import TemplateSyntaxError
 
 from jaxllm.config.text import read_text
 from jaxllm.frontend.chat.histories import arrangements, with_calls_as_text
-from jaxllm.frontend.chat.messages import Message, joined, use_mistral_ids
+from jaxllm.frontend.chat.messages import Message, joined, parse_arguments, use_mistral_ids
 from jaxllm.frontend.chat.template import Refusal, render
 from jaxllm.frontend.chat.template_probe import (
     BARE_TOOL,
@@ -39,6 +39,9 @@ _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "tools
 class ChatTemplate:
     """The model's chat templates, or the one that --chat-template puts in their place."""
 
+    stop_token_ids = ()
+    parser_names = None
+
     def __init__(self, tokenizer: Tokenizer, option: str | None) -> None:
         self._tokenizer = tokenizer
         pretrained = tokenizer.pretrained
@@ -46,6 +49,7 @@ class ChatTemplate:
             pretrained.chat_template = _from_option(option, pretrained)
         elif not pretrained.chat_template:
             pretrained.chat_template = _from_json_file(tokenizer.folder / "chat_template.json")
+        self._models_own = pretrained.chat_template if option is None else None
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "messages"} - _TEMPLATE_ARGUMENTS
         self._warned_of_tools = False
@@ -54,6 +58,14 @@ class ChatTemplate:
     @property
     def exists(self) -> bool:
         return bool(self._tokenizer.pretrained.chat_template)
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the template comes from --chat-template, or was set on the tokenizer."""
+        return bool(self._tokenizer.pretrained.chat_template != self._models_own)
+
+    def answer_format(self, token_ids: Sequence[int], tools: Any) -> None:
+        """Return None: a template does not say how to read an answer."""
 
     def render(
         self,
@@ -66,18 +78,13 @@ class ChatTemplate:
         extras: Mapping[str, Any] | None,
     ) -> str:
         arguments = arguments | self.checked_extras(extras)
-        if arguments["add_generation_prompt"] and arguments["continue_final_message"]:
-            raise RequestError("continue_final_message needs add_generation_prompt=False.")
+        check_arguments(arguments, content_format)
         source = self._source(template, arguments["tools"])
         if arguments.get("documents") and "documents" not in source:
             raise RequestError(
                 "The chat template has no place for documents. Put their text in a message."
             )
-        if content_format not in ("auto", *_CONTENT_FORMATS):
-            raise RequestError(
-                "chat_template_content_format must be auto, string or openai; "
-                f"got {reprlib.repr(content_format)}."
-            )
+        parse_arguments(conversation)
         if "[TOOL_CALLS]" in source:
             use_mistral_ids(conversation)
         if '"developer"' not in source and "'developer'" not in source:
@@ -138,6 +145,16 @@ class ChatTemplate:
             self._warned_of_tools = True
             log.warning("The chat template has no place for tools, so the model will not see them.")
         return source
+
+
+def check_arguments(arguments: Mapping[str, Any], content_format: str) -> None:
+    if arguments["add_generation_prompt"] and arguments["continue_final_message"]:
+        raise RequestError("continue_final_message needs add_generation_prompt=False.")
+    if content_format not in ("auto", *_CONTENT_FORMATS):
+        raise RequestError(
+            "chat_template_content_format must be auto, string or openai; "
+            f"got {reprlib.repr(content_format)}."
+        )
 
 
 def _overridden(shapes: Shapes, content_format: str) -> Shapes:

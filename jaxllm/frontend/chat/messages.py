@@ -55,6 +55,14 @@ def joined(parts: list[dict[str, str]], placeholder: Callable[[], str]) -> str:
     return "\n".join(texts)
 
 
+def parse_arguments(conversation: list[Message]) -> None:
+    """Replace the text of each call's arguments by the mapping that templates need."""
+    for message in conversation:
+        for call in message.get("tool_calls", ()):
+            given = call["function"]["arguments"] or {}
+            call["function"]["arguments"] = _parsed(given) if isinstance(given, str) else given
+
+
 def use_mistral_ids(conversation: list[Message]) -> None:
     """Rewrite tool call ids in Mistral's form, so that another model's conversation can go on."""
     for message in conversation:
@@ -152,9 +160,8 @@ def _image(name: str, key: str, given: Any) -> Any:
 
 def _tool_call(name: str, call: Any) -> dict[str, Any]:
     function = _dict(f"{name}.function", _dict(name, call).get("function"))
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = _parsed(checks.text(f"{name}.function.arguments", arguments))
+    if isinstance(arguments := function.get("arguments"), str):
+        checks.text(f"{name}.function.arguments", arguments)
     checks.text(f"{name}.function.name", function.get("name"))
     if call.get("id") is not None:
         checks.text(f"{name}.id", call["id"])
@@ -164,7 +171,7 @@ def _tool_call(name: str, call: Any) -> dict[str, Any]:
 
 
 def _parsed(arguments: str) -> dict[str, Any]:
-    """Parse a call's arguments to the mapping that templates need, even if they are malformed."""
+    """Parse a call's arguments to a mapping, even if they are malformed."""
     with suppress(ValueError, RecursionError):
         parsed = json.loads(arguments.strip() or "{}", strict=False)
         json.dumps(parsed, ensure_ascii=False).encode()  # half of an escaped pair is not text

@@ -39,7 +39,7 @@ def render(
         text = _compiled(source).render(
             variables,
             messages=messages,
-            tools=None if tools is None else list(map(_tool_schema, tools)),
+            tools=None if tools is None else list(map(tool_schema, tools)),
             documents=documents,
             add_generation_prompt=add_generation_prompt,
         )
@@ -60,7 +60,7 @@ def _with_end(content: Any) -> Any:
     raise TemplateError("the final message has no text to continue")
 
 
-def _tool_schema(tool: Any) -> Any:
+def tool_schema(tool: Any) -> Any:
     if isinstance(tool, dict):
         return tool
     if not callable(tool):

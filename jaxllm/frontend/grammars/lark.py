@@ -9,7 +9,7 @@ from llguidance import StructTag, regex_to_lark
 
 from jaxllm.frontend.grammars import gbnf, json_schema
 from jaxllm.types.errors import RequestError
-from jaxllm.types.structured import StructuredOutputsParams, json_document
+from jaxllm.types.structured import FramedParams, StructuredOutputsParams, json_document
 
 _PIECE = re.compile(
     r"""(?P<comment>(?://|\#).*)
@@ -33,6 +33,12 @@ class _StructuralTag(msgspec.Struct):
 
 
 def grammar_of(params: StructuredOutputsParams, is_special: Callable[[str], bool]) -> str:
+    if isinstance(params, FramedParams):
+        rules = (
+            f"\n{name}: %lark {{\n{grammar_of(part, is_special)}\n}}"
+            for name, part in params.parts.items()
+        )
+        return params.frame + "".join(rules)
     if params.regex is not None:
         return f"start: /{regex_to_lark(params.regex or '()', 'dw')}/"  # \d and \w are ASCII
     if params.choice is not None:

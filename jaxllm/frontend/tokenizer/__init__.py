@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend.tokenizer.detokenizer import Pieces
@@ -33,6 +33,20 @@ class Tokenizer:
         """
         self.pretrained = copy.deepcopy(self.pretrained)
         return self.pretrained
+
+    def special_id(self, name: str) -> int | None:
+        """Return the id of the special token with this text, if there is one."""
+        token_id: int | None = self._backend.token_to_id(name)
+        return token_id if token_id in self.pieces.special_ids else None
+
+    def literal(self) -> Self:
+        """Return this tokenizer with no added tokens, so that the name of one is only text."""
+        backend = type(self._backend)(self._backend.model)  # which shares the vocabulary
+        backend.normalizer = self._backend.normalizer
+        backend.pre_tokenizer = self._backend.pre_tokenizer
+        literal = copy.copy(self)
+        literal._backend = backend
+        return literal
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL and computes no offsets.

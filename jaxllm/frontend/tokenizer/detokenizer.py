@@ -6,7 +6,7 @@ is decoded once, and only a character that is split over tokens needs any state.
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -81,7 +81,7 @@ class Pieces(dict[int, str | bytes]):
 class Detokenizer:
     """Decodes one sequence incrementally."""
 
-    __slots__ = ("_at_start", "_incomplete", "_pieces", "_skipped")
+    __slots__ = ("_at_start", "_incomplete", "_pieces", "_skipped", "_stand_ins")
 
     def __init__(
         self,
@@ -90,14 +90,20 @@ class Detokenizer:
         *,
         skip_special_tokens: bool,
         markers: tuple[str, ...] = (),
+        stand_ins: Mapping[int, str] | None = None,
     ) -> None:
+        """`markers` are never skipped. `stand_ins` has text to write for some token ids."""
         self._pieces = pieces
         self._skipped = pieces.special_ids_without(markers) if skip_special_tokens else frozenset()
         self._at_start = self._skipped.issuperset(prompt_token_ids)
         self._incomplete = b""
+        self._stand_ins = stand_ins or {}
 
     def add(self, token_id: int) -> str:
         """Return the characters that this token completes."""
+        if token_id in self._stand_ins:
+            broken, self._incomplete = self.finish(), b""
+            return broken + self._stand_ins[token_id]
         if token_id in self._skipped:
             return ""
         piece = self._pieces[token_id]

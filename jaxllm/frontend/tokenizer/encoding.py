@@ -3,10 +3,11 @@
 import re
 import string
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice
 
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types import checks
@@ -66,6 +67,30 @@ class TextEncoder:
             raise self._too_long(f"more than that in its first {len(part)} characters")
         return self._encode(part, add_special_tokens)
 
+    def encode_parts(self, parts: Sequence[str | int], *, overflow: Overflow) -> list[int]:
+        """Tokenize each text by itself, between token ids, within the limits of one prompt."""
+        if overflow in (Overflow.REFUSE, Overflow.KEEP_ALL):
+            self._check_characters(sum(len(part) for part in parts if isinstance(part, str)))
+        encode = cache(partial(self.encode, add_special_tokens=False, overflow=overflow))
+        step = -1 if overflow is Overflow.KEEP_LAST else 1
+        encoded: list[list[int]] = []
+        num_tokens = length = 0
+        for part in parts[::step]:
+            is_full = num_tokens > self.max_model_len and length > SHORT_TEXT_BYTES
+            if is_full and overflow is Overflow.REFUSE:
+                raise self._too_long(f"more than that in its first {length} characters")
+            if is_full and overflow is not Overflow.KEEP_ALL:
+                break
+            encoded.append(encode(part) if isinstance(part, str) else [part])
+            num_tokens += len(encoded[-1])
+            length += len(part) if isinstance(part, str) else 0
+        return list(chain.from_iterable(encoded[::step]))
+
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Return the ids between those that the tokenizer adds to a text."""
+        before, after = self._special_tokens()
+        return [*before, *token_ids, *after]
+
     def _filling_the_context(self, text: str, *, from_end: bool) -> str:
         """Return an end of the text with surely more tokens than the context, or all of it."""
         length = num_tokens = 0
@@ -98,10 +123,7 @@ class TextEncoder:
                 token_ids += self._encode(text[start:cut])
                 start = cut
         token_ids += self._encode(text[start:])
-        before, after = self._special_tokens() if add_special_tokens else ([], [])
-        token_ids[:0] = before
-        token_ids += after
-        return token_ids
+        return self.with_special_tokens(token_ids) if add_special_tokens else token_ids
 
     def _changes_no_token(self, text: str, cut: int) -> bool:
         before = text[cut - _CHARACTERS_AROUND_A_CUT : cut]

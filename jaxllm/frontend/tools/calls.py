@@ -61,7 +61,7 @@ class _Lookahead(Calls):
 type Syntax = Callable[[Calls], Reading[None]]
 
 
-def _openai_id() -> str:
+def new_openai_id() -> str:
     return f"chatcmpl-tool-{secrets.token_hex(8)}"
 
 
@@ -73,7 +73,7 @@ class CallFormat:
     inner_markers: tuple[str, ...] = ()
     unmarked_starts: tuple[str, ...] = ()  # how calls begin that have no opener
     has_bare_names: bool = False  # a name may stand outside JSON
-    new_id: Callable[[], str] = _openai_id
+    new_id: Callable[[], str] = new_openai_id
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -33,6 +33,34 @@ class AllowedTools:
     by_name: dict[str, Tool]
 
 
+@dataclass(frozen=True)
+class CallRules:
+    """Which calls a request's answers may hold."""
+
+    choice: str | Tool  # "none", "auto", "required", or the tool that must be called
+    by_name: dict[str, Tool]
+    allowed: dict[str, Tool] | None  # None if a call of any name is passed on
+    parallel: bool
+
+    @property
+    def reason_after_calls(self) -> str:
+        return "stop" if isinstance(self.choice, Tool) else "tool_calls"
+
+
+def checked_rules(tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> CallRules:
+    """Check a request's three fields for tools, as OpenAI's API has them."""
+    by_name = checked_tools(tools)
+    choice = checked_choice(tool_choice, by_name)
+    parallel = parallel_tool_calls is None or checks.switch(
+        "parallel_tool_calls", parallel_tool_calls
+    )
+    if isinstance(choice, AllowedTools):
+        return CallRules(choice.mode, choice.by_name, choice.by_name, parallel)
+    if isinstance(choice, Tool):
+        return CallRules(choice, by_name, {choice.name: choice}, parallel=False)
+    return CallRules(choice, by_name, by_name if choice == "required" else None, parallel)
+
+
 def checked_tools(tools: Any) -> dict[str, Tool]:
     """Check a request's `tools`, and return them by name."""
     if tools is None:

@@ -1,22 +1,21 @@
 """Decides how a chat request's answers are constrained, and how they are parsed."""
 
 import reprlib
-from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from jaxllm.frontend.generation import ParamsWithMarkers
+from jaxllm.frontend.markers import ParamsWithMarkers
 from jaxllm.frontend.stop_strings import StopStrings
-from jaxllm.frontend.tools.definitions import AllowedTools, Tool, checked_choice, checked_tools
+from jaxllm.frontend.tools.definitions import Tool, checked_rules
 from jaxllm.frontend.tools.formats import REASONING_PARSERS, REQUIRED_CALLS, TOOL_CALL_PARSERS
 from jaxllm.frontend.tools.parser import AnswerParser, Stage
 from jaxllm.frontend.tools.reader import SPACE, Reader, Reading
-from jaxllm.frontend.tools.schemas import arguments_schema, calls_schema
+from jaxllm.frontend.tools.schemas import arguments_schemas, calls_schema
 from jaxllm.frontend.tools.stops import StopStringsAfterReasoning
 from jaxllm.frontend.tools.writer import Writer
 from jaxllm.progress import log
-from jaxllm.types import checks
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.sampling import SamplingParams
 from jaxllm.types.structured import CallNamesParams, ToolCallParams
@@ -41,19 +40,8 @@ def plan_answers(
     """
     call_format = _named("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS)
     reasoning = _named("--reasoning-parser", reasoning_parser, REASONING_PARSERS)
-    by_name = checked_tools(tools)
-    choice = checked_choice(tool_choice, by_name)
-    allowed = None
-    if isinstance(choice, AllowedTools):
-        allowed = by_name = choice.by_name
-        choice = choice.mode
-    parallel = parallel_tool_calls is None or checks.switch(
-        "parallel_tool_calls", parallel_tool_calls
-    )
-    if isinstance(choice, Tool):
-        allowed, parallel = {choice.name: choice}, False
-    elif choice == "required":
-        allowed = by_name
+    rules = checked_rules(tools, tool_choice, parallel_tool_calls)
+    choice, by_name, allowed, parallel = rules.choice, rules.by_name, rules.allowed, rules.parallel
     if choice != "none" and not params.detokenize:
         raise RequestError('Tool calls need text: set detokenize=True, or tool_choice "none".')
 
@@ -61,7 +49,7 @@ def plan_answers(
     markers: tuple[str, ...] = ()
     constraint = params.structured_outputs
     if isinstance(choice, Tool):
-        constraint = ToolCallParams(json=arguments_schema(choice))
+        constraint = ToolCallParams(json=arguments_schemas([choice])[0])
         stages = [partial(_read_arguments_of, choice.name)]
     elif choice == "required":
         constraint = ToolCallParams(json=calls_schema(by_name.values(), parallel=parallel))
@@ -73,8 +61,7 @@ def plan_answers(
                 "--enable-auto-tool-choice and --tool-call-parser. Without them, set tool_choice "
                 'to "required", "none" or a function.'
             )
-        if any(tool.strict for tool in by_name.values()):
-            _warn_of_strict()
+        warn_of_strict(by_name.values())
         if constraint is not None:
             _warn_of_constrained_calls()
         stages = [partial(call_format.read, names=by_name, allowed=allowed)]
@@ -105,13 +92,20 @@ def plan_answers(
 
     def new_parser() -> AnswerParser:
         writer = Writer((call_format or REQUIRED_CALLS).new_id, parallel=parallel)
-        return AnswerParser(stages, writer, "stop" if isinstance(choice, Tool) else "tool_calls")
+        return AnswerParser(stages, writer, rules.reason_after_calls)
 
     if not stages:
         return params, new_parser
-    settings = {each.name: getattr(params, each.name) for each in fields(SamplingParams)}
-    settings["structured_outputs"] = constraint
-    return ParamsWithMarkers(**settings, markers=markers, new_stop_strings=stops), new_parser
+    planned = ParamsWithMarkers.of(
+        params, structured_outputs=constraint, markers=markers, new_stop_strings=stops
+    )
+    return planned, new_parser
+
+
+def warn_of_strict(tools: Iterable[Tool]) -> None:
+    """Log, once, if any of these tools is strict though its arguments are left free."""
+    if any(tool.strict for tool in tools):
+        _warn_of_strict()
 
 
 def _named[T](flag: str, name: str | None, formats: Mapping[str, T]) -> T | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxllm.frontend.cache_scope import scoped_cache
-from jaxllm.frontend.grammars.json_schema import normalize
+from jaxllm.frontend.grammars.json_schema import normalize, to_lark
 from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.types.errors import RequestError
 
@@ -16,9 +16,10 @@ _CONSTRAIN_OTHER_PROPERTIES = (
 )
 
 
-def arguments_schema(tool: Tool) -> dict[str, Any]:
-    [(_, arguments)], definitions = _normalized_schemas([tool])
-    return {**arguments, "$defs": definitions}
+def arguments_schemas(tools: Iterable[Tool]) -> list[dict[str, Any]]:
+    """Return a schema of its own for each tool's arguments."""
+    by_name, definitions = _normalized_schemas(tools)
+    return [{**each, "$defs": to_lark.used_definitions(each, definitions)} for _, each in by_name]
 
 
 def calls_schema(tools: Iterable[Tool], *, parallel: bool) -> dict[str, Any]:

@@ -104,11 +104,12 @@ def _choice(started: StartedRequest, output: Delta, parser: AnswerParser | None)
     """Build a delta's Choice, without its logprobs."""
     choice = pb.Choice(
         index=output.index,
-        text=output.text,
         token_ids=output.token_ids,
         finish_reason=_FINISH_REASONS[output.finish_reason],
     )
-    if parser is not None:
+    if parser is None:
+        choice.text = output.text
+    else:
         answer = parser.feed(output.text, output.finish_reason)
         choice.text, choice.reasoning = answer.content, answer.reasoning
         choice.finish_reason = _FINISH_REASONS[answer.finish_reason]

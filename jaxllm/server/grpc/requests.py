@@ -64,10 +64,11 @@ def start(service: Service, request: pb.GenerateRequest) -> StartedRequest:
             parallel_tool_calls=_if_set(chat, "parallel_tool_calls"),
             continued=last_text if chat.continue_final_message else None,
         )
+    shows_reasoning = _if_set(chat, "include_reasoning") is not False
+    hides = chats.splits_reasoning(options, tokenized) and not shows_reasoning
     tokenized = _truncate(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.
     generation = frontend.start(tokenized, params, _adapter(service, request))
-    hides = bool(options.reasoning_parser) and _if_set(chat, "include_reasoning") is False
     return StartedRequest(generation, new_parser, hides)
 
 

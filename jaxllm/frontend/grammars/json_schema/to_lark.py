@@ -75,7 +75,8 @@ def _name_of(reference: Normalized) -> str:
     return str(reference["$ref"]).removeprefix("#/$defs/")
 
 
-def _json(schema: Normalized, definitions: dict[str, Normalized], options: Normalized) -> str:
+def used_definitions(schema: Normalized, definitions: dict[str, Normalized]) -> Normalized:
+    """Return the definitions that a schema refers to, at any remove."""
     used: dict[str, Normalized] = {}
     reached = [schema]
     for each in reached:
@@ -83,7 +84,11 @@ def _json(schema: Normalized, definitions: dict[str, Normalized], options: Norma
             if "$ref" in part and (name := _name_of(part)) not in used:
                 used[name] = definitions[name]
                 reached.append(used[name])
-    schema, used = json.loads(json.dumps([schema, used]))
+    return used
+
+
+def _json(schema: Normalized, definitions: dict[str, Normalized], options: Normalized) -> str:
+    schema, used = json.loads(json.dumps([schema, used_definitions(schema, definitions)]))
     for each in (schema, *used.values()):
         for part in filter(_is_misread_number, _parts(each)):
             moved = numbers.narrowed(part)

@@ -69,6 +69,7 @@ class ChatReply(OpenAIReply):
             parallel_tool_calls=request.parallel_tool_calls,
             continued=last_text if conversation.continue_final_message else None,
         )
+        splits_reasoning = chats.splits_reasoning(options, prompt)
         prompt = sampling.fit_prompt(prompt, request, max_tokens, frontend.config)
         generation = frontend.start(prompt, params, service.adapter_for(request.model))
         super().__init__(service, request, [generation])
@@ -83,7 +84,7 @@ class ChatReply(OpenAIReply):
             self._prompt_fields["prompt_token_ids"] = prompt.token_ids
         if request.return_prompt_text:
             self._prompt_fields["prompt_text"] = prompt.text or frontend.decode(prompt.token_ids)
-        self._hides_reasoning = bool(options.reasoning_parser) and not request.include_reasoning
+        self._hides_reasoning = splits_reasoning and not request.include_reasoning
         if self._hides_reasoning:  # which its tokens would give away, and so would their logprobs
             self._with_token_ids = False
         self._parsers: dict[int, AnswerParser] = {}  # of the answers that have begun

@@ -53,9 +53,7 @@ def prompt(
     if rendered.tiles:
         message = "add_special_tokens does not work with images. Leave it to the chat template."
         raise HttpError(400, message, param="add_special_tokens")
-    return service.frontend.from_text(
-        rendered.text or "", [], None, add_special_tokens=True, overflow=overflow
-    )
+    return service.frontend.with_special_tokens(rendered)
 
 
 def _variables(conversation: Conversation) -> dict[str, Any]:
