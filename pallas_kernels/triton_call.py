@@ -68,10 +68,13 @@ def _module(name: str, ptx: Ptx, body: str, buffers: int, registers: int | None)
         layout = "#ttg.swizzled_shared<{vec = 1, perPhase = 1, maxPhase = 1, order = [0]}>"
         memory = f"!ttg.memdesc<{kilobytes}x1024xi8, {layout}, #ttg.shared_memory, mutable>"
         reserve = f"%shared = ttg.local_alloc : () -> {memory}"
-        # This is never reached, but passes through shared memory, so that XLA declares it.
+        # This is never reached, but uses shared memory, so that XLA declares it: one thread runs
+        # the atomic, and all of them need its result for the empty assembly.
         release = f"""ttg.local_dealloc %shared : {memory}
             %old = tt.atomic_rmw exch, relaxed, gpu, %p0, %unused : ({pointer}, i32) -> i32
-            tt.store %p0, %old : {pointer}"""
+            %kept = tt.elementwise_inline_asm ""
+                {{constraints = "=r,r", packed_element = 1 : i32, pure = false}}
+                %old : i32 -> i32"""
     limit = f"attributes {{ttg.maxnreg = {registers} : i32}}" if registers else ""
     return f"""module {limit} {{
         tt.func public @{name}({", ".join(f"{each}: {pointer}" for each in pointers)}) {{

@@ -9,6 +9,7 @@ from jaxllm.parallel.sharding import bytes_per_device
 from jaxllm.runtime.compile.inspection import CUBLAS, inspect
 from jaxllm.runtime.compile.xla import xla_options
 from jaxllm.runtime.planning.activations import activation_bytes
+from pallas_kernels.triton_call import MAX_STATIC_SHARED_BYTES
 from tests.gpu_targets import TARGETS, programs_for
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
@@ -206,3 +207,10 @@ def test_sinks_and_biased_experts_compile_at_real_widths(configs, capability, op
     expected[f"{kind}_8192"] |= {"mosaic_gpu_v2"} if capability == 90 else set()
     limits = {"hf_overrides": {"num_hidden_layers": 2}, "max_model_len": 8192}
     compile_all(expected, configs / "gpt-oss-20b-bf16", capability, **limits, **options)
+
+
+def test_a_kernel_with_dynamic_shared_memory_survives_llvms_optimizations(llama_8b):
+    """They drop a declaration that only our assembly uses, and the quick tests turn them off."""
+    options = xla_options(on_gpu=True) | {"xla_backend_optimization_level": 3}
+    found = inspect(programs_for(llama_8b, 90).trace("sample_16").lower().compile(options))
+    assert max(kernel.shared_bytes for kernel in found.kernels) > MAX_STATIC_SHARED_BYTES
