@@ -43,7 +43,7 @@ def unstack_experts(
 
 def gate_first(tensor: Tensor, moe: MoE) -> Tensor:
     """Return a tensor of one expert's `gate_up_proj`, with the gate's rows before the others."""
-    if not moe.stored_interleaved or prod(tensor.shape) == 1:
+    if not moe.stored_interleaved or prod(tensor.shape) <= 2:  # a scale for both, or for each
         return tensor
     if tensor.shape[0] != (outputs := 2 * moe.expert_width):
         raise misshapen(tensor, f"gate and up alternate, so each of {outputs} outputs needs a row")

@@ -13,6 +13,7 @@ from tests.layouts import layout_of
     ("family", "options"),
     [
         ("qwen2", {"tensor_parallel_size": 5}),  # heads are copied, and every width is padded
+        pytest.param("gpt_oss", {"tensor_parallel_size": 3}, marks=pytest.mark.slow),
         pytest.param("gemma3", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param(
             "qwen3_moe",

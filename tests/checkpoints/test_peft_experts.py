@@ -1,6 +1,7 @@
 """Adapters on experts in each layout that PEFT writes, against the updates that peft computes."""
 
 import numpy as np
+import peft
 import pytest
 from peft.tuners.lora import LoraLayer
 
@@ -26,7 +27,7 @@ def read(base, folder, **options):
     return {name: scale * b @ a for name, (a, b, scale) in updates.items()}
 
 
-def assert_stacks_match(updates, model, inputs_first=False):
+def assert_stacks_match(updates, model, inputs_first=False, interleaved=False):
     """Those of layer 1."""
     layers = [
         layer
@@ -37,7 +38,8 @@ def assert_stacks_match(updates, model, inputs_first=False):
     for layer in layers:
         parts = ["down_proj"] if layer.parameter_name == "down_proj" else ["gate_proj", "up_proj"]
         for expert, delta in enumerate(layer.get_delta_weight("default").numpy()):
-            ours = np.vstack([updates.pop(f"{BLOCK}.{expert}.{part}") for part in parts])
+            each = [updates.pop(f"{BLOCK}.{expert}.{part}") for part in parts]
+            ours = np.stack(each, axis=int(interleaved)).reshape(-1, each[0].shape[1])
             np.testing.assert_allclose(ours, delta.T if inputs_first else delta, atol=1e-6)
     assert not [name for name in updates if name.startswith(BLOCK)]
 
@@ -65,6 +67,16 @@ def test_stacked_experts_are_read_with_a_and_b_either_way_round(
     # With both stacks the shapes tell, whatever the config says.
     configure(tmp_path, peft_version="0.19.1" if stacks == STACKS else version)
     assert_stacks_match(read(base, tmp_path), model, inputs_first=family == "maverick")
+
+
+@pytest.mark.parametrize("version", [peft.__version__, "0.17.0"])
+@pytest.mark.parametrize("stacks", [STACKS, STACKS[1:]], ids=str)
+def test_interleaved_stacks_whose_order_peft_knows_are_read(tiny, tmp_path, stacks, version):
+    """As in the real gpt-oss, the down projection is square, so its shapes tell nothing."""
+    base = tiny("gpt_oss", intermediate_size=72)
+    model = adapt(reference_model(base), tmp_path, r=3, target_modules=[], target_parameters=stacks)
+    configure(tmp_path, peft_version=version)
+    assert_stacks_match(read(base, tmp_path), model, inputs_first=True, interleaved=True)
 
 
 def test_patterns_are_for_the_names_of_parameters(tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""Kernels at Gemma 3's and the towers' shapes fit each GPU. They are assembled, and never run."""
+"""Kernels at the shapes of Gemma 3, gpt-oss and towers fit each GPU. They are only assembled."""
 
 from functools import partial
 
@@ -108,6 +108,34 @@ def test_gelu_mlps_fit(capability, tokens, fp8):
         x, norm = array("bfloat16", tokens, hidden), array("float32", hidden)
         arrays = {"x": x, "weight": weight, "norm": norm}
         check_fit(launches_on(capability, linear, arrays, gate="gelu_tanh"))
+
+
+@pytest.mark.parametrize("capability", EVERY_GPU)
+def test_attention_with_sinks_fits(capability):
+    for tokens, window in [(1, None), (2048, 128)]:
+        each = array("int32", tokens)
+        arrays = {"queries": array("bfloat16", tokens, 64, 64), "sinks": array("float32", 64)}
+        arrays["batch"] = RaggedBatch(each, each, array("int32", 256, 2048), None)
+        arrays |= cache_of(8, 64, "bfloat16", fp8=False)
+        check_fit(launches_on(capability, planned_attention, arrays, scale=0.125, window=window))
+
+
+@pytest.mark.parametrize("capability", EVERY_GPU)
+@pytest.mark.parametrize("tokens", [1, 32, 8192])
+def test_biased_experts_with_the_clamped_gate_fit(capability, tokens):
+    def layer(x, logits, gate_up, down, biases, gpu):
+        routing, positions = Routing(4, 32, "chosen_softmax", False), jnp.zeros(tokens, jnp.int32)
+        routes = route(logits, positions, routing, None, gpu=gpu)
+        return run_experts(x, gate_up, down, routes, gpu=gpu, biases=biases, gate="clamped")
+
+    arrays = {
+        "x": array("bfloat16", tokens, 2880),
+        "logits": array("float32", tokens, 32),
+        "gate_up": array("bfloat16", 32, 5760, 2880),
+        "down": array("bfloat16", 32, 2880, 2880),
+        "biases": (array("bfloat16", 32, 5760), array("bfloat16", 32, 2880)),
+    }
+    check_fit(launches_on(capability, layer, arrays))
 
 
 @pytest.mark.parametrize("capability", EVERY_GPU)

@@ -70,6 +70,8 @@ def test_without_the_option_an_answer_depends_on_its_batch(tiny):
         ("gemma3_text", {"dtype": "bfloat16"}),
         ("qwen3_moe", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
         ("maverick", {"tensor_parallel_size": 3, "enable_expert_parallel": True}),
+        ("gpt_oss", {"dtype": "bfloat16"}),
+        ("gpt_oss", {"tensor_parallel_size": 3, "kv_cache_dtype": "fp8"}),
         ("llama", {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
     ],
 )

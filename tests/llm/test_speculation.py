@@ -59,7 +59,9 @@ def test_lookup_leaves_greedy_answers_and_their_cached_pages_unchanged(tiny, sta
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "size"), [("llama", 1), ("gemma3_text", 2), ("maverick", 1)])
+@pytest.mark.parametrize(
+    ("family", "size"), [("llama", 1), ("gemma3_text", 2), ("maverick", 1), ("gpt_oss", 1)]
+)
 def test_a_model_that_drafts_for_itself_has_every_token_accepted(tiny, family, size):
     """So the draft's cache has no hole: after a chunk, a prefix hit or a whole accepted run."""
     options = {"speculative_config": drafted_by(tiny(family)), "tensor_parallel_size": size}
@@ -68,7 +70,9 @@ def test_a_model_that_drafts_for_itself_has_every_token_accepted(tiny, family, s
         outputs += llm.generate(random_prompt(30), scored(22))
         llm.sleep()
         llm.wake_up()
-        llm.generate(random_prompt(9), SamplingParams(n=2, top_p=0.9, max_tokens=20))
+        llm.generate(
+            random_prompt(9), SamplingParams(n=2, top_p=0.9, max_tokens=20, ignore_eos=True)
+        )
         assert acceptance(llm) == 1
     assert outputs[-1].num_cached_tokens == 28
     for output in outputs:

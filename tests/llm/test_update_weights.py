@@ -70,10 +70,27 @@ def original(llm, tiny):
         ("granitemoe", {"quantization": "fp8"}),
         ("scout", {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
         ("gemma3_text", {}),
+        ("gpt_oss", {"tensor_parallel_size": 3, "quantization": "fp8"}),
+        ("gpt_oss", {"tensor_parallel_size": 3, "enable_expert_parallel": True}),
     ],
 )
 def test_outputs_equal_a_fresh_loads(tiny, family, options):
     assert_updates(tiny(family), tiny(family, edit=trained), **options)
+
+
+@slow
+def test_one_experts_biases_are_updated_and_the_others_stay(tiny):
+    def shifted(model):
+        model.model.layers[1].mlp.experts.gate_up_proj_bias[2, 1::2] += 3
+        model.model.layers[1].mlp.experts.down_proj_bias[2] += 1
+
+    new, prefix = tiny("gpt_oss", edit=shifted), "model.layers.1.mlp.experts"
+    tensors = tensors_of(new)
+    arrays = {
+        f"{prefix}.2.up_proj.bias": tensors[f"{prefix}.gate_up_proj_bias"][2, 1::2],
+        f"{prefix}.2.down_proj.bias": tensors[f"{prefix}.down_proj_bias"][2],
+    }
+    assert_updates(tiny("gpt_oss"), new, arrays, tensor_parallel_size=2)
 
 
 @slow
