@@ -9,7 +9,7 @@ _TERMINALS = r"""TEXT: /(?s).+/
 SPACE: /[ \t\r\n]*/
 LIST: SPACE "["? SPACE
 KEY: "{" SPACE "\"name\"" SPACE ":" SPACE "\""
-PAST_NAME: /["(\[{ ]/"""
+PAST_NAME: /["(\[{< \n]/"""
 
 
 def grammar_of(params: CallNamesParams, special_id: Callable[[str], int | None]) -> str:

@@ -1,15 +1,13 @@
 """What the formats of tool calls have in common."""
 
-import re
 import secrets
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.frontend.tools.reader import Malformed, Reader, Reading, expect
 from jaxllm.frontend.tools.writer import Writer
-
-NAME_CHARACTERS = re.compile(r"[\w.:/-]*")
 
 
 @dataclass(slots=True)
@@ -19,6 +17,7 @@ class Calls:
     reader: Reader
     writer: Writer
     markers: tuple[str, ...]
+    tools: Mapping[str, Tool]
     # With no marker before it, only the name of a tool tells a call from other JSON or code.
     only_names: Container[str] | None
     allowed: Container[str] | None = None
@@ -84,7 +83,11 @@ class CallFormat:
         return self.openers + self.unmarked_starts
 
     def leads_to_call(
-        self, reader: Reader, writer: Writer, names: Container[str], allowed: Container[str] | None
+        self,
+        reader: Reader,
+        writer: Writer,
+        names: Mapping[str, Tool],
+        allowed: Container[str] | None,
     ) -> Reading[bool]:
         """Look ahead from one of the `starts` for whether a call begins. Nothing is written."""
         marked = yield from reader.take(*self.openers)
@@ -92,7 +95,7 @@ class CallFormat:
         try:
             with suppress(Malformed):
                 yield from self.syntax(
-                    _Lookahead(reader, writer, self.markers, only_names, allowed)
+                    _Lookahead(reader, writer, self.markers, names, only_names, allowed)
                 )
         except _Begins:
             return True
@@ -102,7 +105,7 @@ class CallFormat:
         self,
         reader: Reader,
         writer: Writer,
-        names: Container[str],
+        names: Mapping[str, Tool],
         allowed: Container[str] | None = None,
     ) -> Reading[None]:
         """Parse content and calls to the end of the text. A call not `allowed` is content."""
@@ -114,7 +117,7 @@ class CallFormat:
                 owed = ()
                 continue
             marked = yield from reader.take(*self.openers)
-            calls = Calls(reader, writer, self.markers, None if marked else names, allowed)
+            calls = Calls(reader, writer, self.markers, names, None if marked else names, allowed)
             calls_before, closed = writer.num_calls, ""
             with suppress(Malformed):
                 yield from self.syntax(calls)

@@ -1,15 +1,16 @@
 """Checks a request's `tools` and `tool_choice`."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxllm.frontend.tools.calls import NAME_CHARACTERS
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 
+NAME_CHARACTERS = re.compile(r"[\w.:/-]*")
 MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
 MAX_TOOLS_CHARACTERS = 2**21  # of all tools, as JSON

@@ -1,7 +1,7 @@
 """The formats, by vLLM's names for --tool-call-parser and --reasoning-parser."""
 
 from jaxllm.frontend.chat.call_ids import new_mistral_id
-from jaxllm.frontend.tools import json_calls, python_calls
+from jaxllm.frontend.tools import json_calls, python_calls, tagged_calls
 from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.reasoning import ReasoningFormat
 
@@ -10,8 +10,18 @@ _LLAMA_CLOSERS = ("<|python_end|>",)
 _LLAMA_JSON = CallFormat(
     json_calls.objects, _LLAMA_OPENERS, _LLAMA_CLOSERS, unmarked_starts=("{", "[")
 )
+_GLM = CallFormat(
+    tagged_calls.keys_and_values,
+    (tagged_calls.OPENER,),
+    (tagged_calls.CLOSER,),
+    tagged_calls.INNER_MARKERS,
+    has_bare_names=True,
+)
+_THINKS_FIRST = ReasoningFormat("<think>", "</think>", opener_is_implied=True)
 
 TOOL_CALL_PARSERS = {
+    "glm45": _GLM,
+    "glm47": _GLM,
     "hermes": CallFormat(json_calls.objects_with_arguments, ("<tool_call>",), ("</tool_call>",)),
     "llama3_json": _LLAMA_JSON,
     "llama4_json": _LLAMA_JSON,
@@ -39,7 +49,9 @@ TOOL_CALL_PARSERS = {
 }
 
 REASONING_PARSERS = {
-    "deepseek_r1": ReasoningFormat("<think>", "</think>", opener_is_implied=True),
+    "deepseek_r1": _THINKS_FIRST,
+    "glm45": _THINKS_FIRST,
+    "glm47": _THINKS_FIRST,
     "qwen3": ReasoningFormat("<think>", "</think>"),
 }
 

@@ -3,7 +3,8 @@
 import json
 import re
 
-from jaxllm.frontend.tools.calls import NAME_CHARACTERS, Calls
+from jaxllm.frontend.tools.calls import Calls
+from jaxllm.frontend.tools.definitions import NAME_CHARACTERS
 from jaxllm.frontend.tools.reader import SPACE, Malformed, Reader, Reading, Sink, expect
 
 _IN_STRING = re.compile(r'[^"\\]*')

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 from jaxllm.frontend.tools import json_calls
-from jaxllm.frontend.tools.calls import NAME_CHARACTERS, Calls
+from jaxllm.frontend.tools.calls import Calls
+from jaxllm.frontend.tools.definitions import NAME_CHARACTERS
 from jaxllm.frontend.tools.reader import SPACE, Malformed, Reader, Reading, expect
 
 MAX_NESTING = 64

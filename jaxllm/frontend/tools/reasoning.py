@@ -1,10 +1,12 @@
 """Reasoning that a model writes between two markers, before its answer."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from jaxllm.frontend.tools.calls import CallFormat
+from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.frontend.tools.reader import SPACE, Reader, Reading
 from jaxllm.frontend.tools.writer import Writer
 
@@ -39,7 +41,7 @@ class ReasoningFormat:
         *,
         is_open: bool,
         call_format: CallFormat | None = None,
-        names: Container[str] = (),
+        names: Mapping[str, Tool] = MappingProxyType({}),
         allowed: Container[str] | None = None,
     ) -> Reading[None]:
         """Parse the reasoning. Newlines beside its markers are dropped, as templates add them.

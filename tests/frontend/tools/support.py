@@ -93,3 +93,21 @@ STYLES = {
     "mistral-v13": ("mistral", _mistral("[ARGS]")),
     "mistral-bare": ("mistral", _mistral("")),
 }
+
+
+def _glm(gap):
+    def write(calls):
+        text = ""
+        for name, arguments in calls:
+            text += f"{gap}<tool_call>{name}{gap}"
+            for key, value in arguments.items():
+                value = value if isinstance(value, str) else as_json(value)
+                text += f"<arg_key>{key}</arg_key>{gap}<arg_value>{value}</arg_value>{gap}"
+            text += "</tool_call>"
+        return text
+
+    return write
+
+
+# Apart from the others, since its values have no types without a schema.
+STYLES_OF_GLM = {"glm45": _glm("\n"), "glm47": _glm("")}
