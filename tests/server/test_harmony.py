@@ -257,13 +257,16 @@ def test_commands_print_reasoning_apart_and_chat_remembers_only_answers(
 
 @pytest.mark.slow
 def test_a_random_model_is_held_to_the_format_and_the_schema(tiny, tmp_path):
-    folder = shutil.copytree(tiny(vocab_size=272, max_position_embeddings=2048), tmp_path / "m")
+    rope = {"rope_type": "default", "rope_theta": 500.0}  # its usual one allows too few tokens
+    model = tiny("gpt_oss", vocab_size=272, max_position_embeddings=2048, rope_parameters=rope)
+    folder = shutil.copytree(model, tmp_path / "model")
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     params = SamplingParams(
         n=8,
         seed=0,
         max_tokens=1500,
-        logit_bias={IDS["<|end|>"]: 4},
+        logit_bias={IDS["<|end|>"]: 4, tokens("a")[0]: 8},  # "analysis", but only at first
+        frequency_penalty=1,
         structured_outputs={"json": schema},
     )
     with LLM(harmony.add_format(folder), max_num_seqs=4, max_num_batched_tokens=16) as llm:

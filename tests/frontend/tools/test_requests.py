@@ -189,7 +189,7 @@ def test_a_bad_request_is_refused(options, message):
 
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():
-    with pytest.raises(ConfigError, match="--tool-call-parser must be one of .*hermes"):
+    with pytest.raises(ConfigError, match=r"--tool-call-parser must be one of .*hermes"):
         planned("qwen")
 
 
