@@ -35,8 +35,10 @@ def main(folder: str) -> None:
     leaves = dummy_weights(layer.experts, layout, 0)
     experts = jax.tree.unflatten(jax.tree.structure(layer.experts), leaves)
     weights = experts.gate_up_proj.weight.get_value(), experts.down_proj.weight.get_value()
+    biases = experts.biases
     rng, count, choices = np.random.default_rng(0), moe.num_experts, moe.experts_per_token
     norm = jnp.ones(layout.model.hidden_size, layout.dtype)
+    options: dict[str, Any] = {"gpu": gpu, "norm": norm, "biases": biases, "gate": moe.activation}
 
     def routed(logits: jax.Array) -> Routes:
         return route(logits, jnp.zeros(len(logits), jnp.int32), layer.router.routing, None, gpu=gpu)
@@ -45,7 +47,8 @@ def main(folder: str) -> None:
         return jnp.stack([product(gated, operands, routes)[0, 0] for routes in cases])
 
     def product(gated: bool, operands: Any, routes: Routes) -> jax.Array:
-        (x, weight), fused = operands, Fused(gate="silu" if gated else None)
+        x, weight = operands
+        fused = Fused(bias=biases[0], gate=moe.activation) if gated else Fused(bias=biases[1])
         if routes.groups is None:
             return vector.multiply(
                 x, weight, fused, layout.dtype, gpu, routes.experts, summed=not gated
@@ -56,7 +59,7 @@ def main(folder: str) -> None:
     def whole(operands: Any, cases: list[jax.Array]) -> jax.Array:
         x, gate_up, down = operands
         for logits in cases:
-            x = run_experts(x, gate_up, down, routed(logits), gpu=gpu, norm=norm, residual=x)
+            x = run_experts(x, gate_up, down, routed(logits), residual=x, **options)
         return x
 
     def inputs(rows: int, weight: Any, rounded: bool) -> Any:

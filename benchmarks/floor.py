@@ -1,4 +1,4 @@
-"""The least time that the hardware allows with plain weights, from their bytes and arithmetic."""
+"""The least time that the hardware allows, from the weights' stored bytes and their arithmetic."""
 
 import json
 import math
@@ -22,6 +22,7 @@ from benchmarks.workloads import RANK, Workload
 from jaxllm.config.layers import Attention
 from jaxllm.config.names import TOWER
 from jaxllm.config.options import EngineOptions
+from jaxllm.config.quantization import GroupScheme
 from jaxllm.layers.attention import head_axes
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
@@ -30,7 +31,6 @@ from jaxllm.parallel.weight import named_weights
 from jaxllm.runtime.compile.xla import xla_options
 from jaxllm.runtime.devices.layouts import choose_layout
 from jaxllm.types.window import AttentionWindow
-from pallas_kernels.fp8 import Fp8
 
 
 class Cost(NamedTuple):
@@ -167,15 +167,30 @@ def _costs(model: Model, layout: Layout, prefix: str = "") -> tuple[Cost, Cost]:
     """Returns the costs of the matrices that every token takes, and of all routed experts."""
     totals = np.zeros((2, 2))
     for weight, names in named_weights(model):
-        if not names[0].startswith(prefix):
-            continue
-        fp8 = isinstance(weight.get_value(), Fp8)
-        for axes, _ in weight.sources:
-            if len(axes) > 1 and Axis.VOCAB not in axes and not names[0].startswith(TOWER):
-                size = math.prod(map(layout.size, axes))
-                cost = (size, size / 2) if fp8 else (size * layout.dtype.itemsize, size)
-                totals[int(Axis.EXPERTS in axes)] += cost
+        # The parts of a projection that is stored fused all have its name and its whole size.
+        for name, (axes, _) in dict(zip(names, weight.sources, strict=True)).items():
+            is_matrix = len(axes) > 1 and Axis.VOCAB not in axes and not name.startswith(TOWER)
+            if is_matrix and name.startswith(prefix):
+                shape = [layout.size(axis) for axis in axes]
+                totals[int(Axis.EXPERTS in axes)] += _cost(name, shape, layout)
     return Cost(*totals[0]), Cost(*totals[1])
+
+
+def _cost(name: str, shape: list[int], layout: Layout) -> Cost:
+    """Returns a tensor's cost by its bytes in the checkpoint, without the devices' padding."""
+    quantization, size, itemsize = (
+        layout.model.quantization,
+        math.prod(shape),
+        layout.dtype.itemsize,
+    )
+    scheme = quantization and quantization.scheme(name.removesuffix(".weight"))
+    if scheme is None:
+        return Cost(size * itemsize, size)
+    if not isinstance(scheme, GroupScheme):
+        return Cost(size, size / 2)
+    groups = math.prod(shape[:-1]) * math.ceil(shape[-1] / (scheme.group or shape[-1]))
+    scale_bytes = 1 if scheme.element.endswith("fp4") else itemsize
+    return Cost((size + groups * scheme.zero_points) * scheme.bits / 8 + groups * scale_bytes, size)
 
 
 def main(job: Job) -> None:

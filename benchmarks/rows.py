@@ -89,6 +89,17 @@ TARGETS: dict[tuple[str, bool], dict[str, float]] = {
         "latency.ms_per_token": 1.4,
         "throughput.output_tokens_per_s": 1.1,
     },
+    ("qwen3-8b-w4a16", False): {
+        "latency.ms_per_token": 1.7,
+        "batch32.decode_ms_per_step": 1.25,
+        "prefill.ms": 0.97,
+        "throughput.output_tokens_per_s": 1,
+    },
+    ("gpt-oss-20b", False): {
+        "latency.ms_per_token": 1.8,
+        "prefill.ms": 1,
+        "throughput.output_tokens_per_s": 1.1,
+    },
     ("llama-4-maverick-fp8-4l", True): {
         "latency.ms_per_token": 1.15,
         "throughput.output_tokens_per_s": 1,

@@ -10,7 +10,8 @@ from unittest.mock import patch
 import torch
 from vllm.model_executor.model_loader import dummy_loader, register_model_loader
 
-WEIGHT_STD = 0.02
+from benchmarks.vllm_codes import WEIGHT_STD, fill_quantized
+
 FP8_STD, FP8_MAX = 100.0, 448.0  # a quantised checkpoint fills e4m3's range
 
 
@@ -21,8 +22,9 @@ class RealisticLoader(dummy_loader.DummyModelLoader):
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         for layer in model.modules():
+            filled = fill_quantized(layer)
             for name, weight in layer.named_parameters(recurse=False):
-                if not weight.is_meta:
+                if not weight.is_meta and name not in filled:
                     _fill(type(layer).__name__, name, weight.data)
         if any(weight.is_meta for weight in model.parameters()):
             # vLLM's loader allocates, fills and quantises these layers one by one.
@@ -48,10 +50,10 @@ def _fill(layer: str, name: str, weight: torch.Tensor) -> None:
         weight.fill_(WEIGHT_STD / FP8_STD if "weight_scale" in name else 1)
     elif weight.is_floating_point():
         _draw(weight)
-    elif name.endswith(("weight", "weight_packed")):
-        weight.view(torch.uint8).random_()
+    elif name.endswith(("weight", "weight_packed")):  # zeros would flatter vLLM
+        raise RuntimeError(f"benchmarks/vllm_codes.py does not know the format of {layer}.{name}")
     else:
-        weight.zero_()  # indices and zero points
+        weight.zero_()  # indices, and the zero points of activations
 
 
 def _draw(weight: torch.Tensor) -> None:

@@ -17,7 +17,7 @@ from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight, value_of
-from pallas_kernels.moe import Routes, Routing, route
+from pallas_kernels.moe import Biases, Routes, Routing, route
 
 # An expert's bias is a matrix of one column, so it is loaded, updated and converted as weights are.
 _COLUMN = Axis(1)
@@ -72,18 +72,22 @@ class Experts(nnx.Module):
             self.down_proj.bias = nnx.data(Weight.abstract(layout, after))
         self.activation = spec.activation
 
+    @property
+    def biases(self) -> Biases:
+        columns = value_of(self.gate_up_proj.bias), value_of(self.down_proj.bias)
+        return jax.tree.map(lambda each: each.squeeze(2), columns)
+
     def __call__(
         self, x: jax.Array, routes: Routes, norm: RMSNorm | None, residual: jax.Array | None
     ) -> jax.Array:
         """Return this device's part of the experts' sum [tokens, hidden], added to `residual`."""
-        columns = value_of(self.gate_up_proj.bias), value_of(self.down_proj.bias)
         return self.gate_up_proj.lora.experts(
             x,
             (self.gate_up_proj.weight.get_value(), self.down_proj.weight.get_value()),
             self.down_proj.lora,
             routes,
             **fused_norm(norm),
-            biases=jax.tree.map(lambda each: each.squeeze(2), columns),
+            biases=self.biases,
             gate=self.activation,
             residual=residual,
         )

@@ -63,7 +63,9 @@ def unfilled_model():
             "norm": _with_zeros(RMSNorm(8)),
             "plain": _layer(weight=ones.clone()),
             "fp8": _layer(weight=ones.to(torch.float8_e4m3fn), weight_scale=torch.ones(1)),
-            "int4": _layer(weight_packed=ones.int(), weight_g_idx=ones.int()),
+            "mxfp4": _layer(
+                w2_weight=ones.to(torch.uint8), w2_weight_scale=ones[:, :8].to(torch.uint8)
+            ),
             "quantised_on_load": _layer(weight=ones.to("meta")),
         }
     )

@@ -28,6 +28,11 @@ LLAMA_WEIGHTS = 2 * (8_030_261_248 - 128256 * 4096)  # bytes of all but the embe
 QWEN_LAYER = (
     2048 * (2 * 4096 + 2 * 512) + 8 * 3 * 2048 * 768 + 2 * 128 * 2048
 )  # FP8, but the router
+# Four bits for each weight, and 16 for each group of 128
+QWEN_W4A16_LAYER = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288) * (4 + 16 / 128) / 8
+# Attention and the router in 16 bits. Four experts have 17 bytes for 32 weights, and biases.
+GPT_OSS_LAYER = 2 * 2880 * (2 * 4096 + 2 * 512 + 32) + 4 * 3 * 2880 * (2880 * 17 / 32 + 2)
+PHI_LAYER = 2 * 5120 * (7680 + 5120 + 3 * 17920)  # its projections are stored fused
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,10 @@ QWEN_LAYER = (
     [
         ("llama-3.1-8b", LLAMA_WEIGHTS, 131072),
         ("qwen3-30b-a3b-fp8", 48 * QWEN_LAYER + 2 * 151936 * 2048, 98304),
+        ("qwen3-8b-w4a16", 36 * QWEN_W4A16_LAYER + 2 * 151936 * 4096, 147456),
+        # Half of its layers see 128 of the 256 keys that the others do on average.
+        ("gpt-oss-20b", 24 * GPT_OSS_LAYER + 2 * 201088 * 2880, 18 * 2048),
+        ("phi-4", 40 * PHI_LAYER + 2 * 100352 * 5120, 204800),
     ],
 )
 def test_the_floor_of_a_decode_step_is_the_time_to_read_weights_and_cache(
@@ -172,8 +181,8 @@ model = Vllm({"model": "", "load_format": "dummy", "max_model_len": 1}).llm.mode
 fp8 = model.fp8.weight.float() * model.fp8.weight_scale
 for weight in (model.plain.weight, fp8, model.quantised_on_load.weight):
     assert abs(weight.std() - 0.02) < 0.001
-assert model.norm.weight.eq(1).all() and model.int4.weight_g_idx.eq(0).all()
-assert len(model.int4.weight_packed.unique()) > 16_000
+assert model.norm.weight.eq(1).all()
+assert len(model.mxfp4.w2_weight.unique()) > 200 and model.mxfp4.w2_weight_scale.eq(120).all()
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "VLLM_CACHE_ROOT": str(tmp_path)}
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)

@@ -73,6 +73,19 @@ _FP8_BLOCKS = {
     ],
 }
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+_W4A16 = {  # Kimi-K2.5's settings, in groups of 128 and for all but the head
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"type": "int", "num_bits": 4, "symmetric": True, "dynamic": False}
+            | {"strategy": "group", "group_size": 128},
+        }
+    },
+}
 _NVFP4 = {  # published in hf_quant_config.json
     "producer": {"name": "modelopt", "version": "0.33.0"},
     "quantization": {
@@ -301,6 +314,11 @@ MODELS = {
     | {"use_sliding_window": False, "sliding_window": None}
     | {"attention_bias": False, "mlp_bias": False, "tie_word_embeddings": True}
     | {"bos_token_id": 128000, "eos_token_id": 128012, "pad_token_id": 128004},
+}
+# No file is copied here: these are what the benchmarks of 4-bit weights run.
+MODELS |= {
+    f"{name}-w4a16": MODELS[name] | {"quantization_config": _W4A16}
+    for name in ("qwen3-8b", "llama-3.1-70b")
 }
 
 # Every published file has keys like these. They change no result, and must not be refused.
