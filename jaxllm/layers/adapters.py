@@ -17,8 +17,8 @@ from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import checkpoint_name
 from jaxllm.types.errors import ConfigError
-from pallas_kernels.lora.adapters import ALIGNMENT, Adapters, count_columns
-from pallas_kernels.lora.segments import RANK_BLOCK, Owners, segment
+from pallas_kernels.lora_pool.adapters import ALIGNMENT, Adapters, count_columns
+from pallas_kernels.lora_pool.segments import RANK_BLOCK, Owners, segment
 
 MAX_COLUMNS = 2**31  # on one device: kernels count them in 32 bits, and only rows in 64
 MAX_UPLOAD_BYTES = 1 << 28

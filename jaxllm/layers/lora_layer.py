@@ -9,8 +9,8 @@ from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_experts, adapted_linear
-from pallas_kernels.lora.adapters import Adapters
-from pallas_kernels.lora.segments import Owners
+from pallas_kernels.lora_pool.adapters import Adapters
+from pallas_kernels.lora_pool.segments import Owners
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.moe import Routes, run_experts
 from pallas_kernels.target import Gpu

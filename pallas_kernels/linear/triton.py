@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from pallas_kernels import triton_launch
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import bounded, damping
-from pallas_kernels.lora import one_token, pool
-from pallas_kernels.lora.adapters import Adapters
-from pallas_kernels.lora.one_token import add_term, find, load_b, post
+from pallas_kernels.lora_pool import one_token, pool
+from pallas_kernels.lora_pool.adapters import Adapters
+from pallas_kernels.lora_pool.one_token import add_term, find, load_b, post
 from pallas_kernels.matmul import splits
 from pallas_kernels.matmul.operands import Fused
 from pallas_kernels.norm import rms_norm

@@ -18,9 +18,9 @@ from pallas_kernels.gate import Activation
 from pallas_kernels.invariance import sum_in_order
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import reference
-from pallas_kernels.lora.adapters import ALIGNMENT, Adapters
 from pallas_kernels.lora.pairs import segment_pairs
-from pallas_kernels.lora.segments import Owners
+from pallas_kernels.lora_pool.adapters import ALIGNMENT, Adapters
+from pallas_kernels.lora_pool.segments import Owners
 from pallas_kernels.matrix import Composite, Matrix
 from pallas_kernels.mixed_input import GroupQuantized
 from pallas_kernels.moe.pairs import pair_inputs

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.invariance import batch_invariant
-from pallas_kernels.lora.segments import Owners, Segments
+from pallas_kernels.lora_pool.segments import Owners, Segments
 from pallas_kernels.target import Gpu
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.reference import apply_gate
-from pallas_kernels.lora.adapters import ALIGNMENT, Adapters
+from pallas_kernels.lora_pool.adapters import ALIGNMENT, Adapters
 
 
 def _by_segment(

@@ -12,9 +12,9 @@ from pallas_kernels import triton_launch
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import bounded, damping
 from pallas_kernels.invariance import batch_invariant
-from pallas_kernels.lora.adapters import Adapters
-from pallas_kernels.lora.pool import BLOCK, locate, look_up, operands, sizes
-from pallas_kernels.lora.segments import RANK_BLOCK
+from pallas_kernels.lora_pool.adapters import Adapters
+from pallas_kernels.lora_pool.pool import BLOCK, locate, look_up, operands, sizes
+from pallas_kernels.lora_pool.segments import RANK_BLOCK
 from pallas_kernels.target import Gpu
 
 

@@ -14,8 +14,8 @@ from pallas_kernels.fp8 import Fp8, quantize_rows
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_experts, adapted_linear
-from pallas_kernels.lora.adapters import ALIGNMENT, Adapters, count_columns
-from pallas_kernels.lora.segments import Owners, segment
+from pallas_kernels.lora_pool.adapters import ALIGNMENT, Adapters, count_columns
+from pallas_kernels.lora_pool.segments import Owners, segment
 from pallas_kernels.moe import Routing, route
 from pallas_kernels.packed import pack
 from pallas_kernels.rope_cache import rotate_and_cache

@@ -13,8 +13,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 from pallas_kernels.attention import dense_attention
 from pallas_kernels.lora import adapted_linear
-from pallas_kernels.lora.adapters import ALIGNMENT
-from pallas_kernels.lora.segments import segment
+from pallas_kernels.lora_pool.adapters import ALIGNMENT
+from pallas_kernels.lora_pool.segments import segment
 from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import NON_FINITE, sample
 from tests.kernels.cases import (

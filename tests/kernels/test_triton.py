@@ -15,7 +15,7 @@ from pallas_kernels.attention import dense_attention
 from pallas_kernels.attention.planner import Runs
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_linear
-from pallas_kernels.lora.segments import segment
+from pallas_kernels.lora_pool.segments import segment
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import sample
@@ -357,7 +357,7 @@ def test_an_invariant_product_gives_the_same_bits_in_any_tile(form, each_gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("patience", [1000, 0])
 def test_one_token_never_reads_an_earlier_steps_mailbox(gpu, patience, monkeypatch):
-    monkeypatch.setattr("pallas_kernels.lora.one_token.PATIENCE", patience)
+    monkeypatch.setattr("pallas_kernels.lora_pool.one_token.PATIENCE", patience)
     arrays, _ = lora_case(1, [16, 24], 4096, (4096, 1024, 1024), "float32", "")
     adapters, ranks = arrays["adapters"], jnp.array([[0, 0], [16, 24]], jnp.int32)
 
@@ -445,7 +445,7 @@ if INTERPRETED:
         check_non_finite_tokens("float16", "fp8", lambda function: function, Gpu(80, 1))
 
     def test_interpreted_one_token_with_its_programs_in_reverse(monkeypatch):
-        monkeypatch.setattr("pallas_kernels.lora.one_token.PATIENCE", 3)
+        monkeypatch.setattr("pallas_kernels.lora_pool.one_token.PATIENCE", 3)
         interpreter.reverse_programs(monkeypatch)
         case = (adapted_linear, lora_case, 1, [18], 72, (9, 9), "float32", "norm gated")
         check(case, lambda function: function, Gpu(90, 1))

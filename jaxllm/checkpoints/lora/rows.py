@@ -21,7 +21,7 @@ from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.types.errors import RequestError
 from jaxllm.types.lora import AdapterArrays
 from jaxllm.types.requests import AdapterRef
-from pallas_kernels.lora.adapters import count_columns
+from pallas_kernels.lora_pool.adapters import count_columns
 
 
 class AdapterRows(NamedTuple):

@@ -6,8 +6,8 @@ import jax
 import triton
 import triton.language as tl
 
-from pallas_kernels.lora.adapters import ALIGNMENT, Adapters
-from pallas_kernels.lora.segments import RANK_BLOCK
+from pallas_kernels.lora_pool.adapters import ALIGNMENT, Adapters
+from pallas_kernels.lora_pool.segments import RANK_BLOCK
 
 _ALIGNMENT, BLOCK = tl.constexpr(ALIGNMENT), tl.constexpr(RANK_BLOCK)
 

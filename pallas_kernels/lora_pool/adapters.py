@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import jax
 
-from pallas_kernels.lora.segments import Segments, padded
+from pallas_kernels.lora_pool.segments import Segments, padded
 
 ALIGNMENT = 64  # of each layer's first column, and each expert's
 

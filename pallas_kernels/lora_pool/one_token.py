@@ -9,10 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from pallas_kernels.lora import segments
-from pallas_kernels.lora.adapters import Adapters
-from pallas_kernels.lora.pool import BLOCK, Sizes, locate, look_up, sizes
-from pallas_kernels.lora.segments import RANK_BLOCK
+from pallas_kernels.lora_pool import segments
+from pallas_kernels.lora_pool.adapters import Adapters
+from pallas_kernels.lora_pool.pool import BLOCK, Sizes, locate, look_up, sizes
+from pallas_kernels.lora_pool.segments import RANK_BLOCK
 
 _PENDING, _PARTS, _SPLITS = map(tl.constexpr, (segments.PENDING, segments.PARTS, segments.SPLITS))
 _NAN_BITS = tl.constexpr(0x7FFFFFFF)
