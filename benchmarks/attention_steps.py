@@ -14,9 +14,9 @@ import numpy as np
 from jaxllm.runtime.compile.buckets import bucket_for, token_buckets
 from jaxllm.runtime.compile.xla import xla_options
 from jaxllm.runtime.devices import cuda
-from pallas_kernels.attention import RaggedBatch, paged_attention
+from pallas_kernels.attention import RaggedBatch, paged_attention, schedule_format
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
-from pallas_kernels.attention.schedule import Schedule, ScheduleFormat, schedule_format
+from pallas_kernels.attention.schedule import Schedule, ScheduleFormat
 from pallas_kernels.attention.tiles import Heads
 from pallas_kernels.target import Gpu
 

@@ -6,10 +6,31 @@ from jax.typing import DTypeLike
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.batch import RaggedBatch
 from pallas_kernels.attention.dense import dense_attention
+from pallas_kernels.attention.schedule import ScheduleFormat
+from pallas_kernels.attention.tiles import Heads
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.target import Gpu
 
-__all__ = ["RaggedBatch", "dense_attention", "paged_attention"]
+__all__ = ["RaggedBatch", "dense_attention", "paged_attention", "schedule_format"]
+
+
+def schedule_format(
+    tokens: int,
+    heads: Heads,
+    gpu: Gpu,
+    *,
+    max_sequences: int,
+    max_length: int,
+    page_size: int,
+    invariant: bool = False,
+) -> ScheduleFormat:
+    """Returns the format for a token bucket, which also decides on the Mosaic GPU kernel."""
+    uses_mosaic = gpu.mosaic and not invariant
+    if uses_mosaic:
+        from pallas_kernels.attention import mosaic
+
+        uses_mosaic = mosaic.takes(tokens, heads, page_size, gpu)
+    return ScheduleFormat(tokens, max_sequences, heads, gpu, invariant, uses_mosaic, max_length)
 
 
 def paged_attention(

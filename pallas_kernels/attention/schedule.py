@@ -137,24 +137,6 @@ class ScheduleFormat:
         return -(-self.tokens // self.tokens_in(self.tiling.tiles[-1]))
 
 
-def schedule_format(
-    tokens: int,
-    heads: Heads,
-    gpu: Gpu,
-    *,
-    max_sequences: int,
-    max_length: int,
-    page_size: int,
-    invariant: bool = False,
-) -> ScheduleFormat:
-    uses_mosaic = gpu.mosaic and not invariant
-    if uses_mosaic:
-        from pallas_kernels.attention import mosaic
-
-        uses_mosaic = mosaic.takes(tokens, heads, page_size, gpu)
-    return ScheduleFormat(tokens, max_sequences, heads, gpu, invariant, uses_mosaic, max_length)
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Schedule:

@@ -17,7 +17,6 @@ from pallas_kernels.matmul import rounding
 from pallas_kernels.matmul.operands import Fused, activate, bias_of, scales_of, unpack, weight_row
 from pallas_kernels.matmul.rounding import MIN_GROUP, Rounded, takes_fp8
 from pallas_kernels.matmul.tiles import choose_tiles
-from pallas_kernels.matrix import Matrix
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import narrow, scale_for, widen
@@ -161,7 +160,7 @@ def grouped_matmul(
 
 
 def multiply_for(
-    following: Matrix | None,
+    following: jax.Array | Fp8 | None,
     x: jax.Array | Rounded,
     weight: jax.Array | Fp8,
     fused: Fused,

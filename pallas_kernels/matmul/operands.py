@@ -9,7 +9,6 @@ import triton.language as tl
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.gate import Activation
 from pallas_kernels.gate.triton import bounded, damping
-from pallas_kernels.matrix import Matrix
 
 
 class Fused(NamedTuple):
@@ -36,8 +35,8 @@ class Shape(NamedTuple):
     scale_width: int = 0
 
 
-def shape_of(weight: Matrix, gate: Activation | None) -> Shape:
-    *_, out, width = weight.shape
+def shape_of(shape: tuple[int, ...], gate: Activation | None) -> Shape:
+    *_, out, width = shape
     parts = 2 if gate else 1
     return Shape(width, out // parts, parts, gate)
 
@@ -45,7 +44,7 @@ def shape_of(weight: Matrix, gate: Activation | None) -> Shape:
 def unpack(
     weight: jax.Array | Fp8, gate: Activation | None
 ) -> tuple[jax.Array, jax.Array | None, Shape]:
-    size = shape_of(weight, gate)[:4]
+    size = shape_of(weight.shape, gate)[:4]
     if not isinstance(weight, Fp8):
         return weight, None, Shape(*size)
     group = weight.group if weight.scales.shape[-1] > 1 else None

@@ -10,7 +10,6 @@ import triton.language as tl
 from pallas_kernels import triton_launch
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.invariance import batch_invariant
-from pallas_kernels.matrix import Matrix
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import narrow, scale_for
 
@@ -22,7 +21,7 @@ class Rounded(NamedTuple):
     scales: jax.Array  # float32 [rows, groups], in the groups of the weight that they are for
 
 
-def takes_fp8(weight: Matrix, gpu: Gpu) -> bool:
+def takes_fp8(weight: jax.Array | Fp8, gpu: Gpu) -> bool:
     """Whether it goes to FP8 tensor cores. Other FP8 weights are widened in the kernel."""
     if not isinstance(weight, Fp8) or not gpu.has_fp8:
         return False

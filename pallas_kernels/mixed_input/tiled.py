@@ -123,7 +123,7 @@ def multiply(
         per_sm = max(1, _PROGRAMS_PER_SM * 32 // max(32, tiles.tokens))
         count, span = splits.divide(tokens, triton.cdiv(programs, per_sm), coding.blocks, 1, gpu)
     own, kind = (fused, dtype) if count == 1 else (Fused(), jnp.float32)
-    shape = shape_of(weight, own.gate)
+    shape = shape_of(weight.shape, own.gate)
     (terms,) = triton_launch.launch(
         mixed_input_matmul,
         *(x, weight.words, weight.scales, weight.zeros, weight.row_scales),

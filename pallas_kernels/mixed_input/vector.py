@@ -134,7 +134,7 @@ def multiply(
     summed: bool = False,
 ) -> jax.Array:
     """As `matmul.vector.multiply`."""
-    shape, tiles = shape_of(weight, fused.gate), choose_tiles(x.dtype.itemsize, gpu)
+    shape, tiles = shape_of(weight.shape, fused.gate), choose_tiles(x.dtype.itemsize, gpu)
     pairs = 1 if experts is None else experts.size
     terms = pairs if summed else 1
     (y,) = triton_launch.launch(

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.types.window import AttentionWindow
-from pallas_kernels.attention import RaggedBatch, paged_attention
+from pallas_kernels.attention import RaggedBatch, paged_attention, schedule_format
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
-from pallas_kernels.attention.schedule import Schedule, schedule_format
+from pallas_kernels.attention.schedule import Schedule
 from pallas_kernels.attention.tiles import Heads
 from pallas_kernels.fp8 import Fp8, quantize_rows
 from pallas_kernels.invariance import batch_invariant

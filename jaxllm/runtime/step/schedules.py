@@ -7,8 +7,9 @@ from jaxllm.config.layers import Attention
 from jaxllm.layers.attention import head_axes
 from jaxllm.parallel.sharding import Layout
 from jaxllm.types.step import Capacity
+from pallas_kernels.attention import schedule_format
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
-from pallas_kernels.attention.schedule import Schedule, ScheduleFormat, schedule_format
+from pallas_kernels.attention.schedule import Schedule, ScheduleFormat
 from pallas_kernels.attention.tiles import Heads
 
 

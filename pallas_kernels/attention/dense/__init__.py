@@ -11,7 +11,7 @@ def dense_attention(
 ) -> jax.Array:
     """Returns attention in which each patch sees its whole tile.
 
-    Each is [tiles, patches, heads, head_dim], as is the result. A patch sees its whole tile.
+    Each is [tiles, patches, heads, head_dim], as is the result.
     """
     if gpu is None:
         return reference.dense_attention(q, k, v, scale)
