@@ -28,7 +28,7 @@ from tests.tiny_fp8 import (
 from tests.tiny_models import reference_model
 
 # Three devices cut the groups of 64 in every row-parallel layer, and pad the MLPs.
-WIDTHS = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+WIDTHS = {"hidden_size": 192, "intermediate_size": 256, "head_dim": 32}
 _EXPERT_WIDTHS = {
     "qwen3_moe": {"moe_intermediate_size": 256},
     "glm4_moe": {"moe_intermediate_size": 64},
@@ -294,7 +294,7 @@ FORMATS = {
     "gptq-mixed": partial(
         write_gptq,
         orders=own_orders,
-        dynamic={r"-:.*\.0\.self_attn\.o_proj": {}, "+:.*v_proj": {"bits": 8, "group_size": 32}},
+        dynamic={r"-:.*\.0\.self_attn\.k_proj": {}, "+:.*v_proj": {"bits": 8, "group_size": 32}},
     ),
     "modelopt": write_modelopt,
 }

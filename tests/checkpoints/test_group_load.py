@@ -15,7 +15,7 @@ from jaxllm.checkpoints.dummy import DummyCheckpoint, dummy_weights
 from jaxllm.checkpoints.views import unstack
 from jaxllm.config.options import EngineOptions
 from jaxllm.models.decoder import Model
-from jaxllm.parallel.composite import Concatenated, Gathered
+from jaxllm.parallel.composite import Gathered
 from jaxllm.parallel.sharding import PADDING, bytes_per_device
 from jaxllm.parallel.weight import named_weights
 from pallas_kernels.mixed_input import GroupQuantized, dequantize
@@ -183,13 +183,14 @@ def test_a_quantized_head_and_router_are_widened(tiny, tmp_path, messages):
 @pytest.mark.slow
 def test_fused_parts_are_multiplied_apart_only_if_their_formats_or_orders_differ(written):
     def fused(name):
-        return opened(written(name).folder)[1].model.layers[0].self_attn.qkv_proj.weight.get_value()
+        [layer] = opened(written(name).folder)[1].model.layers
+        return layer.self_attn.qkv_proj.weight.get_value(), layer.mlp.experts.gate_up_proj.weight
 
-    assert isinstance(fused("gptq-actorder"), GroupQuantized)
-    assert isinstance(mixed := fused("gptq-mixed"), Concatenated)
-    assert [(part.element, part.group) for part in mixed.parts] == [("int4", 64)] * 2 + [
-        ("int8", 32)
-    ]
+    assert isinstance(fused("gptq-actorder")[0], GroupQuantized)
+    attention, experts = fused("gptq-mixed")
+    queries, keys, values = attention.parts
+    assert (queries.element, keys.dtype, values.element, values.group) == ("int4", "f4", "int8", 32)
+    assert [part.element for part in experts.get_value().parts] == ["int4", "int4"]
 
 
 def test_an_activation_order_that_moves_nothing_costs_nothing(copied):
@@ -205,7 +206,7 @@ def test_an_activation_order_that_moves_nothing_costs_nothing(copied):
 
 def test_autogptqs_biases_of_zero_are_accepted_and_others_refused(copied):
     zeros = {f"{KEYS}.bias": torch.zeros(64)}
-    zeros |= {f"{EXPERTS}.{expert}.down_proj.bias": torch.zeros(128) for expert in range(4)}
+    zeros |= {f"{EXPERTS}.{expert}.down_proj.bias": torch.zeros(192) for expert in range(4)}
     opened(folder := alter_tensors(copied("gptq-actorder"), lambda _: zeros))
     with pytest.raises(ConfigError, match=f"holds '{KEYS}.bias'"):
         opened(alter_tensors(folder, with_last(f"{KEYS}.bias", 0.5)))
@@ -253,11 +254,11 @@ def changed(name, change):
     [
         ("awq", without(f"{KEYS}.scales"), f"lacks '{KEYS}.scales'.*{KEYS}.qweight"),
         ("awq", without(f"{EXPERT}.qzeros"), r"lacks '.*2\.w2\.qzeros'"),
-        ("awq", changed(f"{KEYS}.scales", lambda x: x[1:]), rf"{KEYS}.scales .*\[1, 64\].*\[2, 64"),
+        ("awq", changed(f"{KEYS}.scales", lambda x: x[1:]), rf"{KEYS}.scales .*\[2, 64\].*\[3, 64"),
         ("awq", changed(f"{KEYS}.qweight", torch.Tensor.long), f"{KEYS}.qweight .*int64.*int32"),
         ("awq", changed(f"{KEYS}.scales", torch.Tensor.int), f"{KEYS}.scales .*a float type"),
-        ("awq", lambda _: {f"{KEYS}.weight": torch.ones(64, 128)}, f"both '{KEYS}.weight'"),
-        ("awq", lambda _: {f"{KEYS}.g_idx": torch.ones(128)}, f"holds '{KEYS}.g_idx'"),
+        ("awq", lambda _: {f"{KEYS}.weight": torch.ones(64, 192)}, f"both '{KEYS}.weight'"),
+        ("awq", lambda _: {f"{KEYS}.g_idx": torch.ones(192)}, f"holds '{KEYS}.g_idx'"),
         ("gptq-actorder", without(f"{KEYS}.g_idx"), f"lacks '{KEYS}.g_idx'"),
         ("gptq-actorder", with_last(f"{EXPERT}.g_idx", 9), f"{EXPERT}.g_idx .* put 64 inputs"),
         ("gptq-actorder", changed(f"{KEYS}.qzeros", lambda x: x[:, 1:]), f"{KEYS}.qzeros .*shape"),

@@ -1,7 +1,6 @@
 """Integer and FP4 checkpoints compute what transformers does with their dequantized weights."""
 
 import copy
-from itertools import product
 
 import jax
 import pytest
@@ -18,7 +17,6 @@ pytestmark = [
 ]
 
 LIMITS = {"max_num_batched_tokens": 16, "max_num_seqs": 2, "num_gpu_blocks_override": 64}
-QUICK = {("gptq-mixed", "qwen3_moe", 3)}
 
 
 def assert_serves(written, tmp_path, targets=None, **options):
@@ -34,15 +32,20 @@ def assert_serves(written, tmp_path, targets=None, **options):
         assert_matches(output, model)
 
 
-@pytest.mark.parametrize(
-    ("name", "family", "devices"),
-    [
-        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-        for case in product(FORMATS, ["qwen3_moe"], [1, 3])  # it has a dense layer too
-    ],
-)
-def test_each_format_matches_with_and_without_an_adapter(tiny, tmp_path, name, family, devices):
-    written = FORMATS[name](wide(tiny, family), tmp_path / "model")
+def test_parts_of_different_formats_and_orders_match_on_three_devices(tiny, tmp_path):
+    source = wide(tiny, "mixtral", num_hidden_layers=1, num_local_experts=3)
+    folder, dequantized = FORMATS["gptq-mixed"](source, tmp_path)
+    with LLM(folder, dtype="float32", tensor_parallel_size=3, **LIMITS) as llm:
+        [output] = llm.generate(random_prompt(13), scored(1, prompt_logprobs=3))
+    assert_matches(output, dequantized)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_matches_with_and_without_an_adapter(tiny, tmp_path, name, devices):
+    source = wide(tiny, "qwen3_moe", num_hidden_layers=2)  # one with experts, and one dense
+    written = FORMATS[name](source, tmp_path / "model")
     assert_serves(written, tmp_path, tensor_parallel_size=devices)
 
 
