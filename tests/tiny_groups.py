@@ -29,7 +29,8 @@ from tests.tiny_models import reference_model
 
 # Three devices cut the groups of 64 in every row-parallel layer, and pad the MLPs.
 WIDTHS = {"hidden_size": 192, "intermediate_size": 256, "head_dim": 32}
-_EXPERT_WIDTHS = {
+_BY_FAMILY = {
+    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
     "qwen3_moe": {"moe_intermediate_size": 256},
     "glm4_moe": {"moe_intermediate_size": 64},
     **{name: {"intermediate_size_mlp": 192} for name in ("scout", "llama4", "llama4_vision")},
@@ -44,7 +45,7 @@ class Written(NamedTuple):
 
 def wide(tiny, family, **overrides):
     """A tiny checkpoint whose widths are whole groups."""
-    return tiny(family, **WIDTHS | _EXPERT_WIDTHS.get(family, {}) | overrides)
+    return tiny(family, **WIDTHS | _BY_FAMILY.get(family, {}) | overrides)
 
 
 def integers(bits=4, group=64, symmetric=True, inputs=None):

@@ -80,7 +80,7 @@ def compile_loader(model: nnx.Module, layout: Layout) -> None:
     """Compile what an update will run, for a start that loads nothing or quantizes in pieces."""
     for weight, names in named_weights(model):
         transfer = format_of(weight, names, layout).transfer(weight.get_value(), layout)
-        _programs(transfer, *_pieces(transfer.sent))
+        _programs(transfer, *_pieces(transfer))
 
 
 class _Programs(NamedTuple):
@@ -113,10 +113,11 @@ def _programs(transfer: Transfer, count: int, step: int) -> _Programs:
     return _Programs(convert, zeros, insert)
 
 
-def _pieces(like: Any, by_rows: bool = False) -> tuple[int, int]:
+def _pieces(transfer: Transfer, by_rows: bool = False) -> tuple[int, int]:
     """Return how many experts or rows a device holds, and how many are sent at a time."""
+    like = transfer.sent
     count, *each = like.sharding.shard_shape(like.shape)
-    if len(each) < 2 and not by_rows:
+    if len(each) < 2 and not (by_rows or transfer.by_rows):
         return count, count
     most = max(1, PIECE_BYTES // (math.prod(each) * like.dtype.itemsize))
     return count, math.ceil(count / math.ceil(count / most))
@@ -127,7 +128,7 @@ def _load(parts: list[Part], transfer: Transfer, layout: Layout, by_rows: bool) 
     sharding, dtype = transfer.sent.sharding, transfer.sent.dtype
     shape = sharding.shard_shape(transfer.sent.shape)
     experts = experts_by_device(parts[0].axes, layout)
-    count, step = _pieces(transfer.sent, by_rows)
+    count, step = _pieces(transfer, by_rows)
     programs = _programs(transfer, count, step)
     starts = np.cumsum([0, *(layout.local_size(axes[-2:][0]) for axes, _ in parts)]).tolist()
 

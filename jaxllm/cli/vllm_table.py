@@ -226,7 +226,7 @@ GROUPS = [
         values="kv_cache_memory_bytes",
     ),
     _refused(
-        "FP8 follows the checkpoint, --quantization and --kv-cache-dtype, in every layer alike.",
+        "Number formats follow the checkpoint, --quantization and --kv-cache-dtype.",
         switches="calculate_kv_scales",
         values="quantization_config",
         lists="kv_cache_dtype_skip_layers",

@@ -75,6 +75,7 @@ class Transfer(NamedTuple):
     leaves: tuple[Any, ...]  # the matrix's first leaves, which it becomes
     # Makes those from a piece of `sent`, on each device. None if it is the one leaf already.
     convert: Callable[[jax.Array], Sequence[jax.Array]] | None = None
+    by_rows: bool = False  # even from memory, so that an update runs the programs of the start
 
 
 class WeightFormat(ABC):

@@ -26,13 +26,17 @@ def test_fp8_logprobs_are_close_to_the_dequantized_models(
     unlimited_logprobs(VOCABULARY)
     write = write_fp8_maverick if family == "llama4" else partial(write_fp8, weights=weights)
     folder, dequantized, _ = write(tiny(family, edit=calm), tmp_path / "fp8")
+    assert_close_on_a_gpu(folder, dequantized, cache)
+
+
+def assert_close_on_a_gpu(folder, dequantized, cache="auto", dtype="bfloat16"):
     scores = {"logprobs": VOCABULARY, "prompt_logprobs": VOCABULARY}
     params = [
         SamplingParams(temperature=0, max_tokens=n, ignore_eos=True, **scores) for n in (9, 30)
     ]
     runs = []
     for _ in range(2):  # the second start reads its programs from the cache
-        with LLM(folder, dtype="bfloat16", kv_cache_dtype=cache, **LIMITS) as llm:
+        with LLM(folder, dtype=dtype, kv_cache_dtype=cache, **LIMITS) as llm:
             runs.append(llm.generate([random_prompt(70), random_prompt(17)], params))
 
     for output, again in zip(*runs, strict=True):

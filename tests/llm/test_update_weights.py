@@ -22,6 +22,7 @@ from tests.llm.training import (
 )
 from tests.matching import scored
 from tests.tiny_fp8 import alter_tensors, write_fp8
+from tests.tiny_groups import FORMATS, wide
 from tests.tiny_models import reference_model
 
 slow = pytest.mark.slow
@@ -276,3 +277,26 @@ def test_an_open_stream_ends_on_the_old_weights(llm, original, tiny):
     llm.update_weights(arrays)
     assert [id_ for delta in (first, *stream) for id_ in delta.token_ids] == expected
     assert cached_tokens(llm) == 0
+
+
+@slow
+def test_a_4_bit_model_takes_quantized_tensors_and_refuses_floats(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "PIECE_BYTES", 20_000)
+    sources = {"old": wide(tiny, "mixtral"), "new": wide(tiny, "mixtral", edit=trained)}
+    old, new = (FORMATS["gptq-actorder"](sources[k], tmp_path / k).folder for k in ("old", "new"))
+    arrays, keys = tensors_of(new), KEYS.removesuffix("weight")
+    with start(old, tensor_parallel_size=2) as llm:
+        before = answer(llm)
+        with pytest.raises(RequestError, match=r"No weight .*does not quantize"):
+            llm.update_weights(tensors_of(sources["new"]))
+        with pytest.raises(RequestError, match=r"No weight .*q_proj.*fused with"):
+            llm.update_weights({name: one for name, one in arrays.items() if keys in name})
+        with pytest.raises(RequestError, match=r"No weight .*activation order"):
+            llm.update_weights(arrays | {keys + "g_idx": arrays[keys + "g_idx"][::-1]})
+        assert answer(llm) == before
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
+        with compiling_nothing():
+            llm.update_weights(arrays)
+        llm.wake_up()
+        assert before != answer(llm) == fresh(new, tensor_parallel_size=2)

@@ -60,6 +60,23 @@ def test_fp8_checkpoints(check, tiny, tmp_path, family, scheme):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("name", "family", "flags"),
+    [
+        ("gptq-mixed", "qwen3_moe", f"{BF16} -tp=3"),
+        ("modelopt", "mixtral", f"{BF16} -tp=2 {EP} --kv-cache-dtype=fp8"),
+        ("awq", "llama", f"{BF16} -pp=2 --packed-weights=on"),
+        ("gpt-oss", "gpt_oss", f"{DUMMY} -tp=3"),
+    ],
+)
+def test_integer_and_fp4_checkpoints(check, tiny, tmp_path, name, family, flags):
+    from tests.tiny_groups import FORMATS, wide, write_mxfp4
+
+    folder, _ = FORMATS.get(name, write_mxfp4)(wide(tiny, family), tmp_path)
+    assert_agrees(check(folder, *flags.split()))
+
+
+@slow
 def test_more_adapters_than_slots(check, tiny, tmp_path):
     folder = tiny("mixtral")
     targets = {

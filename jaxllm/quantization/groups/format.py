@@ -124,7 +124,7 @@ class GroupFormat(WeightFormat):
         words: Any = (matrix := _matrix(like)).words
         width = matrix.inputs * words.shape[-1] // words.sharding.shard_shape(words.shape)[-1]
         codes = words.update(shape=(*words.shape[:-1], width), dtype=jnp.uint8)
-        return Transfer(codes, (words,), _PACKERS[matrix.element])
+        return Transfer(codes, (words,), _PACKERS[matrix.element], by_rows=True)
 
     def values(self, matrix: Tensor) -> Tensor:
         return SortedCodes(cast(GroupMatrix, matrix))
