@@ -27,6 +27,8 @@ slow = pytest.mark.slow
                 ("smollm3-3b", "forward_256", {"hf_overrides": DEEP, "quantization": "fp8"}),
                 ("smollm3-3b", "forward_256", {"hf_overrides": DEEP, "tensor_parallel_size": 2}),
                 ("smollm3-3b", "forward_lora_256", {"hf_overrides": DEEP, "enable_lora": True}),
+                ("qwen2.5-7b-awq", "forward_256", {"hf_overrides": DEEP}),
+                ("qwen3-235b-a22b-nvfp4", "forward_256", {"hf_overrides": DEEP}),
                 ("glm-4.5-air", "forward_256", {"hf_overrides": DEEP}),
                 ("gemma-3-4b", "encode_1", {"dtype": "bfloat16"}),
             ]

@@ -209,6 +209,28 @@ def test_sinks_and_biased_experts_compile_at_real_widths(configs, capability, op
     compile_all(expected, configs / "gpt-oss-20b-bf16", capability, **limits, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "settings", "capability", "options"),
+    [
+        ("llama-3.1-70b", {}, 90, {"max_num_batched_tokens": 1024}),
+        ("llama-3.1-70b", {"desc_act": True}, 80, {"devices": 8, "enable_lora": True}),
+        ("mixtral-8x7b", {"desc_act": True, "dynamic": {".*w3": {"bits": 8}}}, 89, {"devices": 3}),
+        ("qwen3-30b-a3b", {"sym": False, "group_size": -1}, 100, {"devices": 5}),
+    ],
+    ids=str,
+)
+def test_gptq_compiles_and_fits_at_real_widths(configs, model, settings, capability, options):
+    """With a small vocabulary, the room for logits hides nothing."""
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128} | settings
+    overrides = {"num_hidden_layers": 2, "vocab_size": 1024, "quantization_config": gptq}
+    kind = "forward_lora" if options.get("enable_lora") else "forward"
+    sizes = (1, 32, options.get("max_num_batched_tokens", 8192))
+    expected = {f"{kind}_{tokens}": {ATTENTION} for tokens in sizes}
+    limits = {"hf_overrides": overrides, "max_model_len": 8192, "max_num_seqs": 32}
+    compile_all(expected, configs / model, capability, **limits, **options)
+
+
 def test_a_kernel_with_dynamic_shared_memory_survives_llvms_optimizations(llama_8b):
     """They drop a declaration that only our assembly uses, and the quick tests turn them off."""
     options = xla_options(on_gpu=True) | {"xla_backend_optimization_level": 3}

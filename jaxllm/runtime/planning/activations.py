@@ -1,6 +1,7 @@
 """How much memory a program needs beside the weights and the state."""
 
 from jaxllm.config.layers import Attention, GatedMLP
+from jaxllm.config.quantization import GroupScheme
 from jaxllm.layers.attention import head_axes
 from jaxllm.layers.tower import tower_axes
 from jaxllm.parallel.sharding import Axis, Layout
@@ -9,6 +10,7 @@ from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
 from jaxllm.runtime.step.schedules import heads_of
 from jaxllm.types.step import Capacity, mask_size
 from pallas_kernels.attention.schedule import ScheduleFormat
+from pallas_kernels.mixed_input import MIN_WIDENED_TOKENS
 from pallas_kernels.target import MOSAIC_TOKENS
 
 _GPU_SLACK_BYTES = 1 << 27
@@ -25,6 +27,7 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     heads = heads_of(layout)
     queries, keys = map(size, head_axes(model.specs(Attention)[0]))
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
+    width += _reordered_copies(layout) * max(inner, queries)
     itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic
     body = capacity.max_num_batched_tokens * (width * itemsize + _expert_bytes(layout, itemsize))
     widens = itemsize > layout.dtype.itemsize
@@ -38,6 +41,8 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
         mosaic = layout.gpu.mosaic and tokens >= MOSAIC_TOKENS
         form = ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic)
         body += form.scratch_bytes
+        if tokens >= MIN_WIDENED_TOKENS and _has_dense_groups(layout):  # a decoded matrix
+            body += max(2 * inner, queries + 2 * keys) * size(Axis.HIDDEN) * itemsize
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
     head = 4 * logits + widens * size(Axis.VOCAB) * size(Axis.HIDDEN) * itemsize
     if layout.lora:  # A x in float32, for three fused parts and in eight pieces
@@ -46,6 +51,21 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     masks = capacity.max_num_seqs * mask_size(model.vocab_size)  # they arrive while a body runs
     largest = max(body, head * layout.is_last, _tower_bytes(layout, itemsize) * layout.is_first)
     return largest + masks + (_GPU_SLACK_BYTES if layout.gpu else 0)
+
+
+def _has_dense_groups(layout: Layout) -> bool:
+    """Whether any weight but an expert's has group scales."""
+    quantization = layout.model.quantization
+    return quantization is not None and any(
+        isinstance(quantization.scheme(module), GroupScheme) and ".experts." not in module
+        for module in quantization.modules
+    )
+
+
+def _reordered_copies(layout: Layout) -> int:
+    """Return the copies of a sharded input that activation order makes: all devices', and one."""
+    schemes = layout.model.quantization.group_schemes if layout.model.quantization else ()
+    return (layout.mesh.size + 1) * any(scheme.order for scheme in schemes)
 
 
 def _tower_bytes(layout: Layout, itemsize: int) -> int:
@@ -64,6 +84,7 @@ def _expert_bytes(layout: Layout, itemsize: int) -> int:
         return 0
     inner, hidden = layout.local_size(Axis.EXPERT), layout.local_size(Axis.HIDDEN)
     pair = inner * (itemsize + 1) + hidden * itemsize  # the inner row is also rounded to FP8
+    pair += inner * itemsize * (0 if layout.expert_parallel else _reordered_copies(layout))
     if not layout.gpu:  # the inputs are repeated, and the outputs weighted, in rows of their own
         pair += 2 * hidden * itemsize
     if layout.lora:  # the gate and up rows before the SwiGLU, and A x as for a dense layer
