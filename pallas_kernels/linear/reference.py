@@ -34,8 +34,9 @@ def linear(
             x = rms_norm(x, norm, eps)
         if isinstance(weight, Fp8):
             x = fp8.round_inputs(x, weight)
-        elif isinstance(weight, GroupQuantized):
-            x = mixed_input.in_order(x, weight)
+        elif isinstance(weight, GroupQuantized) and weight.order is not None:
+            # A CPU would take the gather's result transposed, and then sum in 16 bits.
+            x = jax.lax.optimization_barrier(mixed_input.in_order(x, weight))
         # Without this a GPU multiplies float32 with ten bits of mantissa.
         precision = "highest" if x.dtype == jnp.float32 else None
         wide = jnp.promote_types(x.dtype, dtype)
