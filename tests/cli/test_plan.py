@@ -57,6 +57,32 @@ def test_the_shares_add_up_and_the_cache_holds_the_tokens(plan):
     assert not report["compiled"] and "Kernels were not checked" in report["notes"][0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "flags", "quantized", "bits", "others"),
+    [
+        ("gpt-oss-20b", "--gpu l4", 19.11e9, 4.25, 1.80e9),
+        ("gpt-oss-120b", "--gpu h100", 114.66e9, 4.25, 2.13e9),
+        ("qwen2.5-7b-awq", "--gpu a100-80gb", 6.525e9, 4.16, 1.09e9),
+        ("qwen3-235b-a22b-nvfp4", "--gpu b200", 233.8e9, 4.5, 1.29e9),
+    ],
+)
+def test_published_4_bit_models_compile_and_take_their_stored_size(
+    jaxllm, configs, monkeypatch, model, flags, quantized, bits, others
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the command sets these for good
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    report = json.loads(jaxllm("plan", configs / model, *flags.split(), "--json").out)
+    assert report["runs"] and report["compiled"]
+    stored = quantized * bits / 8 + others * 2
+    assert report["device_bytes"]["weights"] == pytest.approx(stored, rel=0.03)
+
+
+def test_gguf_and_bitsandbytes_are_refused_with_what_to_use(plan):
+    assert "not read bitsandbytes weights. Use a copy" in plan("--gpu l4 -q bitsandbytes").err
+    assert "not read GGUF weights. Use a copy" in plan("--gpu l4 --load-format gguf").err
+
+
 def test_the_text_labels_estimates_and_what_was_not_checked(plan):
     result = plan("--gpu l4 -tp 2 --enable-lora --max-model-len 8K --chat-template ./absent.jinja")
     assert result.status == 0
