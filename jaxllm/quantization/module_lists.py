@@ -1,8 +1,10 @@
 """The lists by which a quantization config takes modules in or leaves them out."""
 
 import fnmatch
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import cache
 
 from jaxllm.config.names import Names
 from jaxllm.config.patterns import Patterns
@@ -31,14 +33,19 @@ class ModuleList:
     ) -> None:
         self._names, self._parents = names, parents
         self._entries = set(entries)
-        expressions = [entry[3:] for entry in self._entries if entry.startswith("re:")]
-        expressions += [
+        expressions = {entry for entry in self._entries if entry.startswith("re:")}
+        self._patterns: list[Callable[[str], object]] = [
+            patterns.compile(entry[3:], key) for entry in sorted(expressions)
+        ]
+        # Lists have hundreds of these. As one expression they are quick, and cannot backtrack.
+        wildcards = [
             fnmatch.translate(entry + inside)
-            for entry in self._entries
-            if "*" in entry and not entry.startswith("re:")
+            for entry in self._entries - expressions
+            if "*" in entry
             for inside in ["", ".*"][: 1 + parents]
         ]
-        self._patterns = [patterns.compile(each, key) for each in sorted(expressions)]
+        self._patterns += [re.compile("|".join(wildcards)).match] if wildcards else []
+        self._match_name = cache(self._uncached_match)
         self._expert_class = any(entry.isalnum() and "Experts" in entry for entry in self._entries)
 
     def match(self, module: str) -> Match:
@@ -50,19 +57,20 @@ class ModuleList:
         others = (self._own_names(f"{parent}.{each}") for each in _FUSED if projection in _FUSED)
         if is_expert and not any(map(self._match_names, others)):
             fused = f"{parent}.{'gate_up_proj' if projection in _FUSED else projection}"
-            if match := self._match_names(
-                {*self._names.spelled(fused), *self._names.spelled(parent)}
-            ):
+            stacks = {*self._names.spelled(fused), *self._names.spelled(parent)}
+            if match := self._match_names(stacks):
                 return match
         kind = "Embedding" if projection == "embed_tokens" else "Linear"
         has_class = kind in self._entries or (self._expert_class and is_expert)
         return Match.CLASS if has_class else Match.NONE
 
     def _match_names(self, names: set[str]) -> Match:
-        if any(not self._entries.isdisjoint(self._short_names(name)) for name in names):
+        return max(map(self._match_name, names))
+
+    def _uncached_match(self, name: str) -> Match:
+        if not self._entries.isdisjoint(self._short_names(name)):
             return Match.NAME
-        is_matched = any(matches(name) for matches in self._patterns for name in names)
-        return Match.PATTERN if is_matched else Match.NONE
+        return Match.PATTERN if any(matches(name) for matches in self._patterns) else Match.NONE
 
     def _own_names(self, module: str) -> set[str]:
         """Return its names. A quantizer that unstacks experts may rename only their parent."""

@@ -239,6 +239,15 @@ def test_an_unsupported_scheme_is_refused_by_name(config, message):
         parse(config)
 
 
+def test_wildcards_for_every_layer_do_not_count_toward_the_time_limit(configs, monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_PATTERN_SECONDS", 0)
+    ignore = [f"model.layers.{layer}.self_attn*" for layer in range(94)]
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignore}
+    settings = Settings.read(configs / "qwen3-235b-a22b-nvfp4" / "config.json")
+    model = parse_model_config(settings.updated({"quantization_config": config}))
+    assert len(model.quantization.modules) == 94 * 3
+
+
 def test_a_pattern_that_backtracks_is_stopped(monkeypatch):
     monkeypatch.setattr(patterns, "MAX_PATTERN_SECONDS", 0.1)
     with pytest.raises(ConfigError, match="take over"):

@@ -1,5 +1,7 @@
 """The method `gptq`."""
 
+from itertools import groupby
+
 from jaxllm.config.quantization import UNKNOWN_ORDER, GptqScheme
 from jaxllm.config.settings import Settings
 from jaxllm.quantization.methods.rules import Rule, group_size, require
@@ -15,11 +17,15 @@ def read(settings: Settings) -> list[Rule]:
         raise settings.invalid("dynamic", f"at most {MAX_DYNAMIC_RULES} rules")
     usual = _scheme(settings)
     rules = [Rule(usual, ())]
-    for pattern in dynamic.values:
-        overrides = None if pattern.startswith("-:") else dynamic.section(pattern).values
-        scheme = None if overrides is None else _scheme(settings.updated(overrides))
-        target = "re:" + pattern.removeprefix("-:").removeprefix("+:")
-        rules.append(Rule(scheme, (target,), "dynamic"))
+
+    def scheme_of(pattern: str) -> GptqScheme | None:
+        if pattern.startswith("-:"):
+            return None
+        return _scheme(settings.updated(dynamic.section(pattern).values))
+
+    for scheme, patterns in groupby(dynamic.values, scheme_of):
+        targets = ("re:" + each.removeprefix("-:").removeprefix("+:") for each in patterns)
+        rules.append(Rule(scheme, tuple(targets), "dynamic"))
     return [*rules, Rule(usual, _listed_modules(settings) or ("Linear",), _LISTED)]
 
 
