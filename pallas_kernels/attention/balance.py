@@ -14,7 +14,7 @@ from pallas_kernels.attention.schedule import MAX_WAVES, ScheduleFormat
 _READ_TIME, _MIN_NARROW_TIME = 70, 50
 _WIDEN_TIME = 35  # of an FP8 key, for a wide tile
 _START_TIME = 2**20  # of a task or a merge, times the head's size
-_PART_TIME = 96  # to store one row of a partial result and read it again
+_MERGE_TIME, _PART_TIME = 300, 96  # to merge a row, and to store and read each of its parts
 _EVEN_ENOUGH = 1.1
 # Decodes stay whole if none has more keys than so many times a wave's share.
 _MAX_WHOLE_DECODE = 2
@@ -57,8 +57,9 @@ def cut_tasks(
             break
         if count < (count := int(splits.sum())):
             pieces = _cut(begins, lengths, splits, tile_times)
-            rows = int((splits * counts)[splits > 1].sum()) * form.heads.group
-            if (time := end_of(pieces) + start + rows * _PART_TIME // form.wave) < least:
+            merging = (counts * (_MERGE_TIME + splits * _PART_TIME))[splits > 1].sum()
+            time = end_of(pieces) + start + int(merging) * form.heads.group // form.wave
+            if time < least:
                 best, least = pieces, time
     return best
 

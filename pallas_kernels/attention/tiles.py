@@ -65,10 +65,7 @@ def choose_tiling(heads: Heads, tokens: int, gpu: Gpu) -> Tiling:
     # A step of few tokens has many parts for each, and a larger one few.
     rows = 1 if tokens <= FEW_TOKENS else 4 if tokens <= 32 else 16
     parts = min(32, max(2, _MERGED_VALUES // (rows * heads.padded_dim)))
-    tiling = Tiling(narrow, wide if has_wide else None, rows, parts, 8 // wide.warps)
-    if heads.bytes < 256 and wide.rows <= 64 and tokens > FEW_TOKENS:
-        return tiling._replace(programs_per_sm=3, max_registers=168)
-    return tiling
+    return Tiling(narrow, wide if has_wide else None, rows, parts, 8 // wide.warps)
 
 
 def invariant_tiling(heads: Heads, gpu: Gpu) -> Tiling:
@@ -77,14 +74,12 @@ def invariant_tiling(heads: Heads, gpu: Gpu) -> Tiling:
 
 
 def _narrow_tiles(heads: Heads, tokens: int, warps: int, gpu: Gpu) -> Tiles:
-    keys = 4096 * warps // max(256, heads.bytes)  # as many bytes in flight for any head
     rows = max(16, next_power_of_2(heads.group))
-    if heads.fp8 and heads.bytes <= 256 and gpu.roomy:
-        return Tiles(rows, 2 * keys, warps, 3, ahead=True)
-    if tokens <= FEW_TOKENS or not gpu.roomy:  # few tokens' tasks are a tile or two
-        return Tiles(rows, keys, warps, 2, ahead=True)
-    has_room = heads.bytes <= 256 and gpu.compute_capability >= 90
-    return Tiles(rows, keys, warps, 4 if has_room else 3, ahead=True)
+    keys = 4096 * warps // max(256, heads.bytes)
+    if gpu.roomy and heads.bytes <= (256 if heads.fp8 else 128 * (tokens > FEW_TOKENS)):
+        return Tiles(rows, 2 * keys, warps, 3, ahead=True)  # as many bytes in flight as for others
+    # A few tokens' tasks are a tile or two, which more stages only delay.
+    return Tiles(rows, keys, warps, 3 if gpu.roomy and tokens > FEW_TOKENS else 2, ahead=True)
 
 
 def _wide_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:

@@ -71,15 +71,31 @@ def widen_keys(keys, dtype: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def _tile(step, gap, KEYS: tl.constexpr):
-    """Returns the keys of a loop's step. A `gap` is the start and size of some to skip."""
-    start = step if gap is None else step + tl.where(step < gap[0], 0, gap[1])
-    return tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+def _start(step, gap, KEYS: tl.constexpr):
+    """Returns the first key of a loop's step. A `gap` is the start and size of some to skip."""
+    return tl.multiple_of(step if gap is None else step + tl.where(step < gap[0], 0, gap[1]), KEYS)
 
 
 @triton.jit
-def _pages_of(keys, pages, listed, PAGE: tl.constexpr):
-    return tl.load(pages + keys // PAGE, keys < listed, 0)
+def _pages_of(start, pages, listed, PAGE: tl.constexpr, KEYS: tl.constexpr):
+    """Looks up a tile's pages: each once if it has whole ones, and otherwise for each key."""
+    if KEYS % PAGE == 0:
+        at = start // PAGE + tl.arange(0, KEYS // PAGE)
+    else:
+        at = (start + tl.arange(0, KEYS)) // PAGE
+    return tl.load(pages + at) if listed is None else tl.load(pages + at, at < listed, 0)
+
+
+@triton.jit
+def _places(
+    page, start, STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr
+):
+    """Returns where each key of a tile lies in the cache, given what `_pages_of` has found."""
+    if KEYS % PAGE == 0:
+        places = page.to(tl.int64)[:, None] * STRIDE + tl.arange(0, PAGE)[None, :] * DIM
+        return tl.multiple_of(places.reshape(KEYS), DIM & -DIM)
+    else:
+        return page.to(tl.int64) * STRIDE + (start + tl.arange(0, KEYS)) % PAGE * DIM
 
 
 @triton.jit
@@ -108,21 +124,21 @@ def _attend(
     """Adds keys [begin, end) to a running softmax.
 
     Each row sees those from its `firsts` to its `lasts`, or else all. None sees key `written` or
-    later, and the page table ends at key `listed`. If `upcoming` holds the first tile's pages, each
+    later, and the page table has `listed` pages. If `upcoming` holds the first tile's pages, each
     step looks up the next one's, so that all of Triton's stages go to keys and values.
     """
     peak, total, values = softmax
     dims = tl.arange(0, q.shape[1])[None, :]
     for step in tl.range(begin, end if gap is None else end - gap[1], KEYS, num_stages=STAGES):
-        keys = _tile(step, gap, KEYS)
+        start = _start(step, gap, KEYS)
+        keys = start + tl.arange(0, KEYS)
         if upcoming is not None:
-            page, upcoming = upcoming, _pages_of(_tile(step + KEYS, gap, KEYS), pages, listed, PAGE)
-        elif lasts is not None:
-            page = _pages_of(keys, pages, listed, PAGE)
+            page = upcoming
+            upcoming = _pages_of(_start(step + KEYS, gap, KEYS), pages, listed, PAGE, KEYS)
         else:
-            page = tl.load(pages + keys // PAGE)
+            page = _pages_of(start, pages, None if lasts is None else listed, PAGE, KEYS)
         mask = dims < DIM if lasts is None else (keys < written)[:, None] & (dims < DIM)
-        row = page.to(tl.int64) * (KV_HEADS * 2 * PAGE * DIM) + (keys % PAGE) * DIM
+        row = _places(page, start, KV_HEADS * 2 * PAGE * DIM, PAGE, DIM, KEYS)
         k = tl.load(cache + row[:, None] + dims, mask, 0.0)
         if k.dtype == tl.uint8:
             k = widen_keys(k, q.dtype, NATIVE)
@@ -265,12 +281,11 @@ def _attend_task(
     queries, cache, positions, sights, page_table, cache_scales, sinks = inputs
     out, parts, log_totals = results
     kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
-    LISTED: tl.constexpr = TABLE_WIDTH * PAGE
     cache += kv_head * 2 * PAGE * DIM
     tokens, heads, is_row = _rows_of(first, count, ROWS, GROUP)
     pages, upcoming, gap = page_table + slot * TABLE_WIDTH, None, None
     if LOOP.ahead and LOOP.mask_all:  # before the queries, whose use would hold these up
-        upcoming = _pages_of(_tile(begin, None, KEYS), pages, LISTED, PAGE)
+        upcoming = _pages_of(_start(begin, None, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
     if LOOP.mask_all:
         lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
     at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
@@ -293,20 +308,20 @@ def _attend_task(
         else:
             begin = stop
         if LOOP.ahead:
-            upcoming = _pages_of(_tile(start, None, KEYS), pages, LISTED, PAGE)
+            upcoming = _pages_of(_start(start, None, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
         softmax = _attend(
-            *(softmax, q, scale, cache, pages, LISTED, upcoming, start, stop),
+            *(softmax, q, scale, cache, pages, TABLE_WIDTH, upcoming, start, stop),
             *(NATIVE, LOOP.share, KV_HEADS, PAGE, DIM, KEYS, LOOP.stages),
         )
         if LOOP.ahead:
-            upcoming = _pages_of(_tile(begin, gap, KEYS), pages, LISTED, PAGE)
+            upcoming = _pages_of(_start(begin, gap, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
         tokens, _, _ = _rows_of(_again(first), count, ROWS, GROUP)
         lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
     firsts = None
     if WINDOW is not None:
         firsts = _first_visible(tl.load(positions + tokens), WINDOW, CHUNKED)
     peak, total, values = _attend(
-        *(softmax, q, scale, cache, pages, LISTED, upcoming, begin, end),
+        *(softmax, q, scale, cache, pages, TABLE_WIDTH, upcoming, begin, end),
         *(NATIVE, LOOP.share, KV_HEADS, PAGE, DIM, KEYS, LOOP.stages),
         firsts=firsts,
         lasts=lasts,
@@ -370,11 +385,6 @@ def paged_attention_tasks(
     tasks, results = words + HEADER_WORDS, (out, parts, log_totals)
     task = tasks + tl.program_id(1) * TASK_WORDS
     kind, count = tl.load(task + KIND), tl.load(task + NUM_TOKENS)
-    if kind == MERGE:
-        _merge(
-            *(tl.load(task + FIRST_TOKEN), count, token_words, counters, results),
-            *(KV_HEADS, GROUP, DIM, DIM_BLOCK, MERGE_ROWS, MERGE_PARTS),
-        )
     # Each kind has its own loop over tasks, or what is hoisted for one would crowd the other.
     inputs = (queries, cache, positions, sights, page_table, cache_scales, sinks)
     index = tl.program_id(1)
@@ -396,6 +406,11 @@ def paged_attention_tasks(
                 *(DIM, DIM_BLOCK),
                 LOOP=WIDE_LOOP,
             )
+    if kind == MERGE:
+        _merge(
+            *(tl.load(task + FIRST_TOKEN), count, token_words, counters, results),
+            *(KV_HEADS, GROUP, DIM, DIM_BLOCK, MERGE_ROWS, MERGE_PARTS),
+        )
 
 
 def paged_attention(
