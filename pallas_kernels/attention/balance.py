@@ -45,6 +45,8 @@ def cut_tasks(
 
     tile_times, start = _tile_times(form, lengths, is_wide), _START_TIME // form.heads.padded_dim
     times, best = lengths * tile_times, _cut(begins, lengths, ones, tile_times)
+    if times.max() <= start:  # a merge takes longer than cutting could save
+        return best
     total, count = int(times.sum()), len(lengths)
 
     def end_of(pieces: Pieces) -> int:
