@@ -344,7 +344,7 @@ def test_sinks_keep_attention_invariant(window, each_gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["", "channel", "block", "block unrounded"])
+@pytest.mark.parametrize("form", ["", "channel", "block", "block unrounded", "int4/128"])
 def test_an_invariant_product_gives_the_same_bits_in_any_tile(form, each_gpu):
     case = Dense(4096, 4096, 3072, "bfloat16", f"norm gated {form}")
     run, arrays = jax.jit(partial(invariant(Dense.run), each_gpu, self=case)), case.arrays()
