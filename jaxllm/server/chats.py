@@ -80,7 +80,7 @@ def render(
 def must_reason(options: ServerOptions, prompt: Prompt) -> bool:
     """Return whether the prompt ends by opening the model's reasoning."""
     reasoning = REASONING_PARSERS.get(options.reasoning_parser or "")
-    return reasoning is not None and (prompt.text or "").rstrip().endswith(reasoning.opener)
+    return reasoning is not None and reasoning.is_opened_by(prompt.text or "")
 
 
 def plan(

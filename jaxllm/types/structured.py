@@ -142,6 +142,7 @@ class CallNamesParams(StructuredOutputsParams):
     names: tuple[str, ...] = ()
     openers: tuple[str, ...] = ()
     has_bare_names: bool = False  # a name may stand outside JSON
+    before_name: str = ""  # what leads from an opener to the name, in the place of JSON's key
     markers: tuple[str, ...] = ()  # the special tokens that the text may hold
 
     def __post_init__(self) -> None:

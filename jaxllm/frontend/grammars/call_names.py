@@ -9,7 +9,7 @@ _TERMINALS = r"""TEXT: /(?s).+/
 SPACE: /[ \t\r\n]*/
 LIST: SPACE "["? SPACE
 KEY: "{" SPACE "\"name\"" SPACE ":" SPACE "\""
-PAST_NAME: /["(\[{< \n]/"""
+PAST_NAME: /["(\[{<> \n]/"""
 
 
 def grammar_of(params: CallNamesParams, special_id: Callable[[str], int | None]) -> str:
@@ -23,14 +23,15 @@ def grammar_of(params: CallNamesParams, special_id: Callable[[str], int | None])
     others = [token for marker, token in tokens.items() if marker not in params.openers]
     written = f"TEXT? ({' | '.join(map(gbnf.literal, params.openers))})"
     names = f"({' | '.join(map(gbnf.literal, params.names))})"
+    key = f"SPACE {gbnf.literal(params.before_name)}" if params.before_name else "LIST KEY"
     if params.has_bare_names:
         after_opener, names = "name", f"LIST KEY? {names}"
     else:  # only the key shows that it is a call: reasoning often mentions an opener
-        after_opener, written = "(key name)?", f"{written} LIST KEY"
+        after_opener, written = "(key name)?", f"{written} {key}"
     opened = [f"{tokens[each]} {after_opener}" for each in params.openers if each in tokens]
     return f"""start: ({" | ".join(["TEXT", "written name", *opened, *others])})*
 written[lazy]: {written}
-key[lazy]: LIST KEY
+key[lazy]: {key}
 name: NAME ({" | ".join(["PAST_NAME", *others])})
 NAME: {names}
 {_TERMINALS}"""

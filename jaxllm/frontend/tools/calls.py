@@ -72,6 +72,7 @@ class CallFormat:
     inner_markers: tuple[str, ...] = ()
     unmarked_starts: tuple[str, ...] = ()  # how calls begin that have no opener
     has_bare_names: bool = False  # a name may stand outside JSON
+    before_name: str = ""  # what always stands between an opener and the name, if anything does
     new_id: Callable[[], str] = new_openai_id
 
     @property

@@ -1,9 +1,10 @@
 """The formats, by vLLM's names for --tool-call-parser and --reasoning-parser."""
 
 from jaxllm.frontend.chat.call_ids import new_mistral_id
-from jaxllm.frontend.tools import json_calls, python_calls, tagged_calls
+from jaxllm.frontend.tools import gemma_calls, json_calls, python_calls, tagged_calls
 from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.reasoning import ReasoningFormat
+from jaxllm.frontend.tools.thought_channel import ThoughtChannel
 
 _LLAMA_OPENERS = ("<|python_tag|>", "<|python_start|>")
 _LLAMA_CLOSERS = ("<|python_end|>",)
@@ -14,12 +15,26 @@ _GLM = CallFormat(
     tagged_calls.keys_and_values,
     (tagged_calls.OPENER,),
     (tagged_calls.CLOSER,),
-    tagged_calls.INNER_MARKERS,
+    tagged_calls.GLM_MARKERS,
     has_bare_names=True,
+)
+_QWEN_XML = CallFormat(
+    tagged_calls.function_with_parameters,
+    (tagged_calls.OPENER,),
+    (tagged_calls.CLOSER,),
+    unmarked_starts=(tagged_calls.FUNCTION,),
+    before_name=tagged_calls.FUNCTION,
 )
 _THINKS_FIRST = ReasoningFormat("<think>", "</think>", opener_is_implied=True)
 
 TOOL_CALL_PARSERS = {
+    "gemma4": CallFormat(
+        gemma_calls.call_with_object,
+        (gemma_calls.OPENER,),
+        (gemma_calls.CLOSER,),
+        (gemma_calls.QUOTE,),
+        before_name=gemma_calls.CALL,
+    ),
     "glm45": _GLM,
     "glm47": _GLM,
     "hermes": CallFormat(json_calls.objects_with_arguments, ("<tool_call>",), ("</tool_call>",)),
@@ -46,10 +61,13 @@ TOOL_CALL_PARSERS = {
         unmarked_starts=("[",),
         has_bare_names=True,
     ),
+    "qwen3_coder": _QWEN_XML,
+    "qwen3_xml": _QWEN_XML,
 }
 
 REASONING_PARSERS = {
     "deepseek_r1": _THINKS_FIRST,
+    "gemma4": ThoughtChannel(),
     "glm45": _THINKS_FIRST,
     "glm47": _THINKS_FIRST,
     "qwen3": ReasoningFormat("<think>", "</think>"),

@@ -108,7 +108,7 @@ def _skip_value(calls: Calls) -> Reading[None]:
     if (yield from reader.peek()) in _OPENERS:
         yield from _copy_object(calls, None)
     elif (yield from reader.take('"')):
-        yield from _copy_rest_of_string(reader, None)
+        yield from copy_rest_of_string(reader, None)
     else:
         expect((yield from reader.word(_SCALAR)))
 
@@ -129,7 +129,7 @@ def _held_arguments(calls: Calls) -> Reading[str]:
 def _string(reader: Reader) -> Reading[str]:
     start = reader.mark()
     expect((yield from reader.take('"')))
-    yield from _copy_rest_of_string(reader, None)
+    yield from copy_rest_of_string(reader, None)
     try:
         return json.loads(reader.since(start), strict=False).encode().decode()
     except ValueError:  # a bad escape, or half of a surrogate pair
@@ -145,14 +145,14 @@ def _copy_object(calls: Calls, sink: Sink | None) -> Reading[None]:
         character = yield from reader.next(sink)
         expect(character)
         if character == '"':
-            yield from _copy_rest_of_string(reader, sink)
+            yield from copy_rest_of_string(reader, sink)
         depth += (character in _OPENERS) - (character in _CLOSERS)
         if depth == 0:
             return
         yield from reader.stream(_BETWEEN_STRINGS, sink)
 
 
-def _copy_rest_of_string(reader: Reader, sink: Sink | None) -> Reading[None]:
+def copy_rest_of_string(reader: Reader, sink: Sink | None) -> Reading[None]:
     escaping = sink and (lambda text: sink(text.translate(_CONTROL_ESCAPES)))
     while True:
         yield from reader.stream(_IN_STRING, escaping)

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -72,8 +71,9 @@ def plan_answers(
         is_open = reasoning.left_open(prompt or "", continued=continued)
         if is_open is not False:
             if constraint is not None:
-                constraint = replace(constraint, start_after=reasoning.closer)
-                is_open = True  # text that the constraint has not seen must not pass for content
+                constraint, is_open = reasoning.constrained(
+                    constraint, prompt or "", is_open=bool(is_open)
+                )
             read = partial(reasoning.read, is_open=bool(is_open))
             if call_format and choice != "none":  # a model may call a tool in its reasoning
                 read = partial(read, call_format=call_format, names=by_name, allowed=allowed)
@@ -87,6 +87,7 @@ def plan_answers(
             names=tuple(allowed),
             openers=call_format.openers,
             has_bare_names=call_format.has_bare_names,
+            before_name=call_format.before_name,
             markers=markers,
         )
 

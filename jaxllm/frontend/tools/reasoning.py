@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.frontend.tools.reader import SPACE, Reader, Reading
 from jaxllm.frontend.tools.writer import Writer
+from jaxllm.types.structured import StructuredOutputsParams
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -19,6 +20,9 @@ class ReasoningFormat:
     closer: str
     opener_is_implied: bool = False
 
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.opener)
+
     def left_open(self, prompt: str, *, continued: str | None) -> bool | None:
         """Return whether the prompt opens the reasoning or closes it, or None if it does neither.
 
@@ -28,11 +32,23 @@ class ReasoningFormat:
         end = prompt.rstrip()
         if text := (continued or "").strip():
             opened = text.startswith(self.opener)
-            opened |= end.removesuffix(text).rstrip().endswith(self.opener)
+            opened |= self.is_opened_by(end.removesuffix(text))
             return opened and self.closer not in text
         if end.endswith(self.closer):
             return False
-        return True if self.opener_is_implied or end.endswith(self.opener) else None
+        return True if self.opener_is_implied or self.is_opened_by(end) else None
+
+    def constrained(
+        self, constraint: StructuredOutputsParams, prompt: str, *, is_open: bool
+    ) -> tuple[StructuredOutputsParams, bool]:
+        """Return a constraint that leaves the reasoning free, and whether answers begin in that.
+
+        Here they do, as text that the constraint has not seen must not pass for content.
+        """
+        return replace(constraint, start_after=self.closer), True
+
+    def take_opener(self, reader: Reader) -> Reading[bool]:
+        return bool((yield from reader.take_after_space(self.opener)))
 
     def read(
         self,
@@ -49,7 +65,7 @@ class ReasoningFormat:
         Reasoning that no answer follows ends at its first call in `call_format`, and the rest is
         read as calls. With an answer, that call was only a thought. Until then, the text waits.
         """
-        if (yield from reader.take_after_space(self.opener)):
+        if (yield from self.take_opener(reader)):
             reader.release()
             yield from reader.stream(_NEWLINES)
             reader.release()

@@ -3,21 +3,50 @@
 A string has no quotes there, so only the tool's schema tells the text "1" from the number.
 """
 
-import json
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from jaxllm.frontend.tools.calls import Calls
 from jaxllm.frontend.tools.definitions import NAME_CHARACTERS
-from jaxllm.frontend.tools.reader import SPACE, Malformed, Reading, expect
+from jaxllm.frontend.tools.reader import SPACE, Malformed, Reader, Reading, expect
+from jaxllm.frontend.tools.value_types import Place, quoted, write_text
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
 _KEY, _KEY_END, _VALUE, _VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
-INNER_MARKERS = (_KEY, _KEY_END, _VALUE, _VALUE_END)
+GLM_MARKERS = (_KEY, _KEY_END, _VALUE, _VALUE_END)
+FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHONS_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+@dataclass(frozen=True)
+class _Tags:
+    """How a format writes each argument, and what follows the last."""
+
+    key: str
+    key_end: str
+    to_value: Callable[[Reader], Reading[str]]  # reads what lies between the key's end and a value
+    value_ends: tuple[str, ...]
+    next_tags: tuple[str, ...] = ()  # these end a value too, if the model leaves its end out
+    nulls: tuple[str, ...] = ("null",)
+    end: tuple[str, ...] = ()  # of all arguments, before the call's closer
+
+
+def _to_glms_value(reader: Reader) -> Reading[str]:
+    expect(tag := (yield from reader.take_after_space(_VALUE)))
+    return tag
+
+
+_GLM = _Tags(_KEY, _KEY_END, _to_glms_value, (_VALUE_END,))
+# One line break on each side of a value belongs to the tags.
+_QWEN = _Tags(
+    key=_PARAMETER,
+    key_end=">",
+    to_value=lambda reader: reader.take("\n"),
+    value_ends=(f"\n{_PARAMETER_END}", _PARAMETER_END),
+    next_tags=(f"\n{_PARAMETER}", f"\n{_FUNCTION_END}\n{CLOSER}"),
+    nulls=("null", "None"),  # some of Qwen's templates print values as Python does
+    end=(_FUNCTION_END,),
+)
 
 
 def keys_and_values(calls: Calls) -> Reading[None]:
@@ -27,95 +56,39 @@ def keys_and_values(calls: Calls) -> Reading[None]:
     name = yield from reader.word(NAME_CHARACTERS)
     yield from reader.stream(SPACE)
     expect((yield from reader.sees((_KEY, CLOSER))))
+    yield from _call(calls, name, _GLM)
+
+
+def function_with_parameters(calls: Calls) -> Reading[None]:
+    """Parse `<function=name><parameter=key>value</parameter>...</function>`, as Qwen writes it."""
+    reader = calls.reader
+    expect((yield from reader.take_after_space(FUNCTION)))
+    name = yield from reader.word(NAME_CHARACTERS)
+    expect((yield from reader.take(">")))
+    yield from _call(calls, name, _QWEN)
+
+
+def _call(calls: Calls, name: str, tags: _Tags) -> Reading[None]:
     calls.begin(name)
     calls.arguments("{")
-    parameters = (calls.tools[name].parameters if name in calls.tools else None) or {}
-    separator = ""
-    while (yield from reader.take_after_space(_KEY)):
+    reader, arguments, separator = calls.reader, Place.of_arguments(calls, name), ""
+    while (yield from reader.take_after_space(tags.key)):
         start = reader.mark()
-        yield from reader.until(calls.markers, None)
+        yield from reader.until((tags.key_end, *calls.markers), None)
         key = reader.since(start).strip()
-        expect((yield from reader.take(_KEY_END)))
-        expect((yield from reader.take_after_space(_VALUE)))
-        calls.arguments(f"{separator}{_quoted(key)}: ")
-        yield from _value(calls, _types_of(key, parameters))
+        expect((yield from reader.take(tags.key_end)))
+        yield from tags.to_value(reader)
+        calls.arguments(f"{separator}{quoted(key)}: ")
+        ends = tags.value_ends + tags.next_tags
+        yield from write_text(calls, arguments.under(key).types(), ends, tags.nulls)
+        yield from reader.take(*tags.value_ends)
+        reader.release()
         separator = ", "
     # A stop string may have taken the closer, but at the limit of tokens more might have come.
     has_stopped = not (yield from reader.peek()) and not reader.hit_limit
-    if not has_stopped and not (yield from reader.sees((CLOSER,))):
-        reader.take_cut_off((_KEY, CLOSER))
+    has_ended = has_stopped or (yield from reader.take(*tags.end))
+    if not has_ended and not (yield from reader.sees((CLOSER,))):
+        reader.take_cut_off((tags.key, *tags.end, CLOSER))
         raise Malformed
     calls.arguments("}")
     calls.end()
-
-
-def _value(calls: Calls, types: set[str]) -> Reading[None]:
-    """Stream a string. Any other value waits for its end, as it may turn out to be no JSON."""
-    reader = calls.reader
-    is_null = "null" in types and (yield from reader.sees(("null" + _VALUE_END,)))
-    if types <= {"string", "null"} and not is_null:
-        calls.arguments('"')
-        end = yield from reader.until((_VALUE_END,), lambda s: calls.arguments(_quoted(s)[1:-1]))
-        expect(end)
-        written = '"'
-    else:
-        start = reader.mark()
-        if not (yield from reader.until((_VALUE_END,), None)):
-            calls.arguments(reader.since(start))
-            raise Malformed
-        written = _typed(reader.since(start), types)
-    yield from reader.take(_VALUE_END)
-    calls.arguments(written)
-
-
-def _typed(text: str, types: set[str]) -> str:
-    """Return the text if it is JSON that the schema wants, and else quote it as a string."""
-    bare = _PYTHONS_WORDS.get(text.strip(), text.strip())
-    with suppress(ValueError, RecursionError):
-        kind = _type_of(json.loads(bare, parse_constant=_refuse))
-        fits = kind in types or (kind == "integer" and "number" in types)
-        if "string" not in types or (fits and kind != "string"):
-            return bare
-    return _quoted(text)
-
-
-def _types_of(key: str, parameters: Mapping[str, Any]) -> set[str]:
-    """Return the types that a parameter's schema names, which are none for an unknown one."""
-    types: set[str] = set()
-    schemas, followed = [_at(parameters, ["properties", key])], set()
-    for schema in schemas:
-        if not isinstance(schema, Mapping):
-            continue
-        kinds = [schema.get("type"), *_listed(schema, "type")]
-        types.update(kind for kind in kinds if isinstance(kind, str))
-        types.update(map(_type_of, _listed(schema, "enum")))
-        if "const" in schema:
-            types.add(_type_of(schema["const"]))
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            schemas += _listed(schema, keyword)
-        if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
-            followed.add(reference)
-            schemas.append(_at(parameters, reference.split("/")[1:]))
-    return types
-
-
-def _at(document: Any, path: list[str]) -> Any:
-    for step in path:
-        document = document.get(step) if isinstance(document, Mapping) else None
-    return document
-
-
-def _listed(schema: Mapping[str, Any], keyword: str) -> list[Any]:
-    return schema[keyword] if isinstance(schema.get(keyword), list) else []
-
-
-def _type_of(value: Any) -> str:
-    return "null" if value is None else _TYPES.get(type(value), "string")
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")

@@ -109,5 +109,38 @@ def _glm(gap):
     return write
 
 
-# Apart from the others, since its values have no types without a schema.
-STYLES_OF_GLM = {"glm45": _glm("\n"), "glm47": _glm("")}
+def _qwen(gap, scalar):
+    def write(calls):
+        text = ""
+        for name, arguments in calls:
+            text += f"{gap}<tool_call>{gap}<function={name}>{gap}"
+            for key, value in arguments.items():
+                if not isinstance(value, str):
+                    value = as_json(value) if isinstance(value, dict | list) else scalar(value)
+                text += f"<parameter={key}>\n{value}\n</parameter>{gap}"
+            text += f"</function>{gap}</tool_call>"
+        return text
+
+    return write
+
+
+def _gemmas_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemmas_value(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemmas_value, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else as_json(value)
+
+
+def _gemma(calls):
+    return "".join(f"<|tool_call>call:{n}{_gemmas_value(each)}<tool_call|>" for n, each in calls)
+
+
+# By parser. These are apart from the others, since they are not JSON and are typed by a schema.
+TAGGED_STYLES = {
+    "glm45": _glm("\n"),
+    "glm47": _glm(""),
+    "qwen3_coder": _qwen("\n", str),
+    "qwen3_xml": _qwen("", as_json),
+}
+TYPED_STYLES = TAGGED_STYLES | {"gemma4": _gemma}

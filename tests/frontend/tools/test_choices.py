@@ -9,7 +9,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from jaxllm import RequestError
 from jaxllm.frontend.grammars.constraints import Constraints
 from tests.frontend.json_schema.support import allows, compiled
-from tests.frontend.tools.support import STYLES, STYLES_OF_GLM, parsed, planned, tool
+from tests.frontend.tools.support import STYLES, TYPED_STYLES, parsed, planned, tool
 
 TOOLS = [tool("a"), tool("b"), tool("c")]
 IDS = [1180591620717411303, 1180591620717411999]
@@ -113,11 +113,11 @@ def test_a_forced_call_is_kept_if_the_model_makes_it_in_its_reasoning(parser, wr
 
 @pytest.mark.parametrize(
     "style",
-    ["hermes", "llama3-tagged", "pythonic-tagged", "mistral-v3", "mistral-v11", *STYLES_OF_GLM],
+    ["hermes", "llama3-tagged", "pythonic-tagged", "mistral-v3", "mistral-v11", *TYPED_STYLES],
 )
 @pytest.mark.parametrize("special", [False, True])
 def test_with_auto_the_model_can_begin_only_calls_that_are_allowed(style, special):
-    parser, write = STYLES.get(style) or (style, STYLES_OF_GLM[style])
+    parser, write = STYLES.get(style) or (style, TYPED_STYLES[style])
     names = ["b", *(f"größe_{number**5}" for number in range(200))]
     tools, choice = list(map(tool, ["a", "bb", *names])), allowed("auto", *names)
     params, _ = planned(parser, tools=tools, tool_choice=choice, reasoning_parser="qwen3")
@@ -135,7 +135,7 @@ def test_with_auto_the_model_can_begin_only_calls_that_are_allowed(style, specia
         return matcher.is_accepting() or not text.endswith("<end>")
 
     call = write([("b", {"name": "a"})])
-    mention = "call" if style in STYLES_OF_GLM else "<tool_call>"  # its opener needs a name
+    mention = "call" if "glm" in style else "<tool_call>"  # its opener needs a name
     for text in ("", 'Größe: {"name": "a"}', call, f"<think>In {mention} tags</think>{call}"):
         assert can_begin(f"{text}<end>"), text
     for name in ("a", "bb", "z"):

@@ -1,13 +1,14 @@
-"""GLM's calls, whose values get their types from the tool's schema."""
+"""GLM's and Qwen's calls, whose values get their types from the tool's schema."""
 
 import json
 import random
+import re
 from typing import Literal
 
 import pydantic
 import pytest
 
-from tests.frontend.tools.support import STYLES_OF_GLM, parsed, planned, tool
+from tests.frontend.tools.support import TAGGED_STYLES, parsed, planned, tool
 from tests.frontend.tools.test_streaming import random_text, random_value
 
 
@@ -29,7 +30,7 @@ class Arguments(pydantic.BaseModel):
 
 
 TOOLS = [tool("f", Arguments.model_json_schema()), tool("g")]
-every_style = pytest.mark.parametrize("write", STYLES_OF_GLM.values(), ids=STYLES_OF_GLM)
+every_style = pytest.mark.parametrize(("parser", "write"), TAGGED_STYLES.items(), ids=TAGGED_STYLES)
 
 
 def one(key, value):
@@ -37,9 +38,9 @@ def one(key, value):
 
 
 @every_style
-def test_random_arguments_come_back_with_their_types(write):
+def test_random_arguments_come_back_with_their_types(parser, write):
     rng = random.Random(0)
-    for _ in range(100):
+    for _ in range(40):
         arguments = {
             "text": rng.choice(["1", "true", "null", '"a"', " [1]\n", random_text(rng)]),
             "note": rng.choice([None, "nul", "nulls", "7"]),
@@ -52,10 +53,10 @@ def test_random_arguments_come_back_with_their_types(write):
             "items": [random_value(rng)],
             "unknown": "5",
         }
-        if "</arg_value>" in json.dumps(arguments):  # which the format cannot hold
+        if re.search("</arg_value>|<parameter=", json.dumps(arguments)):  # no format holds its tags
             continue
         text = f"\n<think>Hm.</think>\nSo:{write([('f', arguments), ('g', {})])}"
-        answer = parsed(text, "glm45", tools=TOOLS, reasoning_parser="glm45")
+        answer = parsed(text, parser, tools=TOOLS, reasoning_parser="glm45")
         reasoning, content, calls, reason = answer
         assert (reasoning, content.strip(), reason) == ("Hm.", "So:", "tool_calls")
         assert calls == [("f", json.dumps(arguments, ensure_ascii=False)), ("g", "{}")]
@@ -94,3 +95,36 @@ def test_a_call_that_is_cut_off_or_goes_wrong_keeps_what_was_written(text, finis
 def test_with_thinking_turned_off_all_is_content():
     prompt = "<|assistant|>\n<think></think>"
     assert parsed("Yes", prompt=prompt, reasoning_parser="glm45", tools=None)[:2] == ("", "Yes")
+
+
+QWENS = "<tool_call>\n<function=f>\n<parameter=text>\n"
+QWENS_END = "\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (f"{QWENS}\n  a\n\n</parameter>{QWENS_END}", "", [{"text": "\n  a\n"}]),
+        (f"{QWENS}</parameter>{QWENS_END}", "", [{"text": ""}]),
+        (
+            f"{QWENS}</function> </tool_call></parameter>",
+            "",
+            [{"text": "</function> </tool_call>"}],
+        ),
+        (f"{QWENS}a\n<parameter=count>\n1{QWENS_END}", "", [{"text": "a", "count": 1}]),
+        (f"{QWENS}a\n</parameter>\n</tool_call>So", "So", [{"text": "a"}]),
+        (f"{QWENS}a</parameter></function>\n<function=g>{QWENS_END}", "", [{"text": "a"}, {}]),
+        (f"So <function=f><parameter=count>1</parameter>{QWENS_END}", "So ", [{"count": 1}]),
+        ("<function=unknown></function>", "<function=unknown></function>", []),
+        ('<tool_call>{"name": "f"}</tool_call>', '<tool_call>{"name": "f"}</tool_call>', []),
+    ],
+)
+def test_qwens_values_keep_their_white_space_and_its_tags_may_be_missing(text, content, calls):
+    answer = parsed(text, "qwen3_coder", tools=TOOLS)
+    assert (answer[1], [json.loads(arguments) for _, arguments in answer[2]]) == (content, calls)
+
+
+def test_qwens_string_is_streamed_but_for_a_line_break_that_may_be_its_last():
+    parser = planned("qwen3_coder", tools=TOOLS)[1]()
+    pieces = [parser.feed(text).tool_calls[0].arguments for text in (f"{QWENS}a\n", "b")]
+    assert pieces == ['{"text": "a', "\\nb"]
