@@ -13,6 +13,7 @@ from typing import Any
 from jaxllm.frontend.chat.messages import Message as ChatMessage
 from jaxllm.frontend.harmony.signatures import tools_section
 from jaxllm.frontend.harmony.tokens import CALL, CHANNEL, END, FUNCTIONS, MESSAGE, START
+from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 
 IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
@@ -79,7 +80,7 @@ def _converted(message: ChatMessage, index: int, names: dict[str | None, str]) -
         case "assistant":
             yield from _assistant_messages(message, names)
         case "tool":
-            name = names.get(message.get("tool_call_id"), "")
+            name = names.get(message.get("tool_call_id")) or _own_name(message, index)
             yield Message(FUNCTIONS + name, ["".join(texts)], "commentary", "assistant")
         case "system" | "developer":
             if texts:
@@ -89,6 +90,11 @@ def _converted(message: ChatMessage, index: int, names: dict[str | None, str]) -
                 f"messages[{index}] has the role {reprlib.repr(role)}, which this model does not "
                 "know. Use system, developer, user, assistant or tool."
             )
+
+
+def _own_name(result: ChatMessage, index: int) -> str:
+    """Return the name in a result whose call is not in the chat, as when a client has cut that."""
+    return checks.text(f"messages[{index}].name", result.get("name", ""))
 
 
 def _assistant_messages(message: ChatMessage, names: dict[str | None, str]) -> Iterator[Message]:

@@ -321,3 +321,9 @@ def test_the_library_gives_the_same_tokens_for_random_tools(o200k_frontend):
         expected = by_the_library(functions, text, [])
         assert prompt.text == library().decode(expected)
         assert prompt.token_ids == expected
+
+
+def test_a_result_whose_call_is_gone_comes_from_the_tool_that_it_names(harmony_frontend):
+    result = {"role": "tool", "tool_call_id": "gone", "name": "weather", "content": "Rain"}
+    text = harmony_frontend.render_chat([*HELLO, result]).text
+    assert "<|start|>functions.weather to=assistant<|channel|>commentary<|message|>Rain" in text
