@@ -13,7 +13,7 @@ from jaxllm.checkpoints.experts import STACKED, gate_first, unstack_experts
 from jaxllm.checkpoints.orbax.read import OrbaxTensor, converted_tensors
 from jaxllm.checkpoints.safetensors import Checkpoint
 from jaxllm.checkpoints.views import Column, Flat, stack, unstack
-from jaxllm.config.files import list_folder
+from jaxllm.config.files import QUANTIZER_CONFIGS, list_folder
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import TOWER, Names
 from jaxllm.hub.manifest import is_converted
@@ -25,6 +25,9 @@ from jaxllm.types.errors import ConfigError
 from jaxllm.types.tensor import Tensor
 
 MISMATCH = "Check that config.json and the weights come from the same model, or download it again."
+_NAME_THE_METHOD = (
+    f"If the model has a {' or '.join(QUANTIZER_CONFIGS)}, pass --quantization gptq or awq."
+)
 
 _PROJECTION_OF_CACHE_SCALE = re.compile(r"(?<=\.)[qkv]+_proj\.(?=[kv]_scale$)")
 # What config.json says too, and the scales of attention's operands, which are not rounded here.
@@ -210,7 +213,8 @@ def _refuse_if_quantized(tensors: dict[str, Tensor], expected: WeightFormat) -> 
                 if expected.stored_as
                 else "has no quantization_config to say how it is scaled"
             )
+            is_older = "qweight" in tensors and not expected.stored_as
             raise ConfigError(
                 f"{shown.name} in {shown.file} is stored in {format.stored_as}, but config.json "
-                f"{but}. {MISMATCH}"
+                f"{but}. {_NAME_THE_METHOD if is_older else MISMATCH}"
             )

@@ -9,6 +9,8 @@ from jaxllm.types.errors import ConfigError
 
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
+QUANTIZER_CONFIGS = ("quantize_config.json", "quant_config.json")
 PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 SENTENCE_TRANSFORMERS_MODULES = "modules.json"
@@ -16,6 +18,7 @@ CONFIG_FILES = (
     "config.json",
     GENERATION_CONFIG,
     MODELOPT_CONFIG,
+    *QUANTIZER_CONFIGS,
     PROCESSOR_CONFIG,
     IMAGE_PROCESSOR_CONFIG,
     SENTENCE_TRANSFORMERS_MODULES,

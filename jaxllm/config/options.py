@@ -16,6 +16,7 @@ type DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 type QuantizationMethod = Literal[
     "fp8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
     "compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
+    "gpt_oss_mxfp4",
 ]  # fmt: skip
 
 FIT_MEMORY = -1  # as max_model_len

@@ -13,7 +13,7 @@ FLAGS = {
     "fp8": ("fp8",),
     "gptq": ("gptq", "gptq_marlin", "auto_gptq", "moe_wna16"),
     "modelopt": ("modelopt", "modelopt_fp4", "modelopt_mixed"),
-    "mxfp4": ("mxfp4",),
+    "mxfp4": ("mxfp4", "gpt_oss_mxfp4"),
 }
 OTHER_CHECKPOINT = (
     "Use a copy of the model in AWQ, GPTQ, compressed-tensors, NVFP4, MXFP4 or FP8, or its "

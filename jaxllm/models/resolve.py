@@ -9,11 +9,12 @@ from typing import Any
 
 from jaxllm import environment
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.files import GENERATION_CONFIG, MODELOPT_CONFIG
+from jaxllm.config.files import GENERATION_CONFIG, MODELOPT_CONFIG, QUANTIZER_CONFIGS
 from jaxllm.config.image_options import idle_limits, image_limit
 from jaxllm.config.images import resolve_images
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
+from jaxllm.config.quantization import FLAGS
 from jaxllm.config.settings import Settings
 from jaxllm.hub.fetch import fetch_config
 from jaxllm.models.families import parse_model_config, text_settings
@@ -104,9 +105,17 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
 def _read_settings(folder: Path, options: EngineOptions) -> Settings:
     settings = Settings.read(folder / "config.json")
     refuse_conflicting_keys(settings, options.hf_overrides or {})
-    if (folder / MODELOPT_CONFIG).exists() and not settings.get("quantization_config"):
-        described = {"quant_method": "modelopt"} | Settings.read(folder / MODELOPT_CONFIG).values
-        return settings.updated({"quantization_config": described})
+    if settings.get("quantization_config"):
+        return settings
+    methods = {MODELOPT_CONFIG: "modelopt"}  # by the file that may describe them
+    # The other files need not name their method, so as in vLLM the flag does.
+    for method in ("awq", "gptq"):
+        if options.quantization in FLAGS[method]:
+            methods |= dict.fromkeys(QUANTIZER_CONFIGS, method)
+    for name, method in methods.items():
+        if (folder / name).exists():
+            described = {"quant_method": method} | Settings.read(folder / name).values
+            return settings.updated({"quantization_config": described})
     return settings
 
 

@@ -1,5 +1,6 @@
 """Integer and FP4 checkpoints give each device their dequantized numbers, or are refused."""
 
+import json
 import shutil
 from functools import cache, partial
 
@@ -321,7 +322,7 @@ def test_a_truncated_file_is_refused_before_anything_compiles(copied, monkeypatc
     [
         ("qwen2.5-7b-awq", ["awq", "awq_marlin", "moe_wna16"], "gptq_marlin"),
         ("qwen3-235b-a22b-nvfp4", ["modelopt", "modelopt_fp4"], "fp8"),
-        ("gpt-oss-20b", ["mxfp4"], "compressed-tensors"),
+        ("gpt-oss-20b", ["mxfp4", "gpt_oss_mxfp4"], "compressed-tensors"),
     ],
 )
 def test_the_flag_may_name_the_checkpoints_format_as_vllm_does(configs, name, accepted, refused):
@@ -329,6 +330,36 @@ def test_the_flag_may_name_the_checkpoints_format_as_vllm_does(configs, name, ac
         assert config_of(configs / name, quantization=flag).model == config_of(configs / name).model
     with pytest.raises(ConfigError, match=f"--quantization is {refused}, .* is in the format"):
         config_of(configs / name, quantization=refused)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "spelling"),
+    [
+        ("gpt-oss-20b", "quant_method", "gpt_oss_mxfp4"),
+        ("qwen3-235b-a22b-nvfp4", "quant_algo", "nvfp4"),
+    ],
+)
+def test_a_config_may_spell_its_format_as_vllm_allows(configs, name, key, spelling):
+    usual = {"quant_method": "mxfp4" if "oss" in name else "modelopt", "quant_algo": "NVFP4"}
+    expected, found = (
+        config_of(configs / name, hf_overrides={"quantization_config": each}).model
+        for each in (usual, usual | {key: spelling})
+    )
+    assert found == expected and found.quantization.modules
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("gptq-asymmetric", "quantize_config.json"), ("awq", "quant_config.json")]
+)
+def test_with_the_flag_the_settings_may_be_in_the_quantizers_own_file(copied, name, file):
+    folder = copied(name)
+    expected, config = config_of(folder).model, json.loads((folder / "config.json").read_text())
+    method = (settings := config.pop("quantization_config")).pop("quant_method")
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / file).write_text(json.dumps(settings))
+    assert config_of(folder, quantization=method).model == expected
+    with pytest.raises(ConfigError, match="pass --quantization gptq or awq"):
+        LLM(folder)
 
 
 @pytest.mark.parametrize("option", ["quantization", "load_format"])

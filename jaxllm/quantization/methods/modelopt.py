@@ -14,7 +14,7 @@ _ALGORITHMS: dict[str, Scheme] = {
 
 
 def read(settings: Settings) -> list[Rule]:
-    if settings.get("quant_algo") != "MIXED_PRECISION":
+    if _algorithm(settings) != "MIXED_PRECISION":
         return [Rule(_scheme(settings))]
     key, modules = "quantized_layers", dict[Scheme, list[str]]()
     if not (layers := settings.section(key)).values:
@@ -24,9 +24,14 @@ def read(settings: Settings) -> list[Rule]:
     return [Rule(scheme, tuple(names), key) for scheme, names in modules.items()]
 
 
+def _algorithm(settings: Settings) -> str:
+    return str(settings.get("quant_algo")).upper()  # ModelOpt writes some in lower case
+
+
 def _scheme(settings: Settings) -> Scheme:
-    require(settings, "ModelOpt", quant_algo=(*_ALGORITHMS, "fp8_pb_wo"))
-    scheme = _ALGORITHMS[name := settings.text("quant_algo").upper()]
+    if (name := _algorithm(settings)) not in _ALGORITHMS:
+        require(settings, "ModelOpt", quant_algo=())
+    scheme = _ALGORITHMS[name]
     if group := scheme.block and scheme.block[1] if isinstance(scheme, Fp8Scheme) else scheme.group:
         require(settings, name, group_size=(None, group))
     return scheme
