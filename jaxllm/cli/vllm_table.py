@@ -241,7 +241,7 @@ GROUPS = [
     ),
     _refused(
         "A model is read from its Hugging Face config.json. Change that with --hf-overrides.",
-        config_format=_only("auto", "hf"),
+        config_format=_only("auto", "hf", "mistral"),
         switches="disable_sliding_window",
         values="hf_config_path rope_scaling rope_theta",
     ),

@@ -73,10 +73,15 @@ def require_config(names: Collection[str], model: str) -> None:
 
 
 def refuse_other_formats(names: Collection[str], model: str) -> None:
-    """Refuse a model whose only weights are GGUF files or pickles."""
+    """Refuse a model whose only weights are GGUF files, pickles or Mistral's own files."""
     if WEIGHT_INDEX in names or _unindexed_weights(names):
         return
     for name in sorted(names):
+        if name.startswith("consolidated") and name.endswith(".safetensors"):
+            raise ConfigError(
+                f"{model!r} has weights only in Mistral's own format ({name!r}), which jaxllm does "
+                "not read. Use a copy of the model that has Hugging Face's files too."
+            )
         if name.endswith(".gguf"):
             raise ConfigError(
                 f"{model!r} has GGUF weights ({name!r}), which jaxllm does not read. "

@@ -40,8 +40,10 @@ class EngineOptions:
     chat_template: str | None = option(
         None, "A Jinja chat template, or a file that holds one, to use instead of the model's."
     )
-    load_format: Literal["auto", "safetensors", "dummy"] = option(
-        "auto", "Where weights come from. `dummy` draws them at random and needs only config.json."
+    load_format: Literal["auto", "safetensors", "mistral", "dummy"] = option(
+        "auto",
+        "Where weights come from. `mistral` reads the repository's Hugging Face files, as "
+        "`safetensors` does. `dummy` draws them at random and needs only config.json.",
     )
     dtype: DType = option(
         "auto",
@@ -186,8 +188,10 @@ class EngineOptions:
     download_dir: str | None = option(
         None, "The folder that caches downloads. By default the Hugging Face cache."
     )
-    tokenizer_mode: Literal["auto", "hf"] = option(
-        "auto", "Both values mean the tokenizer that transformers loads."
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = option(
+        "auto",
+        "`auto` and `hf` mean the tokenizer that transformers loads. `mistral` writes chats as "
+        "mistral-common does, with no template, and needs tekken.json.",
     )
     trust_remote_code: bool = option(
         False, "Accepted from vLLM commands. Code in a model's repository is never run."

@@ -21,6 +21,7 @@ from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
 from jaxllm.frontend.harmony import HarmonyChat
 from jaxllm.frontend.images.prompts import ImagePrompts
+from jaxllm.frontend.mistral import MistralChat
 from jaxllm.frontend.parsed_generation import ParsedGeneration
 from jaxllm.frontend.prompt import (
     Prompt,
@@ -67,7 +68,10 @@ class Frontend:
             with phase("Loading the tokenizer"):
                 self._tokenizer = Tokenizer(config.options)
                 template = ChatTemplate(self._tokenizer, config.options.chat_template)
-                self._chat = HarmonyChat.if_it_fits(self._tokenizer, template) or template
+                if config.options.tokenizer_mode == "mistral":
+                    self._chat = MistralChat(self._tokenizer, template, config.options)
+                else:
+                    self._chat = HarmonyChat.if_it_fits(self._tokenizer, template) or template
             self._encoder = TextEncoder(self._tokenizer, config.max_model_len)
             self._literal_encoder = TextEncoder(self._tokenizer.literal(), config.max_model_len)
             self._eos_token_id = self._tokenizer.eos_token_id

@@ -54,10 +54,10 @@ def fetch_config(options: EngineOptions) -> tuple[Path, str | None]:
     if options.revision and source.commit is None:
         log.warning("revision has no effect: %r is a folder, not a hub id.", options.model)
     files.require_config(source.names, options.model)
-    if options.load_format == "safetensors" and isinstance(source, _Converted):
+    if options.load_format in ("safetensors", "mistral") and isinstance(source, _Converted):
         raise ConfigError(
-            f"--load-format is safetensors, but {options.model!r} was written by `jaxllm convert` "
-            "and has Orbax weights. Leave it out."
+            f"--load-format is {options.load_format}, but {options.model!r} was written by "
+            "`jaxllm convert` and has Orbax weights. Leave it out."
         )
     if options.load_format != "dummy":
         files.refuse_other_formats(source.names, options.model)
@@ -66,13 +66,29 @@ def fetch_config(options: EngineOptions) -> tuple[Path, str | None]:
 
 
 def fetch_tokenizer(options: EngineOptions) -> Path:
-    name = options.tokenizer or options.model
-    revision = options.tokenizer_revision or (options.revision if name == options.model else None)
-    source = _open_model(name, revision, options.download_dir)
+    name, source = _open_tokenizer(options)
     if options.tokenizer_revision and source.commit is None:
         log.warning("tokenizer_revision has no effect: %r is a folder, not a hub id.", name)
     source.fetch(files.tokenizer_files(source.names, name), "tokenizer")
     return source.folder
+
+
+def fetch_tekken(options: EngineOptions) -> Path:
+    """Return Mistral's own tokenizer file, which has the version of its chat format."""
+    name, source = _open_tokenizer(options)
+    if files.TEKKEN not in source.names:
+        raise ConfigError(
+            f"--tokenizer-mode is mistral, but {name!r} has no {files.TEKKEN}. Leave it out to use "
+            "the model's chat template, or name a repository that has one with --tokenizer."
+        )
+    source.fetch([files.TEKKEN], "tokenizer")
+    return source.folder / files.TEKKEN
+
+
+def _open_tokenizer(options: EngineOptions) -> tuple[str, _Source]:
+    name = options.tokenizer or options.model
+    revision = options.tokenizer_revision or (options.revision if name == options.model else None)
+    return name, _open_model(name, revision, options.download_dir)
 
 
 def fetch_weights(options: EngineOptions) -> Path:

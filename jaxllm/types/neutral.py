@@ -20,7 +20,7 @@ ENGINE: Table = {
     "attention_config": (),
     "code_revision": (),
     "compilation_config": (),
-    "config_format": ("auto", "hf"),
+    "config_format": ("auto", "hf", "mistral"),  # such repositories have config.json too
     "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "default_mm_loras": (),

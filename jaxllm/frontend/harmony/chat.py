@@ -9,7 +9,6 @@ from typing import Any, Self
 from jaxllm import environment
 from jaxllm.frontend.chat import ChatTemplate, check_arguments
 from jaxllm.frontend.chat.messages import Message
-from jaxllm.frontend.chat.template import tool_schema
 from jaxllm.frontend.harmony import prompts
 from jaxllm.frontend.harmony.answers import HarmonyAnswers
 from jaxllm.frontend.harmony.reader import MAX_HEADER_CHARACTERS
@@ -24,7 +23,7 @@ from jaxllm.frontend.harmony.tokens import (
     START,
 )
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.frontend.tools.definitions import checked_tools
+from jaxllm.frontend.tools.described import described_tools
 from jaxllm.progress import log
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
@@ -92,7 +91,7 @@ class HarmonyChat:
             )
         variables = arguments | self.checked_extras(extras)
         check_arguments(variables, content_format)
-        functions = [tool["function"] for tool in _described(arguments["tools"])]
+        functions = [tool["function"] for tool in described_tools(arguments["tools"])]
         system = prompts.system_message(
             identity=variables.get("model_identity", prompts.IDENTITY),
             date=environment.SYSTEM_START_DATE.read()[1] or date.today().isoformat(),
@@ -110,7 +109,7 @@ class HarmonyChat:
         for start in reversed(range(len(token_ids))):
             if token_ids[start] == self._ids[START]:
                 opening = self._opening(token_ids[start:])
-                return HarmonyAnswers(opening, _described(tools), self._stand_ins)
+                return HarmonyAnswers(opening, described_tools(tools), self._stand_ins)
         return None  # the caller's template has another format
 
     def _opening(self, last_message: Sequence[int]) -> str:
@@ -121,17 +120,6 @@ class HarmonyChat:
         head = last_message[:MAX_HEADER_CHARACTERS]
         written = "".join(self._stand_ins.get(each) or text(each) for each in head)
         return "".join(written.partition(MESSAGE)[:2])
-
-
-def _described(tools: Any) -> list[Any]:
-    """Return checked tools in OpenAI's form. A Python caller may give functions."""
-    if isinstance(tools, list | tuple):
-        try:
-            tools = [tool_schema(tool) if callable(tool) else tool for tool in tools]
-        except Exception as error:  # transformers has several, for hints and for docstrings
-            raise RequestError(f"A function in tools cannot be described: {error}") from error
-    checked_tools(tools)
-    return list(tools or ())
 
 
 def _checked_variables(given: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from jaxllm.config.options import EngineOptions
+from jaxllm.frontend.tokenizer import tekken
 from jaxllm.frontend.tokenizer.detokenizer import Pieces
 from jaxllm.frontend.tokenizer.loading import load_tokenizer
 from jaxllm.hub.fetch import fetch_tokenizer
@@ -19,6 +20,8 @@ class Tokenizer:
         self.folder = fetch_tokenizer(options)
         with deferred_interrupt():  # transformers goes on importing while it loads
             self.pretrained = load_tokenizer(self.folder, options.tokenizer or options.model)
+        if options.tokenizer_mode == "mistral":
+            tekken.encode_as_mistral_does(self.pretrained)
         self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()

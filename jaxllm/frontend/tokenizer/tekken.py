@@ -45,3 +45,9 @@ def fix_split_pattern(backend: Any, *, whatever_the_vocabulary: bool) -> None:
     pattern = json.loads(steps[0].__getstate__()).get("pattern", {}).get("Regex", "")
     if all(mark in pattern for mark in _LLAMA_3_MARKS):
         steps[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), behavior="isolated")
+
+
+def encode_as_mistral_does(tokenizer: Any) -> None:
+    """Split a text by Tekken's pattern and begin it with BOS, whatever the other files say."""
+    fix_split_pattern(tokenizer.backend_tokenizer, whatever_the_vocabulary=False)
+    tokenizer.add_bos_token = True
