@@ -14,14 +14,12 @@ from msgspec.structs import replace
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import image_limit
 from jaxllm.frontend import cache_scope
-from jaxllm.frontend.chat import ChatTemplate
 from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.chat_format import ChatFormat
+from jaxllm.frontend.choose_format import chat_format_for
 from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
-from jaxllm.frontend.harmony import HarmonyChat
 from jaxllm.frontend.images.prompts import ImagePrompts
-from jaxllm.frontend.mistral import MistralChat
 from jaxllm.frontend.parsed_generation import ParsedGeneration
 from jaxllm.frontend.prompt import (
     Prompt,
@@ -67,11 +65,7 @@ class Frontend:
         if not config.options.skip_tokenizer_init:
             with phase("Loading the tokenizer"):
                 self._tokenizer = Tokenizer(config.options)
-                template = ChatTemplate(self._tokenizer, config.options.chat_template)
-                if config.options.tokenizer_mode == "mistral":
-                    self._chat = MistralChat(self._tokenizer, template, config.options)
-                else:
-                    self._chat = HarmonyChat.if_it_fits(self._tokenizer, template) or template
+                self._chat = chat_format_for(self._tokenizer, config.options)
             self._encoder = TextEncoder(self._tokenizer, config.max_model_len)
             self._literal_encoder = TextEncoder(self._tokenizer.literal(), config.max_model_len)
             self._eos_token_id = self._tokenizer.eos_token_id

@@ -54,7 +54,7 @@ def fetch_config(options: EngineOptions) -> tuple[Path, str | None]:
     if options.revision and source.commit is None:
         log.warning("revision has no effect: %r is a folder, not a hub id.", options.model)
     files.require_config(source.names, options.model)
-    if options.load_format in ("safetensors", "mistral") and isinstance(source, _Converted):
+    if options.load_format not in ("auto", "dummy") and isinstance(source, _Converted):
         raise ConfigError(
             f"--load-format is {options.load_format}, but {options.model!r} was written by "
             "`jaxllm convert` and has Orbax weights. Leave it out."

@@ -39,7 +39,7 @@ def parse_quantization(config: Settings, model: ModelConfig) -> Quantization | N
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         unnamed = "bitsandbytes"
     method = settings.text("quant_method", settings.section("producer").get("name", unnamed))
-    method = method.lower().replace("compressed_", "compressed-").removeprefix("gpt_oss_")
+    method = method.lower().replace("compressed_", "compressed-")
     if (method := "modelopt" if method.startswith("modelopt") else method) not in METHODS:
         raise refusal(settings, reprlib.repr(method))
     quantization = _assign(settings, METHODS[method](settings), model, method)

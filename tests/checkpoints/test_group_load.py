@@ -332,19 +332,12 @@ def test_the_flag_may_name_the_checkpoints_format_as_vllm_does(configs, name, ac
         config_of(configs / name, quantization=refused)
 
 
-@pytest.mark.parametrize(
-    ("name", "key", "spelling"),
-    [
-        ("gpt-oss-20b", "quant_method", "gpt_oss_mxfp4"),
-        ("qwen3-235b-a22b-nvfp4", "quant_algo", "nvfp4"),
-    ],
-)
-def test_a_config_may_spell_its_format_as_vllm_allows(configs, name, key, spelling):
-    usual = {"quant_method": "mxfp4" if "oss" in name else "modelopt", "quant_algo": "NVFP4"}
-    expected, found = (
-        config_of(configs / name, hf_overrides={"quantization_config": each}).model
-        for each in (usual, usual | {key: spelling})
-    )
+def test_modelopts_algorithm_may_be_in_lower_case(configs):
+    def model(algorithm):
+        described = {"quantization_config": {"quant_method": "modelopt", "quant_algo": algorithm}}
+        return config_of(configs / "qwen3-235b-a22b-nvfp4", hf_overrides=described).model
+
+    found, expected = model("nvfp4"), model("NVFP4")
     assert found == expected and found.quantization.modules
 
 

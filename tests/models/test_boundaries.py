@@ -8,7 +8,7 @@ from jaxllm.models.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 # These follow a model's other files, which any family may carry.
-CHAT_FORMATS = ("frontend/chat/", "frontend/tools/")
+CHAT_FORMATS = ("frontend/chat/", "frontend/tools/", "frontend/mistral/", "frontend/choose_format")
 IMAGE_PROCESSORS = ("frontend/images/",)
 TOKENIZER_FORMATS = (
     "frontend/tokenizer/",
@@ -17,6 +17,14 @@ TOKENIZER_FORMATS = (
 )
 ALLOWED = tuple(
     f"jaxllm/{path}" for path in ("models/", *CHAT_FORMATS, *IMAGE_PROCESSORS, *TOKENIZER_FORMATS)
+)
+# vLLM names some formats after a family, and these files list the values of its flags.
+FLAG_VALUES = re.compile('"(mistral|gpt_oss_mxfp4)"')
+FLAG_LISTS = (
+    "cli/vllm_table.py",
+    "config/options.py",
+    "config/quantization.py",
+    "types/neutral.py",
 )
 STEMS = {re.match("[a-z]+", model_type)[0] for model_type in FAMILIES}
 
@@ -33,6 +41,11 @@ def families_named(source):
     return words & STEMS
 
 
+def source_of(file):
+    source = file.read_text()
+    return FLAG_VALUES.sub('""', source) if file.as_posix().endswith(FLAG_LISTS) else source
+
+
 def test_the_search_finds_names_in_code_and_not_in_prose():
     source = "from x.llama import GemmaBlock\nif kind == 'qwen3': OLMO_2 = 'As in Mistral.'"
     assert families_named(source) == {"llama", "gemma", "qwen", "olmo"}
@@ -44,7 +57,7 @@ def test_nothing_outside_models_names_a_family():
         name: named
         for file in files
         if not (name := file.relative_to(ROOT).as_posix()).startswith(ALLOWED)
-        and (named := families_named(file.read_text()))
+        and (named := families_named(source_of(file)))
     }
     assert files and not found
 
