@@ -1,0 +1,60 @@
+"""Where each sequence's recurrent state is read and written in a step, planned on the host.
+
+A step's tokens are runs, one for each sequence, with the runs of one token first. The schedule is
+int32 [tokens, COLUMNS], and all zeros is a step of padding.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+BLOCK = 64  # the most tokens that the chunked form takes at once
+NO_ROW = -1
+
+# Of each token: its run's rows and length, its place in the run, and a row for the state after it.
+SOURCE, TARGET, LENGTH, OFFSET, SNAPSHOT = range(5)
+# Lists, for the runs of several tokens. A block never passes a snapshot.
+BLOCK_START, BLOCK_SIZE, RUN_FIRST_BLOCK, RUN_BLOCKS = range(5, 9)
+NUM_BLOCKS, NUM_RUNS = range(9, 11)  # their lengths, in the first row
+# From a run's first token on: a list of where its snapshots are, and that list's length.
+SNAPSHOT_AFTER, NUM_SNAPSHOTS = range(11, 13)
+COLUMNS = 13
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence. No other run may read or write a row that it writes."""
+
+    length: int
+    source: int  # the row with the state before it, or NO_ROW at the start of a sequence
+    target: int  # the row for the state after it
+    snapshots: Sequence[tuple[int, int]] = ()  # in order: after so many tokens, copy it to a row
+
+
+def plan(runs: Sequence[Run], tokens: int) -> np.ndarray:
+    """Return the schedule of these runs, padded to `tokens`."""
+    table = np.zeros((tokens, COLUMNS), np.int32)
+    singles = [
+        (source, target, 1, 0, snapshots[0][1] if snapshots else NO_ROW)
+        for length, source, target, snapshots in runs
+        if length == 1
+    ]
+    first = len(singles)
+    table[:first, :BLOCK_START] = np.reshape(singles, (first, BLOCK_START))
+    blocks: list[tuple[int, int]] = []
+    for index, (length, source, target, snapshots) in enumerate(runs[first:]):
+        assert length > 1, "Runs of one token come first."
+        own, first_block = table[first : first + length], len(blocks)
+        own[:, :BLOCK_START] = source, target, length, 0, NO_ROW
+        own[:, OFFSET] = np.arange(length)
+        own[0, NUM_SNAPSHOTS] = len(snapshots)
+        for number, (count, row) in enumerate(snapshots):
+            own[number, SNAPSHOT_AFTER], own[count - 1, SNAPSHOT] = count, row
+        for start, end in pairwise([0, *(count for count, _ in snapshots), length]):
+            blocks += [(first + at, min(BLOCK, end - at)) for at in range(start, end, BLOCK)]
+        table[index, [RUN_FIRST_BLOCK, RUN_BLOCKS]] = first_block, len(blocks) - first_block
+        first += length
+    table[: len(blocks), [BLOCK_START, BLOCK_SIZE]] = np.reshape(blocks, (-1, 2))
+    table[0, [NUM_BLOCKS, NUM_RUNS]] = len(blocks), len(runs) - len(singles)
+    return table
