@@ -32,5 +32,6 @@ def programs_for(folder, capability, devices=1, dtype="bfloat16", **options):
         max_num_batched_tokens=tokens,
         max_loras=layout.lora.slots if layout.lora else 0,
         packed_weights=config.options.packed_weights == "on",
+        state_rows=1024 * bool(config.model.recurrent_layers),
     )
     return Programs(Model(layout), layout, capacity, config.max_model_len)

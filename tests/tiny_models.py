@@ -100,6 +100,32 @@ _SIGLIP = _TOWER | {
     "patch_size": 2,
     "vision_use_head": False,
 }
+# Layer 2 is attention. The M-RoPE sections are as in the published files, and text ignores them.
+_QWEN3_NEXT = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_QWEN3_5 = _QWEN3_NEXT | {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [1, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 56,
+}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 24, "num_heads": 2, "intermediate_size": 20}
+_QWEN_TOWER |= {"out_hidden_size": 72, "patch_size": 2, "num_position_embeddings": 16}
 # What lies beside `text_config`. A tile has 16 tokens in Gemma 3, and 9 in Llama 4.
 _OUTER = {
     "llama4": {"vision_config": _LLAMA4_TOWER},
@@ -109,6 +135,8 @@ _OUTER = {
         "image_token_index": 261,
         "eoi_token_index": 262,
     },
+    "qwen3_5": {"vision_config": _QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
     "gemma3": {
         "vision_config": _SIGLIP,
         "mm_tokens_per_image": 16,
@@ -149,6 +177,11 @@ FAMILIES = {
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 40,
     },
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5 | {"tie_word_embeddings": True, "linear_conv_kernel_dim": 3},
+    "qwen3_5_moe": _QWEN3_5 | _QWEN_EXPERTS,
+    "qwen3_5_moe_text": _QWEN3_5 | _QWEN_EXPERTS | {"attention_bias": True},
+    "qwen3_next": _QWEN3_NEXT | _QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "granitemoe": _MULTIPLIERS | {"num_local_experts": 5, "num_experts_per_tok": 2},
     # Half of a head is rotated, by the short factors up to a max_model_len of 256.
@@ -248,7 +281,10 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
             noise = torch.randn(weight.shape, generator=generator)
             if "norm" in name and not name.endswith("bias"):
                 adds_one = family.startswith("gemma") and "vision_tower" not in name
+                adds_one |= "linear_num_key_heads" in FAMILIES[family] and "attn.norm" not in name
                 weight.copy_((not adds_one) + 0.3 * noise)
+            elif name.endswith("A_log"):  # some heads forget at once, and some in a hundred tokens
+                weight.copy_(2 * noise - 2.5)
             elif name.endswith("sinks"):  # they take a good part of attention
                 weight.copy_(3 + noise)
             elif name.endswith("gate_up_proj_bias"):  # some outputs are then clamped

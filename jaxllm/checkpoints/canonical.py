@@ -81,7 +81,9 @@ class ModelCheckpoint(Checkpoint):
                 skipped["the vision tower: images are off"] += 1
             elif prefix := next(filter(name.startswith, self.model.skipped_prefixes), None):
                 skipped[f"{prefix.removesuffix('.')}, which the model does not run"] += 1
-            elif name == _PATCH_EMBEDDING and self._is_convolution(tensor):
+            elif (name == _PATCH_EMBEDDING and self._is_convolution(tensor)) or (
+                name.endswith(".conv1d.weight") and tensor.shape[1:-1] == (1,)
+            ):
                 yield name, None, Flat(tensor)
             elif not stored.endswith(_NEEDLESS):
                 name = _PROJECTION_OF_CACHE_SCALE.sub("", name)
@@ -118,7 +120,7 @@ class ModelCheckpoint(Checkpoint):
 
     def _take_cache_scales(self) -> None:
         lacking = []
-        for layer in range(self.model.num_layers):
+        for layer in self.model.paged_layers:
             owner = f"model.layers.{layer}.self_attn"
             keys, values, both = (
                 self._found.pop(f"{owner}.{kind}_scale", {}).get(None) for kind in ("k", "v", "kv")
@@ -133,7 +135,7 @@ class ModelCheckpoint(Checkpoint):
             log.warning(
                 "The checkpoint lacks %d of the FP8 KV cache's %d scales, such as %s. They are "
                 "taken as 1, so keys and values beyond 448 are clipped.",
-                *(len(lacking), 2 * self.model.num_layers, self.stored_name(lacking[0])),
+                *(len(lacking), 2 * len(self.model.paged_layers), self.stored_name(lacking[0])),
             )
 
     def _open_quantized(self) -> None:

@@ -141,7 +141,7 @@ class Update(ModelCheckpoint):
 
     def _take_cache_scales(self) -> None:
         one = scalar(1)
-        for layer in range(self.model.num_layers):
+        for layer in self.model.paged_layers:
             owner = f"model.layers.{layer}.self_attn"
             both = self._found.setdefault(f"{owner}.kv_scale", {None: one})[None]
             kept = [both is one and f"{owner}.{kind}_scale" not in self._found for kind in "kv"]

@@ -98,6 +98,7 @@ def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]
         "max_model_len": config.max_model_len,
         "kv_tokens": capacity.num_tokens,
         "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail,
+        "recurrent_states": capacity.state_rows,
         "full_length_requests": capacity.num_pages // capacity.pages_for(config.max_model_len),
         "device_bytes": {**max(plan.budgets, key=sum)._asdict(), "total": total},
         "stages": stages,
@@ -145,6 +146,9 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
         "  The layers' packed weights lie in it, and give way beyond "
         f"{capacity.num_tokens_before_tail:,} tokens"
     )
+    states = f"  Recurrent states: {capacity.state_rows:,}. A running sequence holds one" + (
+        ", and the prefix cache the rest" * options.enable_prefix_caching
+    )
     return [
         [
             f"{options.model} {verb} on {options.num_devices} x {gpu} in {plan.types}.",
@@ -162,6 +166,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
             f"  KV cache: {report['kv_tokens']:,} tokens"
             + (" in every layer, and local layers keep few" if any(capacity.windows) else ""),
             *[gives_way] * bool(capacity.tail_pages),
+            *[states] * bool(capacity.state_rows),
             f"  Requests of {config.max_model_len:,} tokens: {report['full_length_requests']:,}",
             f"  A step: up to {capacity.max_num_batched_tokens:,} tokens of "
             f"{capacity.max_num_seqs:,} sequences",
@@ -187,6 +192,7 @@ def _memory_text(budget: MemoryBudget, total: int, options: EngineOptions) -> li
         ("Packed weights", budget.packed_weights, f"--packed-weights {options.packed_weights}"),
         ("Adapters", budget.adapters, slots),
         ("KV cache", budget.kv_cache, ""),
+        *[("Recurrent state", budget.recurrent_state, "")] * bool(budget.recurrent_state),
         ("Other state", budget.state, "page tables, penalties, masks"),
         ("Working memory", budget.working, "an upper bound"),
         ("CUDA driver", budget.driver, "an estimate"),

@@ -39,6 +39,17 @@ class PagedKV:
     window: AttentionWindow | None  # pages outside it are freed
 
 
+@dataclass(frozen=True)
+class Recurrent:
+    """State of one size for each sequence: a matrix for each value head, and a few last inputs."""
+
+    key_heads: int  # devices shard these, each with its value heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    recent_tokens: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     def projections(self, hidden_size: int) -> Iterator[Projection]:
@@ -63,7 +74,7 @@ class Mixer(Layer):
     rope: "Rope | None"  # the decoder computes cos and sin once, for all layers with the same one
 
     @property
-    def state(self) -> PagedKV:
+    def state(self) -> PagedKV | Recurrent:
         """The state that it keeps. The cache and the memory plan follow from this."""
         raise NotImplementedError
 
@@ -161,6 +172,43 @@ class SinkAttention(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatedAttention(Attention):
+    """Attention whose `q_proj` gives each head a query and then a gate for its output."""
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        for each in super().projections(hidden_size):
+            yield each._replace(outputs=2 * each.outputs) if each.name == "q_proj" else each
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaNet(Mixer):
+    """The gated delta rule, after a short convolution and before a gated norm on each head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    norm: RMSNorm
+    # The checkpoint has `in_proj_qkvz` and `in_proj_ba`, with each key head's outputs together.
+    # Otherwise it has `in_proj_qkv` (all of q, then k, then v), `in_proj_z`, `_b` and `_a`.
+    stored_by_head: bool = False
+
+    @property
+    def state(self) -> Recurrent:
+        heads = self.key_heads, self.value_heads
+        return Recurrent(*heads, self.key_dim, self.value_dim, self.taps - 1)
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        """Yield all but those of b and a, which are tiny, and whose errors would accumulate."""
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        parts = {"in_proj_qkv": 2 * keys + values, "in_proj_z": values}
+        parts = {"in_proj_qkvz": sum(parts.values())} if self.stored_by_head else parts
+        yield from (Projection(name, hidden_size, size) for name, size in parts.items())
+        yield Projection("out_proj", values, hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatedMLP(FeedForward):
     """down_proj(activation(gate_proj(x)) * up_proj(x))."""
 
@@ -226,6 +274,11 @@ class MoE(FeedForward):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatedSharedMoE(MoE):
+    """A mixture whose shared expert is weighted by the sigmoid of `shared_expert_gate`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Block:
     """One layer of the decoder. A family's subclass has a field for each of its layers, named as
     in the checkpoint, and wires them together in the two methods."""
@@ -249,7 +302,8 @@ class Block:
 
     @property
     def window(self) -> AttentionWindow | None:
-        return self.mixer.state.window
+        state = self.mixer.state
+        return state.window if isinstance(state, PagedKV) else None
 
     @property
     def sparse(self) -> bool:

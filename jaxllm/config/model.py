@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from jaxllm.config.layers import Block, Layer, MoE, RMSNorm
+from jaxllm.config.layers import Block, Layer, MoE, PagedKV, Recurrent, RMSNorm
 from jaxllm.config.names import Names
 from jaxllm.config.quantization import Quantization
 from jaxllm.config.vision import VisionConfig
@@ -39,6 +39,18 @@ class ModelConfig:
         """The default of --max-model-len."""
         lengths = (block.mixer.rope.default_length for block in self.layers if block.mixer.rope)
         return min([self.max_length, *filter(None, lengths)])
+
+    @cached_property
+    def paged_layers(self) -> tuple[int, ...]:
+        """The indices of the blocks that keep keys and values."""
+        states = (block.mixer.state for block in self.layers)
+        return tuple(index for index, state in enumerate(states) if isinstance(state, PagedKV))
+
+    @cached_property
+    def recurrent_layers(self) -> dict[int, Recurrent]:
+        """The state of the other blocks, by their indices."""
+        states = (block.mixer.state for block in self.layers)
+        return {index: state for index, state in enumerate(states) if isinstance(state, Recurrent)}
 
     def specs[T: Layer](self, kind: type[T]) -> list[T]:
         """Return the distinct layers of one kind in all blocks, in the model's order."""

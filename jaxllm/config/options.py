@@ -78,7 +78,8 @@ class EngineOptions:
     max_num_seqs: int | None = option(
         None,
         "The most sequences in one step; more wait their turn. By default 1024 on a GPU of 70 GiB "
-        "or more, 256 on a smaller one and 32 on a CPU.",
+        "or more, 256 on a smaller one and 32 on a CPU, or as many as have room for recurrent "
+        "state.",
     )
     max_num_batched_tokens: int | None = option(
         None,

@@ -11,6 +11,7 @@ from jaxllm.engine.kv_cache_manager import KVCacheManager
 from jaxllm.engine.open_step import OpenStep
 from jaxllm.engine.page_keys import OpenPrompts
 from jaxllm.engine.prefill import PrefillChunker
+from jaxllm.engine.recurrent import RecurrentStates
 from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.engine.tail import TailPolicy
 from jaxllm.engine.tiles import NO_TILES, TileCache
@@ -62,6 +63,11 @@ class Scheduler:
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
         self._kv_cache = KVCacheManager(capacity)
+        self._states = (
+            RecurrentStates(capacity, prefix_caching=prefix_caching)
+            if capacity.state_rows
+            else None
+        )
         self._tail = TailPolicy(capacity, self._kv_cache.pool)
         self._prompts = OpenPrompts(capacity.page_size)
         self._tiles = TileCache(capacity.tiles or NO_TILES)
@@ -141,6 +147,8 @@ class Scheduler:
         if self._running:
             return False
         self._kv_cache.pool.uncache_all()
+        if self._states:
+            self._states.pool.uncache_all()
         self._tail.request_restore()
         self._tiles.clear()
         return True
@@ -156,6 +164,8 @@ class Scheduler:
         if not step.runs:
             return None
         self._drafts.add_to(step, len(self._running))
+        if self._states:
+            self._states.assign(step)
         # Only now, so that no page is read by one sequence in the step where another writes it.
         for run in step.to_cache:
             self._kv_cache.cache(run, run.num_scheduled)
@@ -202,6 +212,8 @@ class Scheduler:
     def update_from_output(self, result: StepResult) -> list[EngineOutput]:
         """Apply the result of the oldest step in flight, and return the outputs for clients."""
         outputs: list[EngineOutput] = []
+        if self._states:
+            self._states.step_returned()
         for run, chunk in zip(*self._in_flight.popleft(), strict=True):
             run.steps_in_flight -= 1
             if run.ended:
@@ -327,6 +339,15 @@ class Scheduler:
             if rows < reusable and sequence.page_keys(rows, rows + 1)[0] in step.filled_keys:
                 num_passed_over += 1  # one step later, that page is a hit
                 continue
+            shared = rows
+            if self._states:  # a hit also needs a snapshot at its end
+                rows = self._states.longest_hit(sequence, shared)
+                cached = cached[: rows * num_groups]
+                if rows < shared and sequence.page_keys(shared - 1, shared)[0] in step.filled_keys:
+                    num_passed_over += 1  # another is recomputing those pages, for that snapshot
+                    continue
+                if not self._states.has_room(sequence, rows):
+                    break
             if self._prefill.chunk_end(sequence, start := rows * self._page_size, step) == start:
                 break
             # With no row left for each running sequence, this one would soon be preempted.
@@ -334,15 +355,18 @@ class Scheduler:
                 kv_cache.cost(length, cached) + num_groups * len(self._running)
             ):
                 break
-            self._admit(sequence, cached, step)
+            self._admit(sequence, cached, shared, step)
         for admission in step.plan.admissions:
             self._waiting.pop(admission.request.id)
 
     def _reads_cache(self, sequence: Sequence) -> bool:
         return self._prefix_caching and not sequence.lacks_prompt_logprobs
 
-    def _admit(self, sequence: Sequence, cached: list[int], step: OpenStep) -> None:
+    def _admit(self, sequence: Sequence, cached: list[int], shared: int, step: OpenStep) -> None:
+        """Start a run after `cached`. The prefix cache has the pages of `shared` rows of it."""
         run = self._kv_cache.start(sequence, self._free_slots.pop(), cached)
+        if self._states:
+            self._states.start(run, shared)
         self._running[sequence.request.id] = run
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = run.num_scheduled
@@ -385,6 +409,8 @@ class Scheduler:
         del self._running[run.sequence.request.id]
         self._constrained.pop(run.slot, None)
         self._kv_cache.release(run)  # steps run in order, so the next one may write to its pages
+        if self._states:
+            self._states.release(run)
         self.adapters.release(run.sequence.request.adapter)
         self._free_slot(run)
 

@@ -317,8 +317,8 @@ class Frontend:
                     "Images are turned off by --limit-mm-per-prompt. Send text only, or raise it."
                 )
             raise RequestError(
-                f"{options.model!r} has no vision tower, so it takes text only: no images and no "
-                "mm_processor_kwargs. Use a model that has one, such as google/gemma-3-4b-it."
+                f"{options.model!r} has no vision tower that jaxllm runs, so it takes text only: "
+                "no images and no mm_processor_kwargs. Use a model such as google/gemma-3-4b-it."
             )
         self._images.check_count(count)
         return self._images

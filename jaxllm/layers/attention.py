@@ -43,10 +43,15 @@ class Attention(nnx.Module):
         post_norm: RMSNorm | None = None,
         residual: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
+        heads, cache = self.attend(self.project(x, norm), batch, cache)
+        return self.o_proj(heads, post_norm, residual), cache
+
+    def attend(self, x: jax.Array, batch: Batch, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the input of `o_proj` and the new cache, from what `project` returned."""
         spec, window, temperature = self.spec, self.spec.window, self.spec.temperature
         assert batch.paging is not None
         queries, cache = rotate_and_cache(
-            self.project(x, norm).reshape(len(x), -1, spec.head_dim),
+            x.reshape(len(x), -1, spec.head_dim),
             batch.cos_sin,
             cache,
             batch.paging.slot_mapping,
@@ -72,7 +77,7 @@ class Attention(nnx.Module):
             sinks=self.extra_logits(),
             dtype=x.dtype,
         )
-        return self.o_proj(heads.reshape(len(x), -1), post_norm, residual), cache
+        return heads.reshape(len(x), -1), cache
 
     def project(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
         """Return this device's queries, keys and values side by side, for x [tokens, hidden]."""

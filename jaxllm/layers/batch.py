@@ -13,3 +13,4 @@ class Batch(NamedTuple):
     positions: jax.Array  # int32 [tokens]; -1 for padding
     paging: Paging | None = None
     cos_sin: jax.Array | None = None  # of this block's RoPE, if it has one
+    recurrence: jax.Array | None = None  # instead of `paging`: the schedule of recurrent state

@@ -29,9 +29,10 @@ def group_layers(
     """
     stages = stage_layers(stage_starts, model.num_layers)
     kinds: dict[AttentionWindow | None, list[int]] = {None: []}
-    for index, layer in enumerate(model.layers):
-        is_local = layer.window and layer.window.size < max_model_len
-        kinds.setdefault(layer.window if is_local else None, []).append(index)
+    for index in model.paged_layers:
+        window = model.layers[index].window
+        is_local = window and window.size < max_model_len
+        kinds.setdefault(window if is_local else None, []).append(index)
 
     def split(size: int) -> tuple[Group, ...]:
         return tuple(
@@ -56,7 +57,7 @@ def group_layers(
 
 def one_group(model: ModelConfig) -> tuple[Group, ...]:
     """Return a single group of all layers, in which local layers keep every page too."""
-    return (Group(None, tuple(range(model.num_layers))),)
+    return (Group(None, model.paged_layers),)
 
 
 def stage_layers(stage_starts: Sequence[int], num_layers: int) -> list[range]:
@@ -69,4 +70,5 @@ def within(groups: Sequence[Group], layers: range) -> tuple[Group, ...]:
 
 
 def count_arrays(groups: Sequence[Group]) -> int:
-    return max(len(group.layers) for group in groups)
+    """Return the number of the cache's arrays. A stage of only recurrent layers has an idle one."""
+    return max(1, *(len(group.layers) for group in groups))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxllm.config.layers import Mixer
+from jaxllm.config.layers import Mixer, PagedKV
 from jaxllm.layers.groups import Group
 from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.attention import RaggedBatch
@@ -53,6 +53,8 @@ def abstract_cache(layout: Layout, num_pages: int, page_size: int) -> jax.ShapeD
     Any page can serve any layer, so all layers must declare the same heads.
     """
     states = (mixer.state for mixer in layout.model.specs(Mixer))
-    [(heads, dim)] = {(state.num_heads, state.head_dim) for state in states}
+    [(heads, dim)] = {
+        (state.num_heads, state.head_dim) for state in states if isinstance(state, PagedKV)
+    }
     local_heads = layout.local_size(Axis.of_keys(heads, dim)) // dim
     return layout.array((num_pages, local_heads, 2, page_size, dim), layout.cache_dtype, split=1)

@@ -112,6 +112,11 @@ class MoE(nnx.Module):
         fuses = post_norm is None and not mesh.is_split()  # kernels must add the residual only once
         y = residual if fuses else None
         if shared := self.shared_expert:
-            y = shared.down_proj.partial(shared.inner(x, norm), y)
+            y = shared.down_proj.partial(self.shared_inner(x, norm), y)
         y = mesh.all_reduce(self.experts(x, routes, norm, y))
         return y if fuses else add_residual(y, post_norm, residual)
+
+    def shared_inner(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
+        """Return this device's inputs of the shared expert's `down_proj`."""
+        assert self.shared_expert is not None
+        return self.shared_expert.inner(x, norm)

@@ -13,7 +13,11 @@ from flax import nnx
 from jaxllm.config import layers as specs
 from jaxllm.layers import attention, full_norm_attention, mlp, moe, norm, rope, sink_attention
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.delta_net import GatedDeltaNet
+from jaxllm.layers.gated_attention import GatedAttention
+from jaxllm.layers.gated_shared_moe import GatedSharedMoE
 from jaxllm.layers.kv_cache import Caches
+from jaxllm.layers.recurrent import Memories
 from jaxllm.layers.vocabulary import Embedding, Head
 from jaxllm.models.vision import Tower
 from jaxllm.parallel.sharding import Layout
@@ -24,8 +28,11 @@ LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.Attention: attention.Attention,
     specs.FullNormAttention: full_norm_attention.FullNormAttention,
     specs.SinkAttention: sink_attention.SinkAttention,
+    specs.GatedAttention: GatedAttention,
+    specs.GatedDeltaNet: GatedDeltaNet,
     specs.GatedMLP: mlp.GatedMLP,
     specs.MoE: moe.MoE,
+    specs.GatedSharedMoE: GatedSharedMoE,
 }
 
 
@@ -38,7 +45,7 @@ class Block(nnx.Module):
             setattr(self, name, LAYERS[type(layer)](layout, layer))
 
     @jax.jit
-    def mix(self, x: jax.Array, batch: Batch, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def mix[State](self, x: jax.Array, batch: Batch, state: State) -> tuple[jax.Array, State]:
         return self._bound().mix(x, batch, state)
 
     @jax.jit
@@ -78,11 +85,18 @@ class Model(nnx.Module):
         return self.model.embed_tokens(token_ids)
 
     def __call__(
-        self, x: jax.Array, positions: jax.Array, caches: Caches, *, finished: bool = True
+        self,
+        x: jax.Array,
+        positions: jax.Array,
+        caches: Caches,
+        memories: Memories | None = None,
+        *,
+        finished: bool = True,
     ) -> list[jax.Array]:
-        """Return x [tokens, hidden] and each block's output. The tokens are added to `caches`.
+        """Return x [tokens, hidden] and each block's output.
 
-        Unless `finished`, the last block's feed-forward half is left to `finish`.
+        The tokens are added to `caches`, and to `memories` if there are recurrent layers. Unless
+        `finished`, the last block's feed-forward half is left to `finish`.
         """
         cos_sins = {
             kind: rope.cos_sin(positions, kind) if kind else None
@@ -93,11 +107,14 @@ class Model(nnx.Module):
             if block is None:
                 continue
             with jax.named_scope(f"layer_{index}"):
-                state, paging = caches.take(index)
-                x, state = block.mix(
-                    x, Batch(positions, paging, cos_sins[self.ropes[index]]), state
-                )
-                caches.put(index, state)
+                if memories and index in memories.by_layer:
+                    batch = Batch(positions, recurrence=memories.schedule)
+                    x, memories.by_layer[index] = block.mix(x, batch, memories.by_layer[index])
+                else:
+                    state, paging = caches.take(index)
+                    batch = Batch(positions, paging, cos_sins[self.ropes[index]])
+                    x, state = block.mix(x, batch, state)
+                    caches.put(index, state)
                 if finished or block is not self.model.layers[-1]:
                     x = block.feed_forward(x, Batch(positions))
             stream.append(x)

@@ -83,6 +83,8 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
             f"--pipeline-parallel-size is {options.pipeline_parallel_size}, but {options.model!r} "
             f"has only {model.num_layers} layers, and each stage needs one. Lower it."
         )
+    if model.recurrent_layers:
+        _refuse_for_recurrent_state(options, is_draft=main_length is not None)
     vision, images = resolve_images(model.vision, folder, options)
     model = replace(model, vision=vision)
     _check_image_options(options, takes_images=images is not None)
@@ -100,6 +102,21 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
         sampling_defaults=sampling_defaults(options, generation),
         images=images,
     )
+
+
+def _refuse_for_recurrent_state(options: EngineOptions, *, is_draft: bool) -> None:
+    if is_draft or options.speculative:
+        way_out = "Use another draft model" if is_draft else "Leave out --speculative-config"
+        raise ConfigError(
+            f"{options.model!r} has recurrent layers, whose state jaxllm cannot take back when a "
+            f"draft token is rejected. {way_out}."
+        )
+    if options.batch_invariant:
+        raise ConfigError(
+            f"{options.model!r} has recurrent layers, whose rounding depends on where a prompt is "
+            "cut into chunks. Leave out --batch-invariant and the variable "
+            f"{' or '.join(environment.BATCH_INVARIANT.names)}."
+        )
 
 
 def _read_settings(folder: Path, options: EngineOptions) -> Settings:

@@ -32,6 +32,7 @@ class Axis:
     kv_heads: int | None = None
     copied: bool = False
     within: tuple[int, int] | None = None  # its start in a longer stored axis, and that length
+    pieces: tuple["Axis", ...] = ()  # if it is these in turn, each of which is sharded by itself
 
     # The axes that all layers of a model share.
     HIDDEN: ClassVar["Axis"]
@@ -47,6 +48,11 @@ class Axis:
     @staticmethod
     def of_keys(kv_heads: int, head_dim: int) -> "Axis":
         return Axis(kv_heads * head_dim, "tensor", head_dim, kv_heads, copied=True)
+
+    @staticmethod
+    def of_pieces(*pieces: "Axis") -> "Axis":
+        placed = tuple(axis for _, axis in fused_parts("", *pieces))
+        return Axis(sum(int(axis.size) for axis in pieces), "tensor", pieces=placed)
 
     @property
     def evenly(self) -> "Axis":
@@ -115,6 +121,8 @@ class Layout:
 
     def indices(self, axis: Axis) -> np.ndarray:
         """Return each element's index in the checkpoint, or PADDING: [devices, local size]."""
+        if axis.pieces:
+            return np.hstack(list(map(self.indices, axis.pieces)))
         if axis.within:
             own = self.indices(replace(axis, within=None))
             return np.where(own == PADDING, PADDING, own + axis.within[0])

@@ -168,6 +168,8 @@ class DeviceExecutor:
         if placed.chunks:  # or the step only draws samples that were deferred
             bucket = bucket_for(placed.ends[-1], self._token_buckets)
             tokens = batching.token_metadata(placed, self._slots.adapters, self.capacity, bucket)
+            if plan.states:
+                tokens["recurrence"] = batching.recurrence(placed, plan.states, bucket)
             adapted = (tokens["adapter"] != NO_ADAPTER).any()
             name = first.programs.body(kind, bucket, adapted)
             if attention:

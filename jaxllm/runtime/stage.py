@@ -33,7 +33,11 @@ class Stage:
             self._calls[name] = Call(self.compiler[name], weights, self.put)
         with self._running:
             state, result = self._calls[name](programs.state_for(name, held.state), *inputs)
-            held.state = state._replace(caches=state.caches or held.state.caches)
+            # Only the body is handed these two.
+            held.state = state._replace(
+                caches=state.caches or held.state.caches,
+                memories=state.memories or held.state.memories,
+            )
             if is_first_run and state.caches:
                 held.check_tail()
         for array in jax.tree.leaves(result):

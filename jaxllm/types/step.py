@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Mapping
 from concurrent.futures import Future
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -21,6 +21,8 @@ NON_FINITE = -2
 NO_ADAPTER = -1
 # As a page: one that has left its group's attention window.
 NO_PAGE = -1
+# As a row of recurrent state: that of a sequence with no tokens yet.
+NO_STATE = -1
 # What can be woken apart, by vLLM's tags: weights with adapters, and the rest of the state.
 WEIGHTS, KV_CACHE = "weights", "kv_cache"
 
@@ -78,6 +80,9 @@ class Capacity(Struct, frozen=True, kw_only=True):
     tail_pages: int = 0  # the last pages, which hold the packed weights until evicted
     quick_tokens: int = 0  # a step of up to so many takes the devices about as long as the host
     step_costs: StepCosts | None = None  # with them, a prompt may be cut at a bucket's edge
+    # Rows of recurrent state, if the model has any. Running sequences hold one each, and the others
+    # are the prefix cache's snapshots.
+    state_rows: int = 0
 
     @property
     def num_stages(self) -> int:
@@ -138,6 +143,15 @@ class Admission(Struct):
     adapter_slot: int = NO_ADAPTER  # where its request's adapter is installed
 
 
+class StateRows(NamedTuple):
+    """The rows of recurrent state that a chunk uses. No other chunk uses one that it writes."""
+
+    source: int  # has the state before its first token, or is NO_STATE
+    target: int  # gets the state after its last
+    # In order: after so many of its tokens, the state is also written to this row.
+    snapshots: tuple[tuple[int, int], ...] = ()
+
+
 class Chunk(Struct, gc=False):
     """Consecutive tokens of one sequence, to compute in this step. Its lists are read-only."""
 
@@ -160,6 +174,7 @@ class StepPlan(Struct):
     tiles: dict[int, Tile] = {}  # to encode first, by the slot that their features go to
     constrained: list[int] = []  # the slots whose samples need grammar masks
     copy_is_gone: bool = False  # the packed weights are evicted, so every step reads plain ones
+    states: dict[int, StateRows] | None = None  # by slot, if the model has recurrent state
 
 
 class StepResult(Struct):

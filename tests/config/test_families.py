@@ -252,7 +252,10 @@ def test_real_configs_with_experts_match_transformers(configs, name):
     assert_experts_match_transformers(configs / name)
 
 
-@pytest.mark.parametrize("name", [name for name, each in FAMILIES.items() if not each.tower])
+# A family that nests its text model has that model's defaults.
+@pytest.mark.parametrize(
+    "name", [name for name, each in FAMILIES.items() if each.architecture.endswith("CausalLM")]
+)
 def test_defaults_are_those_of_transformers(tmp_path, name):
     """A tiny checkpoint cannot show a wrong default, since transformers writes out its keys."""
     from transformers import AutoConfig

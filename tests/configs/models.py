@@ -321,6 +321,43 @@ MODELS |= {
     for name in ("qwen3-8b", "llama-3.1-70b")
 }
 
+_DELTA_NET = {
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_QWEN3_5 = _DELTA_NET | {
+    "attn_output_gate": True,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "mamba_ssm_dtype": "float32",
+    "mtp_num_hidden_layers": 1,
+    "eos_token_id": 248044,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+_QWEN_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+# Without the towers, which are not run, and `layer_types`, which the interval implies.
+MODELS |= {
+    "qwen3.5-9b": _family("qwen3_5", "Qwen3_5ForConditionalGeneration", tie_word_embeddings=False)
+    | {"text_config": _QWEN3_5 | _sizes(32, 4096, 12288, 16, 4, 248320, 262144)},
+    "qwen3-next-80b-a3b": _decoder("qwen3_next", "Qwen3NextForCausalLM", eps=1e-6, theta=10000000)
+    | _sizes(48, 2048, 5120, 16, 2, 151936, 262144)
+    | _DELTA_NET
+    | _QWEN_EXPERTS
+    | {"num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True}
+    | {"partial_rotary_factor": 0.25, "decoder_sparse_step": 1, "mlp_only_layers": []},
+}
+
 # Every published file has keys like these. They change no result, and must not be refused.
 _TRAINING = {"initializer_range": 0.02, "attention_dropout": 0.0, "use_cache": True}
 

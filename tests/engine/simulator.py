@@ -3,7 +3,8 @@
 Its "model" is a hash. An entry of the KV cache hashes a token with its group and all entries
 that each group can see, read through its page table. So any wrong, stale or overwritten page
 changes the tokens that come out. So does a page that was computed with another adapter, and a
-feature of another tile.
+feature of another tile. With recurrent state, a row holds inputs, and must have exactly those of
+the sequence that reads it.
 """
 
 import math
@@ -22,6 +23,7 @@ from jaxllm.types.step import (
     LAST_SAMPLED,
     NO_ADAPTER,
     NO_PAGE,
+    NO_STATE,
     NON_FINITE,
     Capacity,
     StepResult,
@@ -136,6 +138,7 @@ class Slot:
     adapter_slot: int
     last_sampled: int | None = None
     kept: tuple = ()  # the body's output, until a token is drawn from it
+    inputs: tuple = ()  # all so far, if the model has recurrent state
 
 
 class SimulatedExecutor:
@@ -153,6 +156,7 @@ class SimulatedExecutor:
         quick_tokens=0,
         step_costs=None,
         tail_pages=0,
+        state_rows=0,
     ):
         self.capacity = Capacity(
             num_pages=num_pages,
@@ -168,7 +172,9 @@ class SimulatedExecutor:
             step_costs=step_costs,
             tail_pages=tail_pages,
             packed_tokens=PACKED_TOKENS,
+            state_rows=state_rows,
         )
+        self.states = [None] * state_rows
         self.copy_is_gone = False
         self.features = {}  # the key of the tile in each slot
         self.pages = [[0] * page_size for _ in range(num_pages)]
@@ -217,6 +223,8 @@ class SimulatedExecutor:
             )
         result = StepResult({}, {}, {})
         fed = [chunk for chunk in plan.chunks if chunk.token_ids]
+        if self.states:
+            self._recur(plan, fed)
         readers = Counter(page for chunk in fed for page in self._compute(chunk, result))
         assert all(readers[page] == 1 for chunk in plan.chunks for page in chunk.pages)
         assert self.copy_is_gone or all(page < first_of_tail for page in readers)
@@ -280,6 +288,26 @@ class SimulatedExecutor:
             return slot.last_sampled if token_id == LAST_SAMPLED else token_id
         tile, offset = divmod(FIRST_FEATURE - token_id, self.capacity.tiles.tokens)
         return (*self.features[tile], offset)
+
+    def _recur(self, plan, chunks):
+        for admission in plan.admissions:
+            slot, request = self.slots[admission.slot], admission.request
+            known, length = [*request.prompt_token_ids, *admission.output_token_ids], slot.length
+            slot.inputs = (request.adapter, *known[:length])
+        users = Counter()
+        for chunk in chunks:
+            source, target, snapshots = plan.states[chunk.slot]
+            users.update({source, target} - {NO_STATE})
+            users.update(row for _, row in snapshots)
+        for chunk in chunks:
+            slot, (source, target, snapshots) = self.slots[chunk.slot], plan.states[chunk.slot]
+            before = (slot.request.adapter,) if source == NO_STATE else self.states[source]
+            assert before == slot.inputs, "a sequence read another's state"
+            slot.inputs += tuple(self._input(slot, each) for each in chunk.token_ids)
+            assert sorted(dict(snapshots)) == [count for count, _ in snapshots]
+            for count, row in (*snapshots, (len(chunk.token_ids), target)):
+                assert users[row] == 1 and 0 < count <= len(chunk.token_ids)
+                self.states[row] = slot.inputs[: len(before) + count]
 
     def _compute(self, chunk, result):
         """Returns the pages that it reads or writes."""
@@ -412,6 +440,8 @@ class Rig:
         assert stats.num_free_pages == stats.num_pages
         capacity = self.executor.capacity
         assert sorted(self.scheduler._free_slots) == list(range(capacity.max_num_seqs))
+        if states := self.scheduler._states:
+            assert states.pool.num_free == capacity.state_rows
 
     def answer(self, request):
         return Answer.join(self.outputs[request.id])

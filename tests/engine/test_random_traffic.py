@@ -73,7 +73,7 @@ def random_spans(rng):
     return (None,) * rng.choice([0, 1, 1, 2]) + (*rng.choices(local, k=rng.randint(1, 3)),)
 
 
-def run_scenario(seed, local, images, grammars, stages, speculation, tail):
+def run_scenario(seed, local, images, grammars, stages, speculation, tail, recurrent):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     windows = random_spans(rng) if local else FULL
@@ -102,7 +102,8 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail):
         tail_pages=rng.randint(1, num_pages - len(windows)) if tail else 0,
         page_size=page_size,
         windows=windows,
-        max_num_seqs=rng.choice([1, 3, 8, 16][local:]),
+        max_num_seqs=(sequences := rng.choice([1, 3, 8, 16][local:])),
+        state_rows=sequences + rng.choice([1, 2, 8, 40]) if recurrent else 0,
         max_num_batched_tokens=max(length, rng.choice([1, 5, 16, 64])),
     )
     choose_end, cuts = rig.scheduler._prefill._end_with_least_padding, []
@@ -261,11 +262,24 @@ def test_requests_end_as_if_alone_while_packed_weights_come_and_go(
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 
-def run_scenarios(seeds, local, images, grammars, stages=1, speculation=None, tail=False):
+@pytest.mark.parametrize(
+    ("count", "stages"), [(40, 1), *(pytest.param(300, n, marks=pytest.mark.slow) for n in (1, 2))]
+)
+def test_requests_end_as_if_alone_with_recurrent_state(count, stages):
+    seen = run_scenarios(range(count), False, False, True, stages, tail=stages > 1, recurrent=True)
+    for kind in ("preemptions", "aborts", "hits", "adapter hits", "late masks", "stop", "error"):
+        assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
+
+
+def run_scenarios(
+    seeds, local, images, grammars, stages=1, speculation=None, tail=False, recurrent=False
+):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += run_scenario(seed, local, images, grammars, stages, speculation, tail)
+            seen += run_scenario(
+                seed, local, images, grammars, stages, speculation, tail, recurrent
+            )
         except Exception as error:
             error.add_note(f"in run_scenario({seed}, {local}, {images}, {grammars}, {stages})")
             raise

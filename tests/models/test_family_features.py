@@ -40,7 +40,7 @@ LIMITS = {
     "max_num_seqs": 2,
     "num_gpu_blocks_override": 64,
 }
-PROJECTIONS = r".*\.(q|k|v|qkv|o|gate|up|gate_up|down)_proj"
+PROJECTIONS = r".*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate)"
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,13 @@ def one_bucket(monkeypatch):
         monkeypatch.setattr(path, lambda limit, _: [limit])
 
 
-@pytest.fixture(params=OUTSIDE_THE_MATRIX)
+# qwen3_next has the same layers, and test_qwen3_5.py a quick test of these checkpoints.
+SLOW = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe"}
+
+
+@pytest.fixture(
+    params=[pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in OUTSIDE_THE_MATRIX]
+)
 def folder(request, tiny):
     return tiny(request.param)
 
@@ -133,7 +139,8 @@ def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the command sets these for good
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     # With `keep_vars`, a tied head is the embedding's own object, so the set counts it once.
-    tensors = set(reference_model(folder).state_dict(keep_vars=True).values())
+    stored = reference_model(folder).state_dict(keep_vars=True)
+    tensors = {tensor for name, tensor in stored.items() if not name.startswith("model.visual.")}
     capsys.readouterr()
     assert main(["plan", str(folder), "--gpu=H100", "--dtype=float32", "--json"]) == 0
     weights = json.loads(capsys.readouterr().out)["device_bytes"]["weights"]

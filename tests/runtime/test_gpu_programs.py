@@ -190,6 +190,26 @@ def test_other_families_compile_at_real_widths(configs, name, changes, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    ("name", "capability", "options"),
+    [
+        ("qwen3.5-9b", 80, {"devices": 3, "enable_lora": True}),
+        ("qwen3-next-80b-a3b", 89, {"devices": 2, "quantization": "fp8"}),
+        ("qwen3.5-9b", 90, {}),
+        ("qwen3-next-80b-a3b", 100, {"enable_lora": True, "kv_cache_dtype": "fp8"}),
+    ],
+    ids=str,
+)
+def test_recurrent_layers_compile_at_real_widths(configs, name, capability, options):
+    kind = "forward_lora" if options.get("enable_lora") else "forward"
+    expected = {f"{kind}_{tokens}": {ATTENTION, "delta_rule_token"} for tokens in (1, 32, 8192)}
+    expected[f"{kind}_8192"] |= {"delta_rule_blocks", "delta_rule_runs"}
+    text = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    limits = {"hf_overrides": text if "next" in name else {"text_config": text}}
+    compile_all(expected, configs / name, capability, max_model_len=8192, **limits, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
     ("capability", "options"),
     [
         (80, {"devices": 3, "enable_lora": True}),

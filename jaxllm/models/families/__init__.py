@@ -23,6 +23,7 @@ _REGISTRY = (
     "mixtral",
     "qwen2",
     "qwen3",
+    "qwen3_5",
     "gemma3",
     "granite",
     "phi3",
@@ -43,7 +44,8 @@ _OUTER_KEYS = (
     *("model_type", "quantization_config", "compression_config", "quantization"),
     *("eos_token_id", "logit_scale"),
 )
-# Keys with which transformers or vLLM computes something that no family here does.
+# Keys with which transformers or vLLM computes something else. A family that reads one has a
+# default for it.
 _REFUSED_KEYS = {
     "per_layer_config": "settings that differ by layer",
     "llama_4_scaling": "queries that are scaled by their position",
@@ -72,7 +74,7 @@ def parse_model_config(config: Settings, max_model_len: int | None = None) -> Mo
     may_tie = config.flag("tie_word_embeddings", True)  # transformers 5 also reads it out here
     config = text_settings(config)
     config = config.updated(family.defaults | config.values | {MAX_MODEL_LEN: max_model_len})
-    refuse_keys(config, _REFUSED_KEYS)
+    refuse_keys(config, {k: what for k, what in _REFUSED_KEYS.items() if k not in family.defaults})
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
         if config.flag(key, causal) != causal:
             raise config.unsupported(f"attention in both directions ({key})", "Use another model.")

@@ -30,10 +30,15 @@ def parse_moe(config: Settings) -> ModelConfig:
     attention, dense = replace(_attention(config), window=window), read_mlp(config)
     router = Router(renormalize=config.flag("norm_topk_prob"))
     moe = read_moe(config, router, size_key="moe_intermediate_size")
+    mlps = [moe if moe and is_sparse else dense for is_sparse in sparse_layers(config)]
+    return llama_like(config, [attention] * len(mlps), mlps)
+
+
+def sparse_layers(config: Settings) -> list[bool]:
+    """Return whether each layer has experts, by `decoder_sparse_step` and `mlp_only_layers`."""
     count, step = read_num_layers(config), config.count("decoder_sparse_step", 1, most=INT32_MAX)
     sparse = set(range(step - 1, count, step)) - set(config.integers("mlp_only_layers"))
-    mlps = [moe if moe and index in sparse else dense for index in range(count)]
-    return llama_like(config, [attention] * count, mlps)
+    return [index in sparse for index in range(count)]
 
 
 def _attention(config: Settings) -> Attention:

@@ -155,7 +155,7 @@ class Programs:
         ]
 
     def _add_body(self) -> None:
-        token = metadata.token(len(self.groups))
+        token = metadata.token(len(self.groups), bool(self.layout.model.recurrent_layers))
         forward = partial(
             step.forward, layout=self.layout, groups=self.groups, schedules=self.schedules
         )
@@ -223,7 +223,7 @@ class Programs:
         return list(map(choose, self._weights_of[program.part]))
 
     def state_for(self, name: str, state: step.State) -> step.State:
-        return state if self[name].part == "body" else state._replace(caches=[])
+        return state if self[name].part == "body" else state._replace(caches=[], memories=None)
 
     def trace(self, name: str) -> jax.stages.Traced:
         function, idle_inputs, part, _ = self[name]

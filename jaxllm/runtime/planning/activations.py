@@ -1,8 +1,9 @@
 """How much memory a program needs beside the weights and the state."""
 
-from jaxllm.config.layers import Attention, GatedMLP
+from jaxllm.config.layers import Attention, GatedAttention, GatedDeltaNet, GatedMLP
 from jaxllm.config.quantization import GroupScheme
 from jaxllm.layers.attention import head_axes
+from jaxllm.layers.delta_net import delta_axes
 from jaxllm.layers.tower import tower_axes
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.runtime.compile.buckets import tile_buckets
@@ -10,6 +11,7 @@ from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
 from jaxllm.runtime.step.schedules import heads_of
 from jaxllm.types.step import Capacity, mask_size
 from pallas_kernels.attention.schedule import ScheduleFormat
+from pallas_kernels.delta_rule.schedule import BLOCK
 from pallas_kernels.mixed_input import MIN_WIDENED_TOKENS
 from pallas_kernels.target import MOSAIC_TOKENS
 
@@ -27,14 +29,16 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     heads = heads_of(layout)
     queries, keys = map(size, head_axes(model.specs(Attention)[0]))
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
-    width += _reordered_copies(layout) * max(inner, queries)
+    width += 2 * queries * bool(model.specs(GatedAttention))
+    projected, scratch = _delta_net_widths(layout)
+    width += projected + scratch + _reordered_copies(layout) * max(inner, queries, projected // 2)
     itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic
     body = capacity.max_num_batched_tokens * (width * itemsize + _expert_bytes(layout, itemsize))
     widens = itemsize > layout.dtype.itemsize
     if not layout.gpu:  # it copies out an expert, and widens a layer's matrices
         rows = 3 * size(Axis.EXPERT) if model.moe else 0
         if widens or model.quantization:
-            rows = 2 * (rows + 3 * inner + 2 * queries + 2 * keys)
+            rows = 2 * (rows + 3 * inner + 2 * queries + 2 * keys + 2 * projected)
         body += rows * size(Axis.HIDDEN) * itemsize
     else:  # attention's partial results, and its copy of an FP8 cache's contexts
         tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
@@ -42,7 +46,7 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
         form = ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic)
         body += form.scratch_bytes
         if tokens >= MIN_WIDENED_TOKENS and _has_dense_groups(layout):  # a decoded matrix
-            body += max(2 * inner, queries + 2 * keys) * size(Axis.HIDDEN) * itemsize
+            body += max(2 * inner, queries + 2 * keys, projected) * size(Axis.HIDDEN) * itemsize
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
     head = 4 * logits + widens * size(Axis.VOCAB) * size(Axis.HIDDEN) * itemsize
     if layout.lora:  # A x in float32, for three fused parts and in eight pieces
@@ -51,6 +55,16 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     masks = capacity.max_num_seqs * mask_size(model.vocab_size)  # they arrive while a body runs
     largest = max(body, head * layout.is_last, _tower_bytes(layout, itemsize) * layout.is_first)
     return largest + masks + (_GPU_SLACK_BYTES if layout.gpu else 0)
+
+
+def _delta_net_widths(layout: Layout) -> tuple[int, int]:
+    """Return a token's projected elements in a delta net, and those that its kernels add."""
+    projected = scratch = 0
+    for spec in layout.model.specs(GatedDeltaNet):
+        keys, values, heads = map(layout.local_size, delta_axes(spec))
+        projected = max(projected, 2 * keys + 2 * values)
+        scratch = max(scratch, projected + heads * (3 * spec.key_dim + 3 * spec.value_dim + BLOCK))
+    return projected, scratch
 
 
 def _has_dense_groups(layout: Layout) -> bool:

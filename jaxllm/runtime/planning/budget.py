@@ -11,6 +11,7 @@ from jaxllm.config.engine import EngineConfig
 from jaxllm.layers.adapters import abstract_lora_pool, staging_bytes
 from jaxllm.layers.groups import Group, count_arrays, group_layers, one_group, within
 from jaxllm.layers.kv_cache import abstract_cache
+from jaxllm.layers.recurrent import abstract_memories
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout, bytes_per_device
 from jaxllm.quantization.packed import abstract_packed
@@ -18,6 +19,7 @@ from jaxllm.runtime.devices import nccl
 from jaxllm.runtime.devices.allocator import SPACER_BYTES, Memory
 from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
+from jaxllm.runtime.planning.state_rows import with_state_rows
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.step.drafter import draft_capacity
 from jaxllm.runtime.tail import layer_copies, pages_to_hold
@@ -32,6 +34,7 @@ CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
 MAX_PACKED_FRACTION = 0.25  # of the KV cache, for `--packed-weights auto`
+STATE_FRACTION = 0.5  # of the memory that recurrent state and the KV cache share
 PACKING_ROOM = 1.5  # a copy on its way into the cache's tail, with its temporaries
 
 
@@ -46,6 +49,7 @@ class MemoryBudget(NamedTuple):
     working: int  # a program's temporaries, and an adapter on its way to a slot
     driver: int
     nccl: int  # the collectives' scratch
+    recurrent_state: int = 0  # of running sequences, and the prefix cache's snapshots
 
 
 class Fit(NamedTuple):
@@ -98,7 +102,10 @@ def attempt_fit(config: EngineConfig, stages: list[StageBytes], memory: Memory) 
     may_pack = mode == "auto" and can_pack and layout.gpu and not layout.batch_invariant
     if may_pack and isinstance(outcome, Fit):
         each = zip(stages, outcome.budgets, strict=True)
-        is_cheap = all(stage.packed < MAX_PACKED_FRACTION * own.kv_cache for stage, own in each)
+        is_cheap = all(
+            stage.packed < MAX_PACKED_FRACTION * (own.kv_cache + own.recurrent_state)
+            for stage, own in each
+        )
         if is_cheap and isinstance(packed := _divide_with_copy(config, stages, memory), Fit):
             return packed
     return outcome
@@ -119,8 +126,37 @@ def _divide_with_copy(config: EngineConfig, stages: list[StageBytes], memory: Me
 
 def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:
     """Divide memory, so that every stage has as many pages as the fullest can hold."""
-    options, length, layout = config.options, config.max_model_len, stages[0].layout
+    layout = stages[0].layout
     capacity = batch_limits(config, [stage.layout for stage in stages], memory)
+    if layout.model.recurrent_layers:
+        capacity = with_state_rows(
+            config, capacity, _affordable_rows(config, stages, capacity, memory)
+        )
+    return _add_pages(config, stages, capacity, memory)
+
+
+def _affordable_rows(
+    config: EngineConfig, stages: list[StageBytes], capacity: Capacity, memory: Memory
+) -> int:
+    """Return how many rows of recurrent state fit in its part of every stage's free memory."""
+    layout, counts = stages[0].layout, []
+    usable = min(allowed_bytes(config, layout, memory), memory.free)
+    budgets, row_bytes, _ = _fixed_budgets(config, stages, capacity)
+    for stage, budget, row in zip(stages, budgets, row_bytes, strict=True):
+        if size := bytes_per_device(abstract_memories(stage.layout, 1)):
+            room = usable - sum(budget)
+            part = min(STATE_FRACTION * room, room - row * capacity.rows_for(config.max_model_len))
+            if not layout.gpu:
+                part = min(part, CPU_CACHE_BYTES / config.options.devices_per_replica)
+            counts.append(max(0, int(part // size)))
+    return _round_down(min(counts), bits=5)
+
+
+def _fixed_budgets(
+    config: EngineConfig, stages: list[StageBytes], capacity: Capacity
+) -> tuple[list[MemoryBudget], list[int], int]:
+    """Return each stage's budget with no pages and its bytes for a row, and the tail's pages."""
+    options, length, layout = config.options, config.max_model_len, stages[0].layout
     devices = options.devices_per_replica
     groups = group_layers(layout.model, length, capacity.stage_starts)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, options.block_size))
@@ -139,6 +175,7 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
                 working=max(activation_bytes(part, capacity), packing) + staging,
                 driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
                 nccl=nccl.scratch_bytes(part),
+                recurrent_state=bytes_per_device(abstract_memories(part, capacity.state_rows)),
             )
         )
         # What users call a page is a row of them: one for each group.
@@ -146,6 +183,15 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
         if draft is not None:
             budgets[-1], draft_page_bytes = _with_draft(budgets[-1], draft, capacity, length)
             row_bytes[-1] += draft_page_bytes * len(groups)  # any page may be of the first group
+    return budgets, row_bytes, tail_pages
+
+
+def _add_pages(
+    config: EngineConfig, stages: list[StageBytes], capacity: Capacity, memory: Memory
+) -> Fit | str:
+    """Give the KV cache the memory that all else leaves."""
+    options, length, layout = config.options, config.max_model_len, stages[0].layout
+    budgets, row_bytes, tail_pages = _fixed_budgets(config, stages, capacity)
     allowed = allowed_bytes(config, layout, memory)
     usable = min(allowed, memory.free)
     each = list(zip(budgets, row_bytes, strict=True))
@@ -180,7 +226,7 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
     return Fit(
         structs.replace(
             capacity,
-            num_pages=rows * len(groups),
+            num_pages=rows * len(capacity.windows),
             packed_weights=packs,
             packed_tokens=MAX_TOKENS * packs,
             tail_pages=tail_pages,
@@ -191,7 +237,7 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
 
 
 def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], length: int) -> int:
-    state = step.abstract_state(layout, capacity, groups, length)
+    state = step.abstract_state(layout, capacity, groups, length)._replace(memories=None)
     return bytes_per_device(state) + (SPACER_BYTES if layout.gpu else 0)
 
 
@@ -228,6 +274,8 @@ def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memo
 def _explain_no_room(layout: Layout, budget: MemoryBudget, usable: int, cure: str) -> str:
     room = max(0, usable - budget.driver - budget.nccl)
     adapters = f", {budget.adapters / GIB:.1f} GiB for adapters" if layout.lora else ""
+    if budget.recurrent_state:
+        adapters += f", {budget.recurrent_state / GIB:.1f} GiB for recurrent state"
     kind = layout.model.quantization.name if layout.model.quantization else layout.dtype
     if budget.packed_weights and sum(budget) - budget.packed_weights < usable:
         cure = f"--packed-weights on takes {budget.packed_weights / GIB:.1f} GiB more: drop it"
@@ -245,7 +293,7 @@ def _explain_no_room(layout: Layout, budget: MemoryBudget, usable: int, cure: st
     )
 
 
-def _round_down(pages: int) -> int:
-    """Round to seven bits, so that a few more free megabytes do not miss the executable cache."""
-    shift = max(0, pages.bit_length() - 7)
-    return pages >> shift << shift
+def _round_down(count: int, bits: int = 7) -> int:
+    """Round to a few bits, so that a few more free megabytes do not miss the executable cache."""
+    shift = max(0, count.bit_length() - bits)
+    return count >> shift << shift

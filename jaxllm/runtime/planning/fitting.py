@@ -71,6 +71,13 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
             *(budget.kv_cache / GIB, capacity.num_tokens),
             (budget.state + budget.working) / GIB,
         )
+    if capacity.state_rows:
+        log.info(
+            "Recurrent state takes %.2f GiB more, for %d states. Up to %d sequences run at once "
+            "(--max-num-seqs), and each holds one.",
+            max(budget.recurrent_state for budget in stages) / GIB,
+            *(capacity.state_rows, capacity.max_num_seqs),
+        )
     if capacity.packed_weights:
         log.info(
             "Steps of up to %d tokens read a packed copy of the weights. It keeps %.2f GiB on each "

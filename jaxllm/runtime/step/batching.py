@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxllm.runtime.step import metadata, penalties
 from jaxllm.types.requests import SamplerSettings
-from jaxllm.types.step import NO_ADAPTER, Admission, Capacity, Chunk, Mask
+from jaxllm.types.step import NO_ADAPTER, Admission, Capacity, Chunk, Mask, StateRows
+from pallas_kernels.delta_rule import schedule
 
 MAX_SHORT_CHUNK = 32  # tokens, which fill one of attention's tiles
 _SETTINGS = (
@@ -66,7 +67,7 @@ def token_metadata(
 ) -> np.ndarray:
     """Return each token's metadata, padded to `bucket`. `adapters` maps slots to adapter slots."""
     size, groups, count = capacity.page_size, len(capacity.windows), placed.num_decodes
-    tokens = metadata.padding(metadata.token(groups), bucket)
+    tokens = metadata.padding(metadata.token(groups, capacity.state_rows > 0), bucket)
     decodes, run = placed.chunks[:count], tokens[:count]
     run["token_id"] = [chunk.token_ids[0] for chunk in decodes]
     run["slot"] = [chunk.slot for chunk in decodes]
@@ -82,6 +83,12 @@ def token_metadata(
         run["slot_mapping"] = rows * size + positions[:, None] % size
         run["adapter"] = adapters[chunk.slot]
     return tokens
+
+
+def recurrence(placed: Placed, states: Mapping[int, StateRows], bucket: int) -> np.ndarray:
+    """Return the tokens' `recurrence` field, from the rows of state that each slot uses."""
+    runs = [schedule.Run(len(chunk.token_ids), *states[chunk.slot]) for chunk in placed.chunks]
+    return schedule.plan(runs, bucket)
 
 
 def finish_metadata(placed: Placed, tokens: np.ndarray) -> np.ndarray:

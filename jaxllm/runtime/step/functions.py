@@ -18,6 +18,7 @@ import numpy as np
 from jaxllm.layers.adapters import LoraPool, bind
 from jaxllm.layers.groups import Group, count_arrays
 from jaxllm.layers.kv_cache import Caches, Paging, abstract_cache
+from jaxllm.layers.recurrent import Memories, abstract_memories
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.runtime.step import logprobs, metadata, penalties
@@ -27,6 +28,7 @@ from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.step import FIRST_FEATURE, LAST_SAMPLED, NON_FINITE, Capacity, mask_size
 from pallas_kernels import sampling
 from pallas_kernels.attention import RaggedBatch
+from pallas_kernels.delta_rule import Memory
 from pallas_kernels.target import Gpu
 
 
@@ -45,6 +47,7 @@ class State(NamedTuple):
     masks: jax.Array  # uint8 [slots, vocabulary / 8]: the tokens that a grammar allows next
     lora_pool: LoraPool | None  # of adapters
     features: jax.Array | None  # [tile slots, tokens, hidden]: of images
+    memories: dict[int, Memory] | None  # of recurrent layers, by their indices
 
 
 def abstract_state(
@@ -69,6 +72,7 @@ def abstract_state(
         layout.array((sampled, mask_size(model.vocab_size)), jnp.uint8),
         lora_pool,
         tiles and layout.array((tiles.slots, tiles.tokens, model.hidden_size), layout.dtype),
+        abstract_memories(layout, capacity.state_rows) or None,
     ]
     return State._make(fields)
 
@@ -94,7 +98,9 @@ def forward(
     finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
     """Run the decoder on a batch. If `observed`, return the residual stream around each layer."""
-    tokens = metadata.unpack(words, metadata.token(len(groups)))
+    tokens = metadata.unpack(
+        words, metadata.token(len(groups), bool(layout.model.recurrent_layers))
+    )
     ids, slots, positions, slot_mapping = (
         tokens[f] for f in ("token_id", "slot", "position", "slot_mapping")
     )
@@ -120,7 +126,9 @@ def forward(
     if schedules is not None and schedule_words is not None:
         by_layer = schedules.by_layer(len(ids), schedule_words)
     caches = Caches(state.caches, groups, pagings, by_layer)
-    stream = model(x, positions, caches, finished=finished)
+    memories = Memories(dict(state.memories), tokens["recurrence"]) if state.memories else None
+    stream = model(x, positions, caches, memories, finished=finished)
+    state = state._replace(memories=memories.by_layer if memories else None)
     hidden = jax.lax.dynamic_update_slice(state.hidden, stream[-1], (0, 0))
     state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
     return state, stream if observed else None

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jaxllm.types.step import NO_ADAPTER
+from pallas_kernels.delta_rule import schedule
 
 
 @cache
-def token(groups: int) -> np.dtype:
+def token(groups: int, recurrent: bool = False) -> np.dtype:
     """Return the dtype of one token's metadata, for a model with `groups` groups of layers."""
     return np.dtype(
         [
@@ -18,6 +19,7 @@ def token(groups: int) -> np.dtype:
             ("position", np.int32),
             ("slot_mapping", np.int32, (groups,)),  # page * page_size + offset, in each group
             ("adapter", np.int32),  # its slot, or NO_ADAPTER
+            *[("recurrence", np.int32, (schedule.COLUMNS,))] * recurrent,
         ]
     )
 

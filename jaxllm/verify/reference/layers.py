@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxllm.config import layers as specs
 from jaxllm.types.requests import Tile
-from jaxllm.verify.reference import experts
-from jaxllm.verify.reference.functions import attend, gated, rotate
+from jaxllm.verify.reference import delta_rule, experts
+from jaxllm.verify.reference.functions import attend, gated, rotate, sigmoid, silu
 from jaxllm.verify.reference.weights import Weights
 
 
@@ -62,11 +62,17 @@ class Attention(Twin[specs.Attention]):
         post_norm: RMSNorm | None = None,
         residual: np.ndarray | None = None,
     ) -> tuple[np.ndarray, None]:
+        y = self.linear("o_proj", self.heads(norm(x) if norm else x, batch), batch)
+        return self.add_residual(y, post_norm, residual), state
+
+    def heads(self, x: np.ndarray, batch: Batch) -> np.ndarray:
+        """Return the input of `o_proj`."""
+        return self.attend_all(self.project(x, batch), batch)
+
+    def attend_all(self, projected: list[np.ndarray], batch: Batch) -> np.ndarray:
+        """Attend within each text, from what `project` returned."""
         weights, spec = self.weights, self.spec
-        queries, keys, values = (
-            y.reshape(*x.shape[:2], -1, spec.head_dim)
-            for y in self.project(norm(x) if norm else x, batch)
-        )
+        queries, keys, values = (y.reshape(*y.shape[:2], -1, spec.head_dim) for y in projected)
         queries, keys = (
             self._rotated(queries, "q_norm", batch),
             self._rotated(keys, "k_norm", batch),
@@ -80,8 +86,7 @@ class Attention(Twin[specs.Attention]):
             self.attend(queries[:, rows], keys[:, rows], values[:, rows], self._mask(text))
             for text, rows in zip(batch.texts, batch.rows, strict=True)
         ]
-        y = self.linear("o_proj", weights.round(np.concatenate(each, axis=1)), batch)
-        return self.add_residual(y, post_norm, residual), state
+        return weights.round(np.concatenate(each, axis=1))
 
     def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
         """Return the queries, the keys and the values, each [lanes, tokens, heads * head_dim]."""
@@ -140,6 +145,56 @@ class SinkAttention(Attention):
         return attend(q, k, v, self.weights.map, mask, self.weights.read(f"{self.module}.sinks"))
 
 
+class GatedAttention(Attention):
+    def heads(self, x: np.ndarray, batch: Batch) -> np.ndarray:
+        both, keys, values = self.project(x, batch)
+        by_head = both.reshape(*x.shape[:2], -1, 2, self.spec.head_dim)
+        queries, gates = (by_head[..., half, :].reshape(*x.shape[:2], -1) for half in (0, 1))
+        return self.weights.round(self.attend_all([queries, keys, values], batch) * sigmoid(gates))
+
+
+class GatedDeltaNet(Twin[specs.GatedDeltaNet]):
+    def __call__(
+        self,
+        x: np.ndarray,
+        batch: Batch,
+        state: None,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, None]:
+        weights, spec = self.weights, self.spec
+        qkv, z, b, a = self._project(norm(x) if norm else x, batch)
+        taps, log_rates, biases = (
+            weights.read(f"{self.module}.{name}") for name in ("conv1d.weight", "A_log", "dt_bias")
+        )
+        decays = np.exp(-np.exp(log_rates) * np.logaddexp(0, a + biases))
+        each = []
+        for rows in batch.rows:
+            mixed = weights.round(silu(delta_rule.convolve(qkv[:, rows], taps)))
+            gates = sigmoid(b[:, rows]), decays[:, rows]
+            each.append(delta_rule.recur(mixed, *gates, spec, weights.round))
+        heads = RMSNorm(weights, f"{self.module}.norm", spec.norm)(np.concatenate(each, axis=1))
+        y = self.linear("out_proj", weights.round(heads.reshape(z.shape) * silu(z)), batch)
+        return self.add_residual(y, post_norm, residual), state
+
+    def _project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
+        """Return q, k and v side by side, then z, b and a. Each is [lanes, tokens, width]."""
+        spec = self.spec
+        if not spec.stored_by_head:
+            return [self.linear(f"in_proj_{name}", x, batch) for name in ("qkv", "z", "b", "a")]
+
+        def parts(name: str, widths: list[int]) -> list[np.ndarray]:
+            by_head = self.linear(name, x, batch).reshape(*x.shape[:2], spec.key_heads, -1)
+            each = np.split(by_head, np.cumsum(widths)[:-1], axis=-1)
+            return [part.reshape(*x.shape[:2], -1) for part in each]
+
+        group = spec.value_heads // spec.key_heads
+        *qkv, z = parts("in_proj_qkvz", [spec.key_dim] * 2 + [group * spec.value_dim] * 2)
+        return [np.concatenate(qkv, axis=-1), z, *parts("in_proj_ba", [group] * 2)]
+
+
 class GatedMLP(Twin[specs.GatedMLP]):
     def __call__(
         self,
@@ -180,10 +235,16 @@ class MoE(Twin[specs.MoE]):
         y = self._branch(norm(x) if norm else x, batch, hint)
         return self.add_residual(y, post_norm, residual)
 
+    def shared(self, x: np.ndarray, batch: Batch) -> np.ndarray:
+        """Return what the shared expert adds."""
+        if (spec := self.spec.shared_expert) is None:
+            return 0 * x
+        return GatedMLP(self.weights, f"{self.module}.shared_expert", spec).branch(
+            x, batch.adapters
+        )
+
     def _branch(self, x: np.ndarray, batch: Batch, hint: np.ndarray) -> np.ndarray:
-        weights, moe, y = self.weights, self.spec, 0 * x
-        if shared := moe.shared_expert:
-            y = GatedMLP(weights, f"{self.module}.shared_expert", shared).branch(x, batch.adapters)
+        weights, moe, y = self.weights, self.spec, self.shared(x, batch)
         logits = self.linear("router", x, batch)
         logits[~np.isfinite(logits)] = 0  # damaged weights are to be reported, not to stop this
         bias_name = f"{self.module}.router.e_score_correction_bias"
@@ -213,11 +274,20 @@ class MoE(Twin[specs.MoE]):
         return weights.round(y)
 
 
+class GatedSharedMoE(MoE):
+    def shared(self, x: np.ndarray, batch: Batch) -> np.ndarray:
+        gate = sigmoid(self.linear("shared_expert_gate", x, batch))
+        return self.weights.round(gate * super().shared(x, batch))
+
+
 TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.RMSNorm: RMSNorm,
     specs.Attention: Attention,
     specs.FullNormAttention: FullNormAttention,
     specs.SinkAttention: SinkAttention,
+    specs.GatedAttention: GatedAttention,
+    specs.GatedDeltaNet: GatedDeltaNet,
     specs.GatedMLP: GatedMLP,
     specs.MoE: MoE,
+    specs.GatedSharedMoE: GatedSharedMoE,
 }

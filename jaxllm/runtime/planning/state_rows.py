@@ -1,0 +1,22 @@
+"""How many recurrent states a deployment keeps, and so how many sequences run by default."""
+
+from msgspec import structs
+
+from jaxllm.config.engine import EngineConfig
+from jaxllm.types.step import Capacity
+
+# With the prefix cache, a sequence holds its own state, and leaves snapshots at the end of its
+# prompt and of its answer. By default it has room for one of those, and gets more if memory allows.
+DEFAULT_ROWS_PER_SEQUENCE, MOST_ROWS_PER_SEQUENCE = 2, 8
+
+
+def with_state_rows(config: EngineConfig, capacity: Capacity, affordable: int) -> Capacity:
+    """Return the capacity with up to `affordable` rows, or as many as --max-num-seqs needs."""
+    caching, sequences = config.options.enable_prefix_caching, capacity.max_num_seqs
+    if config.options.max_num_seqs is None:
+        fitting = affordable // DEFAULT_ROWS_PER_SEQUENCE if caching else affordable
+        sequences = max(1, min(sequences, fitting))
+    rows = sequences
+    if caching:  # the last sequence to start may still read a snapshot
+        rows = max(sequences + 1, min(affordable, MOST_ROWS_PER_SEQUENCE * sequences))
+    return structs.replace(capacity, max_num_seqs=sequences, state_rows=rows)
