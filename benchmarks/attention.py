@@ -14,6 +14,7 @@ from benchmarks.attention_steps import (
     Step,
     Timer,
 )
+from jaxllm.config.layers import Attention
 from jaxllm.config.options import EngineOptions
 from jaxllm.models.resolve import resolve
 from jaxllm.runtime.devices.layouts import choose_layout
@@ -100,7 +101,7 @@ def main() -> None:
     layout = choose_layout(resolve(EngineOptions(model=args.model, load_format="dummy")))
     if layout.gpu is None:
         sys.exit("This needs a GPU.")
-    heads = heads_of(layout)
+    heads = heads_of(layout, layout.model.specs(Attention)[0])
     timer = Timer(heads, layout.gpu, CACHE_TOKENS)
     time_prompts(timer, heads)
     time_mixes(timer, heads, args.mixes, args.seed, args.show)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxllm.config.gpus import GPUS
+from jaxllm.layers.kv_cache import tokens_in_a_row
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.runtime.compile.programs import Programs
@@ -27,7 +28,7 @@ def programs_for(folder, capability, devices=1, dtype="bfloat16", **options):
     tokens = config.options.max_num_batched_tokens or 8192
     capacity = Capacity(
         num_pages=config.options.num_gpu_blocks_override or 4096,
-        page_size=config.options.block_size,
+        page_size=tokens_in_a_row(layout, config.options.block_size),
         max_num_seqs=config.options.max_num_seqs or min(1024, tokens),
         max_num_batched_tokens=tokens,
         max_loras=layout.lora.slots if layout.lora else 0,

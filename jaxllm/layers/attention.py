@@ -32,6 +32,7 @@ class Attention(nnx.Module):
         )
         self.cache_scales = cache_scales(layout) if layout.model.fp8_cache else None
         self.spec, self.gpu = spec, layout.gpu
+        self.kv_heads = layout.local_size(keys) // spec.head_dim
 
     def __call__(
         self,
@@ -43,8 +44,9 @@ class Attention(nnx.Module):
         post_norm: RMSNorm | None = None,
         residual: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        heads, cache = self.attend(self.project(x, norm), batch, cache)
-        return self.o_proj(heads, post_norm, residual), cache
+        own = cache.reshape(len(cache), self.kv_heads, 2, -1, self.spec.head_dim)
+        heads, own = self.attend(self.project(x, norm), batch, own)
+        return self.o_proj(heads, post_norm, residual), own.reshape(cache.shape)
 
     def attend(self, x: jax.Array, batch: Batch, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the input of `o_proj` and the new cache, from what `project` returned."""

@@ -2,9 +2,13 @@
 
 All groups share the same arrays, one for each layer of a group, and have page tables of their own.
 So any page can serve any group.
+
+All pages have the same bytes. Where layers keep different amounts for a token, a row of pages
+covers more tokens, and a group of wide layers has several pages in it. The scheduler sees each of
+those as a group of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import batched, chain, pairwise, starmap, zip_longest
 from typing import NamedTuple
 
@@ -17,27 +21,37 @@ MAX_GROUPS = 8  # each costs the host time
 class Group(NamedTuple):
     window: AttentionWindow | None
     layers: tuple[int, ...]
+    pieces: int = 1  # its pages in a row, which take the row's tokens in turn
 
 
 def group_layers(
-    model: ModelConfig, max_model_len: int, stage_starts: Sequence[int] = (0,)
+    model: ModelConfig,
+    max_model_len: int,
+    stage_starts: Sequence[int] = (0,),
+    pieces: Mapping[int, int] | None = None,
 ) -> tuple[Group, ...]:
     """Return the grouping that wastes the least memory, with full-attention layers first.
 
     A group that is short of layers leaves part of its pages unused.
     The stages of a pipeline share the page tables, so a group takes its layers from all of them.
+    `pieces` has each layer's pages in a row, if not one.
     """
     stages = stage_layers(stage_starts, model.num_layers)
-    kinds: dict[AttentionWindow | None, list[int]] = {None: []}
-    for index in model.paged_layers:
-        window = model.layers[index].window
-        is_local = window and window.size < max_model_len
-        kinds.setdefault(window if is_local else None, []).append(index)
 
-    def split(size: int) -> tuple[Group, ...]:
+    def kinds(length: int) -> list[Group]:
+        """Return the layers by kind, where a window of `length` or more frees no pages."""
+        found: dict[tuple[AttentionWindow | None, int], list[int]] = {}
+        for index in model.paged_layers:
+            window = model.layers[index].window
+            window = window if window and window.size < length else None
+            found.setdefault((window, pieces[index] if pieces else 1), []).append(index)
+        groups = (Group(window, tuple(layers), count) for (window, count), layers in found.items())
+        return sorted(groups, key=lambda group: group.window is not None)
+
+    def split(size: int, length: int) -> tuple[Group, ...]:
         return tuple(
-            Group(window, tuple(chain(*batches)))
-            for window, layers in kinds.items()
+            Group(window, tuple(chain(*batches)), count)
+            for window, layers, count in kinds(length)
             for batches in zip_longest(
                 *(batched(filter(stage.__contains__, layers), size) for stage in stages),
                 fillvalue=(),
@@ -46,13 +60,19 @@ def group_layers(
 
     def cost(groups: tuple[Group, ...]) -> int:
         """Return the memory of a short request, times that of the longest."""
-        longest = sum(group.window.size if group.window else max_model_len for group in groups)
+        windows = windows_of(groups)
+        longest = sum(window.size if window else max_model_len for window in windows)
         arrays = max(count_arrays(within(groups, stage)) for stage in stages)
-        return arrays**2 * len(groups) * longest
+        return arrays**2 * len(windows) * longest
 
-    whole = one_group(model)
-    splits = map(split, range(max(map(len, stages)), 0, -1))
-    return min([whole, *(groups for groups in splits if len(groups) <= MAX_GROUPS)], key=cost)
+    splits = (split(size, max_model_len) for size in range(max(map(len, stages)), 0, -1))
+    allowed = (groups for groups in splits if len(groups) <= MAX_GROUPS)
+    return min([tuple(kinds(0)), *allowed], key=cost)
+
+
+def windows_of(groups: Sequence[Group]) -> tuple[AttentionWindow | None, ...]:
+    """Return the window of each page in a row."""
+    return tuple(group.window for group in groups for _ in range(group.pieces))
 
 
 def one_group(model: ModelConfig) -> tuple[Group, ...]:
@@ -66,7 +86,9 @@ def stage_layers(stage_starts: Sequence[int], num_layers: int) -> list[range]:
 
 def within(groups: Sequence[Group], layers: range) -> tuple[Group, ...]:
     """Return the groups with only the layers of one stage. Some may be empty."""
-    return tuple(Group(window, tuple(filter(layers.__contains__, all_))) for window, all_ in groups)
+    return tuple(
+        group._replace(layers=tuple(filter(layers.__contains__, group.layers))) for group in groups
+    )
 
 
 def count_arrays(groups: Sequence[Group]) -> int:

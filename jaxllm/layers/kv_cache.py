@@ -1,12 +1,13 @@
 """The KV cache on the devices, and which part of it each layer uses."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
-from jaxllm.config.layers import Mixer, PagedKV
-from jaxllm.layers.groups import Group
+from jaxllm.config.layers import PagedKV
+from jaxllm.layers.groups import Group, group_layers
 from jaxllm.parallel.sharding import Axis, Layout
 from pallas_kernels.attention import RaggedBatch
 from pallas_kernels.attention.schedule import Schedule
@@ -27,7 +28,7 @@ class Caches:
         arrays: list[jax.Array],
         groups: Sequence[Group],
         pagings: Sequence[Paging],
-        schedules: Sequence[Schedule] | None,
+        schedules: Mapping[int, Schedule] | None,
     ) -> None:
         """`pagings` are by group, and `schedules`, which only a GPU needs, by layer."""
         self.arrays, self._schedules = list(arrays), schedules
@@ -47,14 +48,43 @@ class Caches:
         self.arrays[self._places[layer][0]] = array
 
 
-def abstract_cache(layout: Layout, num_pages: int, page_size: int) -> jax.ShapeDtypeStruct:
-    """Return one array of the cache: [pages, kv_heads, 2, page_size, head_dim], sharded by heads.
+def local_heads(layout: Layout, state: PagedKV) -> int:
+    return layout.local_size(Axis.of_keys(state.num_heads, state.head_dim)) // state.head_dim
 
-    Any page can serve any layer, so all layers must declare the same heads.
+
+def pieces_by_layer(layout: Layout) -> dict[int, int]:
+    """Return each layer's pages in a row. They are in the ratio of what it keeps for a token."""
+    states = {index: _state(layout, index) for index in layout.model.paged_layers}
+    widths = {state: local_heads(layout, state) * state.head_dim for state in {*states.values()}}
+    unit = math.gcd(*widths.values())
+    return {index: widths[state] // unit for index, state in states.items()}
+
+
+def tokens_in_a_row(layout: Layout, block_size: int) -> int:
+    """Return `Capacity.page_size`. A page of the widest layers holds at least `block_size`."""
+    pieces = pieces_by_layer(layout).values()
+    return math.lcm(block_size * max(pieces), *pieces)
+
+
+def cache_groups(
+    layout: Layout, max_model_len: int, stage_starts: Sequence[int]
+) -> tuple[Group, ...]:
+    return group_layers(layout.model, max_model_len, stage_starts, pieces_by_layer(layout))
+
+
+def abstract_cache(layout: Layout, num_pages: int, page_size: int) -> jax.ShapeDtypeStruct:
+    """Return one array of the cache: [pages, kv_heads, 2, tokens, head_dim], sharded by heads.
+
+    Those are the sizes of the first layer, in rows of `page_size` tokens. A layer with other heads
+    views the same bytes in its own shape.
     """
-    states = (mixer.state for mixer in layout.model.specs(Mixer))
-    [(heads, dim)] = {
-        (state.num_heads, state.head_dim) for state in states if isinstance(state, PagedKV)
-    }
-    local_heads = layout.local_size(Axis.of_keys(heads, dim)) // dim
-    return layout.array((num_pages, local_heads, 2, page_size, dim), layout.cache_dtype, split=1)
+    first = layout.model.paged_layers[0]
+    state, tokens = _state(layout, first), page_size // pieces_by_layer(layout)[first]
+    shape = num_pages, local_heads(layout, state), 2, tokens, state.head_dim
+    return layout.array(shape, layout.cache_dtype, split=1)
+
+
+def _state(layout: Layout, index: int) -> PagedKV:
+    state = layout.model.layers[index].mixer.state
+    assert isinstance(state, PagedKV)
+    return state

@@ -34,7 +34,7 @@ class AttentionPlanner:
         count, bucket = len(placed.chunks), len(tokens)
         if placed.num_decodes == count:
             slots, starts = tokens["slot"][:count], tokens["position"][:count]
-            tiles = starts // self._schedules.formats[bucket].tiling.tiles[0].keys
+            tiles = starts // self._schedules.keys_in_a_tile[bucket]
             if (key := (bucket, slots.tobytes(), tiles.tobytes())) == self._planned_for:
                 return
             self._planned_for, counts = key, np.ones(count, np.int32)

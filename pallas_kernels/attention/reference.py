@@ -34,7 +34,7 @@ def _attend(
 ) -> jax.Array:
     """Attends with queries [tokens, kv_heads, group, dim] of the sequence that holds `pages`."""
     _, kv_heads, _, page_size, dim = cache.shape
-    block = max(KEY_BLOCK, page_size)
+    block = page_size * max(1, KEY_BLOCK // page_size)
     queries = queries.swapaxes(0, 1)
 
     def add_block(index: jax.Array, softmax: Softmax) -> Softmax:

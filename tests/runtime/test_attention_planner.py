@@ -22,11 +22,10 @@ PAGE, BUCKET, WINDOW = 16, 256, AttentionWindow(300)
 
 
 def planner_for(capacity):
-    layers = [SimpleNamespace(window=window) for window in capacity.windows]
     attention = Attention(num_heads=4, num_kv_heads=1, head_dim=128, scale=1, rope=None)
-    model = SimpleNamespace(
-        layers=layers, vision=None, fp8_cache=False, specs=lambda _: [attention]
-    )
+    layers = [SimpleNamespace(window=window, mixer=attention) for window in capacity.windows]
+    paged = range(len(layers))
+    model = SimpleNamespace(layers=layers, paged_layers=paged, vision=None, fp8_cache=False)
     layout = SimpleNamespace(
         model=model,
         gpu=Gpu(90, 8),
@@ -35,7 +34,7 @@ def planner_for(capacity):
         local_size=lambda axis: axis.size,
     )
     schedules = Schedules(layout, capacity, 2048, [BUCKET])
-    return AttentionPlanner(schedules, capacity), schedules.formats[BUCKET]
+    return AttentionPlanner(schedules, capacity), schedules.formats[BUCKET][0]
 
 
 class Stage:

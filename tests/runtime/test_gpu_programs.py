@@ -93,7 +93,7 @@ def test_packed_weights_compile(llama_8b, capability, devices):
 def test_batch_invariance_compiles_with_no_kernel_that_splits_a_sum(llama_8b, capability, devices):
     options = {"batch_invariant": True, "enable_lora": devices == 3, "devices": devices}
     programs = programs_for(llama_8b, capability, **options)
-    assert all(each.invariant for each in programs.schedules.formats.values())
+    assert all(each.invariant for [each] in programs.schedules.formats.values())
     bodies = [programs.body("forward", tokens, False) for tokens in (2, 8192)]
     for name in (*bodies, "sample_full_4", "score"):
         found = inspect(programs.trace(name).lower().compile(xla_options(on_gpu=True)))

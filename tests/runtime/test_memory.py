@@ -79,9 +79,9 @@ def test_layers_form_groups_that_waste_little(tiny, pattern, length, expected):
     local = replace(full, self_attn=replace(full.self_attn, window=AttentionWindow(8192)))
     model = replace(model, layers=tuple(map({"F": full, "L": local}.get, pattern)))
     groups = group_layers(model, length)
-    assert [("L" if span else "F") * len(layers) for span, layers in groups] == expected
+    assert [("L" if span else "F") * len(layers) for span, layers, _ in groups] == expected
     assert sorted(layer for group in groups for layer in group.layers) == [*range(len(pattern))]
-    assert all(pattern[layer] == "L" for span, layers in groups if span for layer in layers)
+    assert all(pattern[layer] == "L" for span, layers, _ in groups if span for layer in layers)
 
 
 def test_a_pool_smaller_than_one_request_is_refused_at_the_start(tiny):

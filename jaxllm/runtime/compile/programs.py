@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxllm.layers.adapters import abstract_lora_pool, abstract_upload
-from jaxllm.layers.groups import group_layers, one_group, within
+from jaxllm.layers.groups import one_group, windows_of, within
+from jaxllm.layers.kv_cache import cache_groups
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.packed import abstract_packed
@@ -74,7 +75,7 @@ class Programs:
         self.packed_in_tail = layer_copies(model, self.packed) if capacity.tail_pages else {}
         self._paths = paths
         lora_pool = abstract_lora_pool(model, layout)
-        groups = group_layers(layout.model, max_model_len, capacity.stage_starts)
+        groups = cache_groups(layout, max_model_len, capacity.stage_starts)
         self.groups = groups = (
             one_group(layout.model) if is_draft else within(groups, layout.layers)
         )
@@ -155,9 +156,14 @@ class Programs:
         ]
 
     def _add_body(self) -> None:
-        token = metadata.token(len(self.groups), bool(self.layout.model.recurrent_layers))
+        in_a_row = len(windows_of(self.groups))
+        token = metadata.token(in_a_row, bool(self.layout.model.recurrent_layers))
         forward = partial(
-            step.forward, layout=self.layout, groups=self.groups, schedules=self.schedules
+            step.forward,
+            layout=self.layout,
+            groups=self.groups,
+            page_size=self.capacity.page_size,
+            schedules=self.schedules,
         )
         for tokens in self.token_buckets:
             idle = (self.schedules.idle(tokens),) if self.schedules else ()
@@ -169,8 +175,10 @@ class Programs:
         if self.needs_finish("forward", self.token_buckets[-1]):
             plain, adapted = (self.body("finish", FINISHED_ROWS, each) for each in (False, True))
             self._add(step.finish, metadata.FINISH, FINISHED_ROWS, plain, adapted, "last layer")
-        pages = np.zeros((len(self.groups), self.state.page_tables[0].shape[1]), np.int32)
-        self._all["set_pages"] = Program(step.set_pages, (_SLOT, pages))
+        rows = self.state.page_tables[0].shape[1] // self.groups[0].pieces
+        pages = np.zeros((in_a_row, rows), np.int32)
+        set_pages = partial(step.set_pages, groups=self.groups)
+        self._all["set_pages"] = Program(set_pages, (_SLOT, pages))
         self._all["mark"] = Program(step.mark, ())
 
     def _add_head(self) -> None:

@@ -26,8 +26,8 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     model, size = layout.model, layout.local_size
     mlps = [*model.specs(GatedMLP), model.moe and model.moe.shared_expert]
     inner = max((size(Axis(mlp.intermediate_size, "tensor")) for mlp in mlps if mlp), default=0)
-    heads = heads_of(layout)
-    queries, keys = map(size, head_axes(model.specs(Attention)[0]))
+    attentions = model.specs(Attention)
+    queries, keys = (max(map(size, axes)) for axes in zip(*map(head_axes, attentions), strict=True))
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
     width += 2 * queries * bool(model.specs(GatedAttention))
     projected, scratch = _delta_net_widths(layout)
@@ -43,8 +43,10 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     else:  # attention's partial results, and its copy of an FP8 cache's contexts
         tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
         mosaic = layout.gpu.mosaic and tokens >= MOSAIC_TOKENS
-        form = ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic)
-        body += form.scratch_bytes
+        body += max(
+            ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic).scratch_bytes
+            for heads in {heads_of(layout, spec) for spec in attentions}
+        )
         if tokens >= MIN_WIDENED_TOKENS and _has_dense_groups(layout):  # a decoded matrix
             body += max(2 * inner, queries + 2 * keys, projected) * size(Axis.HIDDEN) * itemsize
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4

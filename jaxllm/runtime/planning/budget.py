@@ -9,8 +9,8 @@ from msgspec import structs
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.layers.adapters import abstract_lora_pool, staging_bytes
-from jaxllm.layers.groups import Group, count_arrays, group_layers, one_group, within
-from jaxllm.layers.kv_cache import abstract_cache
+from jaxllm.layers.groups import Group, count_arrays, one_group, within
+from jaxllm.layers.kv_cache import abstract_cache, cache_groups
 from jaxllm.layers.recurrent import abstract_memories
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout, bytes_per_device
@@ -158,8 +158,8 @@ def _fixed_budgets(
     """Return each stage's budget with no pages and its bytes for a row, and the tail's pages."""
     options, length, layout = config.options, config.max_model_len, stages[0].layout
     devices = options.devices_per_replica
-    groups = group_layers(layout.model, length, capacity.stage_starts)
-    page_bytes = bytes_per_device(abstract_cache(layout, 1, options.block_size))
+    groups = cache_groups(layout, length, capacity.stage_starts)
+    page_bytes = bytes_per_device(abstract_cache(layout, 1, capacity.page_size))
     budgets, row_bytes, tail_pages = [], [], 0
     for part, weights, packed, in_tail, adapters, staging, draft in stages:
         own = within(groups, part.layers)
@@ -179,10 +179,11 @@ def _fixed_budgets(
             )
         )
         # What users call a page is a row of them: one for each group.
-        row_bytes.append(page_bytes * count_arrays(own) * len(groups))
+        row_bytes.append(page_bytes * count_arrays(own) * len(capacity.windows))
         if draft is not None:
             budgets[-1], draft_page_bytes = _with_draft(budgets[-1], draft, capacity, length)
-            row_bytes[-1] += draft_page_bytes * len(groups)  # any page may be of the first group
+            # Any page may be of the first group.
+            row_bytes[-1] += draft_page_bytes * len(capacity.windows)
     return budgets, row_bytes, tail_pages
 
 
@@ -215,11 +216,11 @@ def _add_pages(
         if not layout.gpu or memory.free < allowed:  # only the total is the same every time
             wanted = _round_down(wanted)
         # Local layers take a prompt in whole steps only if they have room for one.
-        ample = needed + capacity.max_num_batched_tokens // options.block_size
-        rows = min(fitting, max(min(ample, -(-length // options.block_size)), wanted))
+        ample = needed + capacity.max_num_batched_tokens // capacity.page_size
+        rows = min(fitting, max(min(ample, -(-length // capacity.page_size)), wanted))
     if rows < needed:
         return (
-            f"The KV cache holds {rows * options.block_size} tokens, too few for one request of "
+            f"The KV cache holds {rows * capacity.page_size} tokens, too few for one request of "
             f"{length}. {cure}, or lower --max-model-len."
         )
     packs = any(stage.packed for stage in stages)

@@ -3,7 +3,8 @@
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.vision import VisionConfig
-from jaxllm.layers.groups import group_layers
+from jaxllm.layers.groups import windows_of
+from jaxllm.layers.kv_cache import cache_groups, tokens_in_a_row
 from jaxllm.parallel.sharding import Layout
 from jaxllm.runtime.compile.buckets import token_buckets
 from jaxllm.runtime.devices.allocator import Memory
@@ -25,7 +26,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
     """Return the engine's capacity, with no pages yet."""
     options, layout = config.options, stages[0]
     starts = tuple(stage.layers.start for stage in stages)
-    groups = group_layers(layout.model, config.max_model_len, starts)
+    groups = cache_groups(layout, config.max_model_len, starts)
     sequences, tokens = (32, 256)
     if layout.gpu:
         sequences, tokens = (1024, 8192) if memory.total >= LARGE_GPU_BYTES else (256, 2048)
@@ -48,11 +49,11 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         )
     return Capacity(
         num_pages=0,
-        page_size=options.block_size,
+        page_size=tokens_in_a_row(layout, options.block_size),
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         max_loras=layout.lora.slots if layout.lora else 0,
-        windows=tuple(group.window for group in groups),
+        windows=windows_of(groups),
         stage_starts=starts,
         speculation=options.speculative.speculation if options.speculative else None,
         tiles=_tile_capacity(vision, tokens) if vision else None,

@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.layers.adapters import LoraPool, bind
-from jaxllm.layers.groups import Group, count_arrays
+from jaxllm.layers.groups import Group, count_arrays, windows_of
 from jaxllm.layers.kv_cache import Caches, Paging, abstract_cache
 from jaxllm.layers.recurrent import Memories, abstract_memories
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
-from jaxllm.runtime.step import logprobs, metadata, penalties
+from jaxllm.runtime.step import logprobs, metadata, page_tables, penalties
 from jaxllm.runtime.step.logprobs import Logprobs
 from jaxllm.runtime.step.penalties import Penalties
 from jaxllm.runtime.step.schedules import Schedules
@@ -60,9 +60,10 @@ def abstract_state(
     model, slots = layout.model, capacity.max_num_seqs
     tiles, sampled = capacity.tiles if layout.is_first else None, slots if layout.is_last else 1
     cache = abstract_cache(layout, capacity.num_pages, capacity.page_size)
+    rows = -(-max_model_len // capacity.page_size)
     fields = [
         [cache] * count_arrays(groups),
-        [layout.array((slots, -(-max_model_len // capacity.page_size)), jnp.int32)] * len(groups),
+        [layout.array((slots, rows * group.pieces), jnp.int32) for group in groups],
         layout.array((capacity.max_num_batched_tokens + slots, model.hidden_size), layout.dtype),
         layout.array((slots,), jnp.int32),
         jax.tree.map(
@@ -93,20 +94,18 @@ def forward(
     *,
     layout: Layout,
     groups: Sequence[Group],
+    page_size: int,
     schedules: Schedules | None,
     observed: bool = False,
     finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
     """Run the decoder on a batch. If `observed`, return the residual stream around each layer."""
     tokens = metadata.unpack(
-        words, metadata.token(len(groups), bool(layout.model.recurrent_layers))
+        words, metadata.token(len(windows_of(groups)), bool(layout.model.recurrent_layers))
     )
     ids, slots, positions, slot_mapping = (
         tokens[f] for f in ("token_id", "slot", "position", "slot_mapping")
     )
-    # Each token names its own pages, so the host never sends a page table.
-    page_size = state.caches[0].shape[3]
-    entries = (_slots_to_write(state, slots), positions // page_size)
     x, horizons = state.hidden[: len(ids)], None
     if layout.is_first:
         x = model.embed(jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids))
@@ -117,11 +116,13 @@ def forward(
             x = jnp.where(is_feature[:, None], state.features[tile, offset], x)
         if vision.bidirectional:
             horizons = positions + is_feature * (length - 1 - offset)
-    tables, pagings = [], []
-    for group, table in enumerate(state.page_tables):
-        tables.append(table.at[entries].set(slot_mapping[:, group] // page_size, mode="drop"))
-        ragged = RaggedBatch(slots, positions, tables[group], None, horizons)
-        pagings.append(Paging(slot_mapping[:, group], ragged))
+    tables, mappings = page_tables.record(
+        state.page_tables, groups, page_size, _slots_to_write(state, slots), positions, slot_mapping
+    )
+    pagings = [
+        Paging(mapping, RaggedBatch(slots, positions, table, None, horizons))
+        for table, mapping in zip(tables, mappings, strict=True)
+    ]
     by_layer = None
     if schedules is not None and schedule_words is not None:
         by_layer = schedules.by_layer(len(ids), schedule_words)
@@ -216,9 +217,11 @@ def mark(_: Model, state: State) -> tuple[State, jax.Array]:
     return state, state.hidden[0, 0]
 
 
-def set_pages(_: Model, state: State, slot: jax.Array, pages: jax.Array) -> tuple[State, None]:
-    """Set a slot's page tables, from pages [groups, pages per sequence]."""
-    tables = [table.at[slot].set(pages[group]) for group, table in enumerate(state.page_tables)]
+def set_pages(
+    _: Model, state: State, slot: jax.Array, pages: jax.Array, *, groups: Sequence[Group]
+) -> tuple[State, None]:
+    """Set a slot's page tables, from pages [pages in a row, rows]."""
+    tables = page_tables.fill(state.page_tables, groups, slot, pages)
     return state._replace(page_tables=tables), None
 
 

@@ -1,10 +1,13 @@
-"""Attention's schedules for a model on GPUs: one for each window that its layers have."""
+"""Attention's schedules for a model on GPUs: one for each window and shape of heads."""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxllm.config.layers import Attention
 from jaxllm.layers.attention import head_axes
+from jaxllm.layers.kv_cache import pieces_by_layer
 from jaxllm.parallel.sharding import Layout
 from jaxllm.types.step import Capacity
 from pallas_kernels.attention import schedule_format
@@ -13,54 +16,79 @@ from pallas_kernels.attention.schedule import Schedule, ScheduleFormat
 from pallas_kernels.attention.tiles import Heads
 
 
+class _Kind(NamedTuple):
+    """What layers must have in common to follow one schedule."""
+
+    sight: Sight
+    heads: Heads
+    page_size: int
+
+
 class Schedules:
-    """Plans attention for each window. All stages of a pipeline use the same plan of a step."""
+    """Plans attention for each kind of layer. All stages of a pipeline use the same plan."""
 
     def __init__(
         self, layout: Layout, capacity: Capacity, max_model_len: int, buckets: list[int]
     ) -> None:
         assert layout.gpu is not None
-        model, vision = layout.model, layout.model.vision
-        lookahead = vision.tokens_per_tile - 1 if vision and vision.bidirectional else 0
-        sights = [
-            Sight(*layer.window, lookahead)
-            if layer.window and layer.window.size < max_model_len
-            else Sight(lookahead=lookahead)
-            for layer in model.layers
-        ]
-        self._sights = list(dict.fromkeys(sights))
-        self.index_of_layer = [*map(self._sights.index, sights)]
-        self.formats: dict[int, ScheduleFormat] = {
-            tokens: schedule_format(
-                *(tokens, heads_of(layout), layout.gpu),
-                max_length=max_model_len,
-                page_size=capacity.page_size,
-                invariant=layout.batch_invariant,
-                max_sequences=capacity.max_num_seqs,
-            )
+        kinds = _kinds(layout, capacity, max_model_len)
+        self._kinds = list(dict.fromkeys(kinds.values()))
+        self.index_of_layer = {layer: self._kinds.index(kind) for layer, kind in kinds.items()}
+        self.formats: dict[int, list[ScheduleFormat]] = {  # by bucket, then by kind
+            tokens: [
+                schedule_format(
+                    *(tokens, kind.heads, layout.gpu),
+                    max_length=max_model_len,
+                    page_size=kind.page_size,
+                    invariant=layout.batch_invariant,
+                    max_sequences=capacity.max_num_seqs,
+                )
+                for kind in self._kinds
+            ]
             for tokens in buckets
+        }
+        # By bucket: a plan of decodes holds until one of them passes a multiple of so many keys.
+        self.keys_in_a_tile = {
+            tokens: min(form.tiling.tiles[0].keys for form in formats)
+            for tokens, formats in self.formats.items()
         }
 
     def plan(self, bucket: int, runs: Runs) -> np.ndarray:
-        """Return a step's schedules as int32 [windows, words], for `by_layer`."""
-        return np.stack([plan_attention(self.formats[bucket], runs, each) for each in self._sights])
+        """Return a step's schedules as int32 [kinds, most words], for `by_layer`."""
+        formats = self.formats[bucket]
+        words = np.zeros((len(formats), max(form.words for form in formats)), np.int32)
+        for row, form, kind in zip(words, formats, self._kinds, strict=True):
+            row[: form.words] = plan_attention(form, runs, kind.sight)
+        return words
 
     def idle(self, bucket: int) -> np.ndarray:
         """Return the schedules of a step that is all padding."""
         return self.plan(bucket, Runs(*np.zeros((3, 0), np.int32)))
 
-    def by_layer(self, bucket: int, words: jax.Array) -> list[Schedule]:
+    def by_layer(self, bucket: int, words: jax.Array) -> dict[int, Schedule]:
         """Unpack the schedules on the device, and return each layer's."""
         # These are copies. An input moves in every step, and XLA would then rewrite each node of
         # the CUDA graph that reads it.
-        each = [Schedule.of(row, self.formats[bucket]) for row in words]
-        return [each[index] for index in self.index_of_layer]
+        rows = zip(words, self.formats[bucket], strict=True)
+        each = [Schedule.of(row[: form.words], form) for row, form in rows]
+        return {layer: each[index] for layer, index in self.index_of_layer.items()}
 
 
-def heads_of(layout: Layout) -> Heads:
-    """Return the attention heads on one device, which must be the same in all layers."""
-    [(queries, keys)] = {head_axes(spec) for spec in layout.model.specs(Attention)}
-    assert keys.unit is not None
-    kv_heads = layout.local_size(keys) // keys.unit
-    group = layout.local_size(queries) // layout.local_size(keys)
-    return Heads(kv_heads, group, keys.unit, layout.dtype.itemsize, layout.model.fp8_cache)
+def heads_of(layout: Layout, spec: Attention) -> Heads:
+    """Return a layer's attention heads on one device."""
+    queries, keys = map(layout.local_size, head_axes(spec))
+    dim, itemsize = spec.head_dim, layout.dtype.itemsize
+    return Heads(keys // dim, queries // keys, dim, itemsize, layout.model.fp8_cache)
+
+
+def _kinds(layout: Layout, capacity: Capacity, max_model_len: int) -> dict[int, _Kind]:
+    """Return the kind of each layer that attends."""
+    model, vision, kinds = layout.model, layout.model.vision, {}
+    lookahead = vision.tokens_per_tile - 1 if vision and vision.bidirectional else 0
+    for index, pieces in pieces_by_layer(layout).items():
+        spec, window = model.layers[index].mixer, model.layers[index].window
+        assert isinstance(spec, Attention)
+        is_local = window and window.size < max_model_len
+        sight = Sight(*window, lookahead) if window and is_local else Sight(lookahead=lookahead)
+        kinds[index] = _Kind(sight, heads_of(layout, spec), capacity.page_size // pieces)
+    return kinds
