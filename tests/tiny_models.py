@@ -85,6 +85,24 @@ _GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
     },
 }
+# Layers 1 and 3 are full, with heads of another size. So a row of pages has 32 tokens.
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "head_dim": 12,
+    "final_logit_softcapping": 5.0,
+    "tie_word_embeddings": True,
+    "pad_token_id": 0,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.5,
+            "rope_theta": 900.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+    },
+}
 _TOWER = {"hidden_size": 36, "num_hidden_layers": 2, "num_attention_heads": 3}
 _LLAMA4_TOWER = _TOWER | {
     "intermediate_size": 144,
@@ -135,6 +153,7 @@ _OUTER = {
         "image_token_index": 261,
         "eoi_token_index": 262,
     },
+    "gemma4": {},
     "qwen3_5": {"vision_config": _QWEN_TOWER},
     "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
     "gemma3": {
@@ -169,6 +188,16 @@ FAMILIES = {
     "llama4_vision": _MAVERICK | {"model_type": "llama4", "vocab_size": 265},
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3 | {"vocab_size": 262},
+    # Like 26B-A4B: experts beside the MLP, and full layers take their values from the keys.
+    "gemma4": _GEMMA4
+    | {"num_key_value_heads": 6, "global_head_dim": 36, "num_global_key_value_heads": 1}
+    | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40},
+    # Like E2B: layer inputs, and layers 4 and 5 have wider MLPs and read the KV of 2 and 3.
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+    | {"global_head_dim": 24, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 259},
     # Layer 1 is dense.
     "qwen3_moe": {
         "num_hidden_layers": 3,
@@ -280,9 +309,11 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             if "norm" in name and not name.endswith("bias"):
-                adds_one = family.startswith("gemma") and "vision_tower" not in name
+                adds_one = family.startswith("gemma3") and "vision_tower" not in name
                 adds_one |= "linear_num_key_heads" in FAMILIES[family] and "attn.norm" not in name
                 weight.copy_((not adds_one) + 0.3 * noise)
+            elif name.endswith((".router.scale", "per_expert_scale")):
+                weight.copy_(3 + noise)
             elif name.endswith("A_log"):  # some heads forget at once, and some in a hundred tokens
                 weight.copy_(2 * noise - 2.5)
             elif name.endswith("sinks"):  # they take a good part of attention
@@ -300,6 +331,8 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
+            elif name.endswith("layer_scalar"):
+                buffer.copy_(0.5 + 0.5 * torch.rand(1, generator=generator))
         if edit:
             edit(model)
     model.save_pretrained(folder)

@@ -32,6 +32,7 @@ _NAME_THE_METHOD = (
 _PROJECTION_OF_CACHE_SCALE = re.compile(r"(?<=\.)[qkv]+_proj\.(?=[kv]_scale$)")
 # What config.json says too, and the scales of attention's operands, which are not rounded here.
 _NEEDLESS = (".inv_freq", ".self_attn.q_scale", ".self_attn.prob_scale")
+_LAYER_BEFORE_A_MODULE = re.compile(r"(?<=\.layers\.)[0-9]+(?=\.)")
 _PATCH_EMBEDDING = f"{TOWER}patch_embedding.weight"
 
 type ByExpert = dict[int | None, Tensor]  # None is the key of what belongs to no expert
@@ -80,7 +81,8 @@ class ModelCheckpoint(Checkpoint):
             if name.startswith(TOWER) and self.model.vision is None:
                 skipped["the vision tower: images are off"] += 1
             elif prefix := next(filter(name.startswith, self.model.skipped_prefixes), None):
-                skipped[f"{prefix.removesuffix('.')}, which the model does not run"] += 1
+                owner = _LAYER_BEFORE_A_MODULE.sub("N", prefix.removesuffix("."))
+                skipped[f"{owner}, which the model does not run"] += 1
             elif (name == _PATCH_EMBEDDING and self._is_convolution(tensor)) or (
                 name.endswith(".conv1d.weight") and tensor.shape[1:-1] == (1,)
             ):
@@ -131,12 +133,20 @@ class ModelCheckpoint(Checkpoint):
                 lacking += [name for name, found in pair.items() if not found]
                 scales = [largest_scale([found]) if found else 1 for found in pair.values()]
                 self.cache_scales[f"{owner}.cache_scales"] = np.array(scales, np.float32)
+        if self.model.fp8_cache:
+            self.cache_scales |= self._for_kv_readers(self.cache_scales)
         if lacking:
             log.warning(
                 "The checkpoint lacks %d of the FP8 KV cache's %d scales, such as %s. They are "
                 "taken as 1, so keys and values beyond 448 are clipped.",
                 *(len(lacking), 2 * len(self.model.paged_layers), self.stored_name(lacking[0])),
             )
+
+    def _for_kv_readers(self, by_name: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return layers' entries again, under the names of the layers that read their pages."""
+        name = "model.layers.{}.self_attn.cache_scales".format
+        pairs = self.model.kv_sources.items()
+        return {name(reader): by_name[name(source)] for reader, source in pairs}
 
     def _open_quantized(self) -> None:
         """Join each quantized module's tensors. Stray scales stay, and are refused as unused."""

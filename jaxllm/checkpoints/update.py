@@ -147,6 +147,8 @@ class Update(ModelCheckpoint):
             kept = [both is one and f"{owner}.{kind}_scale" not in self._found for kind in "kv"]
             if self.model.fp8_cache:
                 self._kept_cache_scales[f"{owner}.cache_scales"] = np.array(kept)
+        if self.model.fp8_cache:
+            self._kept_cache_scales |= self._for_kv_readers(self._kept_cache_scales)
         super()._take_cache_scales()
 
     def _stacked(self, name: str, each: ByExpert) -> Tensor:

@@ -40,6 +40,13 @@ class PagedKV:
 
 
 @dataclass(frozen=True)
+class SharedKV:
+    """No state of its own: the layer reads an earlier one's pages, so is on that one's stage."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """State of one size for each sequence: a matrix for each value head, and a few last inputs."""
 
@@ -68,13 +75,21 @@ class RMSNorm(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scale(Layer):
+    """Multiplies by a stored number: `weight`, of one element."""
+
+    def __call__(self, x: Array) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mixer(Layer):
     """A layer that mixes tokens, and so keeps state for each sequence."""
 
     rope: "Rope | None"  # the decoder computes cos and sin once, for all layers with the same one
 
     @property
-    def state(self) -> PagedKV | Recurrent:
+    def state(self) -> PagedKV | SharedKV | Recurrent:
         """The state that it keeps. The cache and the memory plan follow from this."""
         raise NotImplementedError
 
@@ -148,7 +163,7 @@ class Attention(Mixer):
     stored_fused: bool = False  # the checkpoint has one `qkv_proj`: all of q, then k, then v
 
     @property
-    def state(self) -> PagedKV:
+    def state(self) -> PagedKV | SharedKV:
         return PagedKV(self.num_kv_heads, self.head_dim, self.window)
 
     def projections(self, hidden_size: int) -> Iterator[Projection]:
@@ -178,6 +193,32 @@ class GatedAttention(Attention):
     def projections(self, hidden_size: int) -> Iterator[Projection]:
         for each in super().projections(hidden_size):
             yield each._replace(outputs=2 * each.outputs) if each.name == "q_proj" else each
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormedValueAttention(Attention):
+    """Attention with a norm on each value head. It has no weight, and the epsilon of `qk_norm`."""
+
+    values_from_keys: bool = False  # it has no `v_proj`, and takes the output of `k_proj`
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        lacking = "v_proj" if self.values_from_keys else None
+        return (each for each in super().projections(hidden_size) if each.name != lacking)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedKVAttention(Attention):
+    """Attention over the keys and values of the block `source`, which has its heads and window."""
+
+    source: int
+
+    @property
+    def state(self) -> SharedKV:
+        return SharedKV(self.source)
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        own = ("q_proj", "o_proj")
+        return (each for each in super().projections(hidden_size) if each.name in own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,6 +320,53 @@ class GatedSharedMoE(MoE):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParallelMoE(MoE):
+    """A mixture that runs beside a dense MLP, with a norm of its own on its output.
+
+    Its router reads x through a norm of its own too, and divides its logits by sqrt(hidden). It has
+    a stored factor for each expert's weight.
+    """
+
+    own_norm: RMSNorm  # as `output_norm`, and as the router's `norm`
+
+    def __call__(
+        self,
+        x: Array,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: Array | None = None,
+        beside: Array = 0,
+    ) -> Array:
+        """Return `residual + post_norm(beside + output_norm(experts(norm(x))))`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInputs:
+    """A small input for each block, made from a token's id and embedding before the first block.
+
+    It is (norm(projection(embedding) / sqrt(hidden)) + sqrt(width) * table[id]) / sqrt(2).
+    """
+
+    width: int
+    norm: RMSNorm
+    feature_token_id: int  # what the table is asked for in the place of an image's feature
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInputGate(FeedForward):
+    """projection(gelu_tanh(gate(x)) * the block's part of the model's `LayerInputs`)."""
+
+    width: int
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        yield Projection("gate", hidden_size, self.width)
+        yield Projection("projection", self.width, hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Block:
     """One layer of the decoder. A family's subclass has a field for each of its layers, named as
     in the checkpoint, and wires them together in the two methods."""
@@ -302,8 +390,7 @@ class Block:
 
     @property
     def window(self) -> AttentionWindow | None:
-        state = self.mixer.state
-        return state.window if isinstance(state, PagedKV) else None
+        return self.mixer.window if isinstance(self.mixer, Attention) else None
 
     @property
     def sparse(self) -> bool:

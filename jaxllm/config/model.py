@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from jaxllm.config.layers import Block, Layer, MoE, PagedKV, Recurrent, RMSNorm
+from jaxllm.config.layers import (
+    Block,
+    Layer,
+    LayerInputs,
+    MoE,
+    PagedKV,
+    Recurrent,
+    RMSNorm,
+    SharedKV,
+)
 from jaxllm.config.names import Names
 from jaxllm.config.quantization import Quantization
 from jaxllm.config.vision import VisionConfig
@@ -22,6 +31,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on each layer's output, before it is added to the residual
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap), before the scale
+    layer_inputs: LayerInputs | None = None
     vision: VisionConfig | None = None  # None also if images are turned off
     quantization: Quantization | None = None
     fp8_cache: bool = False  # whether keys and values are kept in FP8
@@ -47,8 +58,27 @@ class ModelConfig:
         return tuple(index for index, state in enumerate(states) if isinstance(state, PagedKV))
 
     @cached_property
+    def kv_sources(self) -> dict[int, int]:
+        """For each block that reads another's keys and values, that one's index."""
+        states = enumerate(block.mixer.state for block in self.layers)
+        return {index: state.layer for index, state in states if isinstance(state, SharedKV)}
+
+    @property
+    def possible_stage_starts(self) -> list[int]:
+        """The blocks at which a stage of a pipeline may start."""
+        shared = self.kv_sources.items()
+        inside = {index for reader, source in shared for index in range(source + 1, reader + 1)}
+        return [index for index in range(self.num_layers) if index not in inside]
+
+    @property
+    def stream_width(self) -> int:
+        """What stages pass on for a token: its hidden state, and then its layer inputs."""
+        inputs = self.layer_inputs
+        return self.hidden_size + (self.num_layers * inputs.width if inputs else 0)
+
+    @cached_property
     def recurrent_layers(self) -> dict[int, Recurrent]:
-        """The state of the other blocks, by their indices."""
+        """The state of the recurrent blocks, by their indices."""
         states = (block.mixer.state for block in self.layers)
         return {index: state for index, state in enumerate(states) if isinstance(state, Recurrent)}
 

@@ -51,5 +51,6 @@ class Names:
 
 def _unspelled(name: str, spelling: Spelling) -> str:
     for ours, theirs in reversed(spelling):
-        name = name.replace(theirs, ours)
+        if theirs not in ours or ours not in name:  # or another spelling has replaced it
+            name = name.replace(theirs, ours)
     return name

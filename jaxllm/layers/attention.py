@@ -10,7 +10,7 @@ from jaxllm.layers.norm import RMSNorm
 from jaxllm.parallel.sharding import Axis, Layout, fused_parts
 from jaxllm.parallel.weight import cache_scales, value_of
 from pallas_kernels.attention import paged_attention
-from pallas_kernels.rope_cache import rotate_and_cache
+from pallas_kernels.rope_cache import Parts, rotate_and_cache
 
 
 def head_axes(spec: specs.Attention) -> tuple[Axis, Axis]:
@@ -20,15 +20,20 @@ def head_axes(spec: specs.Attention) -> tuple[Axis, Axis]:
 
 
 class Attention(nnx.Module):
+    parts: Parts = "qkv"  # those that it projects
+    value_norm = False
+
     def __init__(self, layout: Layout, spec: specs.Attention) -> None:
         queries, keys = head_axes(spec)
-        parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)]
+        parts = [(f"{part}_proj", queries if part == "q" else keys) for part in self.parts]
         parts = fused_parts("qkv_proj", queries, keys, keys) if spec.stored_fused else parts
         self.qkv_proj = ColumnParallelLinear(layout, Axis.HIDDEN, parts, bias=spec.qkv_bias)
         self.o_proj = RowParallelLinear(layout, queries, Axis.HIDDEN, bias=spec.output_bias)
         self.q_norm, self.k_norm = (
-            RMSNorm(layout, spec.qk_norm, Axis(spec.head_dim)) if spec.qk_norm else None
-            for _ in "qk"
+            RMSNorm(layout, spec.qk_norm, Axis(spec.head_dim))
+            if spec.qk_norm and part in self.parts
+            else None
+            for part in "qk"
         )
         self.cache_scales = cache_scales(layout) if layout.model.fp8_cache else None
         self.spec, self.gpu = spec, layout.gpu
@@ -66,6 +71,8 @@ class Attention(nnx.Module):
             positions=batch.positions if temperature else None,
             temperature=(temperature.scale, temperature.period) if temperature else None,
             cache_scales=value_of(self.cache_scales),
+            parts=self.parts,
+            value_norm=self.value_norm,
         )
         heads = paged_attention(
             queries,

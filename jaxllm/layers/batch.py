@@ -14,3 +14,4 @@ class Batch(NamedTuple):
     paging: Paging | None = None
     cos_sin: jax.Array | None = None  # of this block's RoPE, if it has one
     recurrence: jax.Array | None = None  # instead of `paging`: the schedule of recurrent state
+    layer_input: jax.Array | None = None  # [tokens, width]: this block's, if the model has them

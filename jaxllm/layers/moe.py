@@ -52,12 +52,26 @@ class Router(Linear):
 
     def __call__(self, x: jax.Array, batch: Batch, norm: RMSNorm | None) -> Routes:
         """Return the experts and routing weights of x [tokens, hidden]. Padding takes none."""
+        return self.choose(x, batch, norm, value_of(self.e_score_correction_bias), None)
+
+    def choose(
+        self,
+        x: jax.Array,
+        batch: Batch,
+        norm: RMSNorm | None,
+        choice_bias: jax.Array | None,
+        expert_scales: jax.Array | None,
+    ) -> Routes:
         weight, bias = self.weight.get_value(), value_of(self.bias)
         logits = self.lora.linear(x, weight, **fused_norm(norm), bias=bias, dtype=jnp.float32)
         held = self.routing.held
         first = (mesh.rank() * held)[None] if held < logits.shape[1] else None
-        choice = value_of(self.e_score_correction_bias)
-        return route(logits, batch.positions, self.routing, first, gpu=self.gpu, choice_bias=choice)
+        return route(
+            *(logits, batch.positions, self.routing, first),
+            gpu=self.gpu,
+            choice_bias=choice_bias,
+            expert_scales=expert_scales,
+        )
 
 
 class Experts(nnx.Module):

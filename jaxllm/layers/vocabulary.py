@@ -13,6 +13,13 @@ from jaxllm.parallel.weight import Source, Weight
 _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))
 
 
+def look_up(table: jax.Array, token_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the tokens' rows of this device's shard, or zeros, and their indices in it."""
+    rows = token_ids - mesh.rank() * len(table)
+    mine = (rows >= 0) & (rows < len(table))
+    return jnp.where(mine[:, None], table[rows], 0), rows
+
+
 class Embedding(nnx.Module):
     def __init__(self, layout: Layout) -> None:
         self.weight = Weight.abstract(layout, _TABLE)
@@ -22,10 +29,7 @@ class Embedding(nnx.Module):
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
         """Return the embeddings [tokens, hidden] of token ids [tokens]."""
-        table = self.weight.get_value()
-        rows = token_ids - mesh.rank() * len(table)
-        mine = (rows >= 0) & (rows < len(table))
-        x = mesh.all_reduce(self.lora.embedding(jnp.where(mine[:, None], table[rows], 0), rows))
+        x = mesh.all_reduce(self.lora.embedding(*look_up(self.weight.get_value(), token_ids)))
         return _scaled(x, self.scale)
 
 
@@ -36,6 +40,7 @@ class Head(nnx.Module):
         self.weight = None if layout.model.tie_word_embeddings else Weight.abstract(layout, _TABLE)
         self.lora = nnx.data(LoraLayer(Axis.HIDDEN, ((None, Axis.VOCAB),), layout.gpu))
         self.size, self.scale = layout.model.vocab_size, layout.model.logit_scale
+        self.cap = layout.model.logit_cap
 
     def __call__(self, x: jax.Array, norm: RMSNorm, embedding: Embedding | None) -> jax.Array:
         """Return float32 logits [rows, vocabulary], without the shards' padding."""
@@ -43,6 +48,8 @@ class Head(nnx.Module):
         assert weight is not None
         table = weight.get_value()
         shard = self.lora.linear(x, table, **fused_norm(norm), dtype=jnp.float32)
+        if self.cap:
+            shard = self.cap * jnp.tanh(shard / self.cap)
         return _scaled(mesh.gather_columns(shard)[:, : self.size], self.scale)
 
 

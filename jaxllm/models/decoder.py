@@ -3,11 +3,12 @@
 Attributes have the canonical names of `config.names`, which is how weights find their tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.config import layers as specs
@@ -17,7 +18,12 @@ from jaxllm.layers.delta_net import GatedDeltaNet
 from jaxllm.layers.gated_attention import GatedAttention
 from jaxllm.layers.gated_shared_moe import GatedSharedMoE
 from jaxllm.layers.kv_cache import Caches
+from jaxllm.layers.layer_inputs import LayerInputGate, LayerInputs
+from jaxllm.layers.normed_value_attention import NormedValueAttention
+from jaxllm.layers.parallel_moe import ParallelMoE
 from jaxllm.layers.recurrent import Memories
+from jaxllm.layers.scale import Scale
+from jaxllm.layers.shared_kv_attention import SharedKVAttention
 from jaxllm.layers.vocabulary import Embedding, Head
 from jaxllm.models.vision import Tower
 from jaxllm.parallel.sharding import Layout
@@ -29,10 +35,15 @@ LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.FullNormAttention: full_norm_attention.FullNormAttention,
     specs.SinkAttention: sink_attention.SinkAttention,
     specs.GatedAttention: GatedAttention,
+    specs.NormedValueAttention: NormedValueAttention,
+    specs.SharedKVAttention: SharedKVAttention,
     specs.GatedDeltaNet: GatedDeltaNet,
     specs.GatedMLP: mlp.GatedMLP,
     specs.MoE: moe.MoE,
     specs.GatedSharedMoE: GatedSharedMoE,
+    specs.ParallelMoE: ParallelMoE,
+    specs.LayerInputGate: LayerInputGate,
+    specs.Scale: Scale,
 }
 
 
@@ -60,6 +71,8 @@ class Decoder(nnx.Module):
     def __init__(self, layout: Layout) -> None:
         embeds = layout.is_first or (layout.is_last and layout.model.tie_word_embeddings)
         self.embed_tokens = Embedding(layout) if embeds else None
+        inputs = layout.model.layer_inputs
+        self.layer_inputs = LayerInputs(layout, inputs) if inputs and layout.is_first else None
         self.layers = nnx.List(
             Block(layout, block) if index in layout.layers else None
             for index, block in enumerate(layout.model.layers)
@@ -76,6 +89,10 @@ class Model(nnx.Module):
         vision = layout.model.vision
         self.vision = Tower(layout, vision) if vision and layout.is_first else None
         self.ropes = tuple(block.mixer.rope for block in layout.model.layers)
+        sources, count = layout.model.kv_sources, layout.model.num_layers
+        self.kv_layers = tuple(sources.get(index, index) for index in range(count))
+        self.possible_stage_starts = tuple(layout.model.possible_stage_starts)
+        self.hidden_size = layout.model.hidden_size
         quantize(self, layout)
 
     @jax.named_scope("embed_tokens")
@@ -83,6 +100,12 @@ class Model(nnx.Module):
         """Return the embeddings [tokens, hidden] of token ids [tokens]."""
         assert self.model.embed_tokens is not None
         return self.model.embed_tokens(token_ids)
+
+    @jax.named_scope("layer_inputs")
+    def with_layer_inputs(self, x: jax.Array, token_ids: jax.Array) -> jax.Array:
+        """Return [tokens, stream width], from the embeddings and features x [tokens, hidden]."""
+        inputs = self.model.layer_inputs
+        return x if inputs is None else jnp.hstack([x, inputs(x, token_ids)])
 
     def __call__(
         self,
@@ -93,7 +116,7 @@ class Model(nnx.Module):
         *,
         finished: bool = True,
     ) -> list[jax.Array]:
-        """Return x [tokens, hidden] and each block's output.
+        """Return the hidden states of x [tokens, stream width], and then each block's output.
 
         The tokens are added to `caches`, and to `memories` if there are recurrent layers. Unless
         `finished`, the last block's feed-forward half is left to `finish`.
@@ -102,6 +125,7 @@ class Model(nnx.Module):
             kind: rope.cos_sin(positions, kind) if kind else None
             for kind in dict.fromkeys(self.ropes)
         }
+        x, inputs = self._split(x)
         stream = [x]
         for index, block in enumerate(self.model.layers):
             if block is None:
@@ -111,25 +135,32 @@ class Model(nnx.Module):
                     batch = Batch(positions, recurrence=memories.schedule)
                     x, memories.by_layer[index] = block.mix(x, batch, memories.by_layer[index])
                 else:
-                    state, paging = caches.take(index)
+                    state, paging = caches.take(self.kv_layers[index])
                     batch = Batch(positions, paging, cos_sins[self.ropes[index]])
                     x, state = block.mix(x, batch, state)
-                    caches.put(index, state)
+                    caches.put(self.kv_layers[index], state)
                 if finished or block is not self.model.layers[-1]:
-                    x = block.feed_forward(x, Batch(positions))
+                    x = block.feed_forward(x, Batch(positions, layer_input=inputs[index]))
             stream.append(x)
         return stream
 
     def finish(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """Run the last block's feed-forward half on any rows [rows, hidden]."""
-        block = self.model.layers[-1]
+        """Run the last block's feed-forward half on any rows [rows, stream width]."""
+        block, (x, inputs) = self.model.layers[-1], self._split(x)
         assert block is not None
         with jax.named_scope(f"layer_{len(self.model.layers) - 1}"):
-            return block.feed_forward(x, Batch(positions))
+            return block.feed_forward(x, Batch(positions, layer_input=inputs[-1]))
 
     @jax.named_scope("lm_head")
     def logits(self, x: jax.Array) -> jax.Array:
-        """Return float32 logits [rows, vocabulary] for hidden states [rows, hidden]."""
+        """Return float32 logits [rows, vocabulary] for the body's output [rows, stream width]."""
         assert self.lm_head is not None
         assert self.model.norm is not None
-        return self.lm_head(x, self.model.norm, self.model.embed_tokens)
+        return self.lm_head(x[:, : self.hidden_size], self.model.norm, self.model.embed_tokens)
+
+    def _split(self, x: jax.Array) -> tuple[jax.Array, Sequence[jax.Array | None]]:
+        """Return the hidden states in x [tokens, stream width], and each block's input."""
+        count = len(self.model.layers)
+        if x.shape[1] == self.hidden_size:
+            return x, [None] * count
+        return x[:, : self.hidden_size], jnp.split(x[:, self.hidden_size :], count, axis=1)

@@ -12,6 +12,7 @@ from jaxllm.config.engine import EngineConfig
 from jaxllm.config.files import GENERATION_CONFIG, MODELOPT_CONFIG, QUANTIZER_CONFIGS
 from jaxllm.config.image_options import idle_limits, image_limit
 from jaxllm.config.images import resolve_images
+from jaxllm.config.layers import Attention
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.config.quantization import FLAGS
@@ -83,6 +84,13 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
             f"--pipeline-parallel-size is {options.pipeline_parallel_size}, but {options.model!r} "
             f"has only {model.num_layers} layers, and each stage needs one. Lower it."
         )
+    if options.pipeline_parallel_size > (most := len(model.possible_stage_starts)):
+        raise ConfigError(
+            f"--pipeline-parallel-size is {options.pipeline_parallel_size}, but the layers of "
+            f"{options.model!r} that share keys and values need one stage. Use at most {most}."
+        )
+    if main_length is not None:
+        _refuse_uneven_draft(options, model)
     if model.recurrent_layers:
         _refuse_for_recurrent_state(options, is_draft=main_length is not None)
     vision, images = resolve_images(model.vision, folder, options)
@@ -102,6 +110,15 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
         sampling_defaults=sampling_defaults(options, generation),
         images=images,
     )
+
+
+def _refuse_uneven_draft(options: EngineOptions, model: ModelConfig) -> None:
+    """A draft model keeps all its layers in one page of each row."""
+    if len({(each.num_kv_heads, each.head_dim) for each in model.specs(Attention)}) > 1:
+        raise ConfigError(
+            f"{options.model!r} has layers with different heads, so it cannot be the draft model. "
+            "Use another draft model, or the method ngram."
+        )
 
 
 def _refuse_for_recurrent_state(options: EngineOptions, *, is_draft: bool) -> None:

@@ -19,6 +19,7 @@ _COMMON_KEYS = {"rope_type", "type", "rope_theta", "rope_dim", "use_fope", *_PAR
 _KEYS_BY_TYPE = {
     "default": set(),
     "linear": {"factor"},
+    "proportional": {"factor"},
     "llama3": {"factor", _TRAINED, "low_freq_factor", "high_freq_factor"},
     "yarn": {
         *("factor", _TRAINED, "beta_fast", "beta_slow", "truncate", "extrapolation_factor"),
@@ -34,8 +35,9 @@ _KEYS_BY_TYPE = {
 def read_rope(config: Settings, head_dim: int, default_base: float, *, partial: bool) -> Rope:
     """Return the embedding. If `partial`, it follows `partial_rotary_factor`; else refuses it."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    _refuse_other_embeddings(config, rope, head_dim, partial=partial)
-    dim = _rotary_dim(config, rope, head_dim) if partial else head_dim
+    kind = rope.text("rope_type", rope.get("type", "default"))
+    _refuse_other_embeddings(config, rope, head_dim, partial=partial or kind == "proportional")
+    dim = _rotary_dim(config, rope, head_dim) if partial and kind != "proportional" else head_dim
     # A `rope_scaling` added by hand to a newer file leaves the base in `rope_parameters`.
     outer_base = config.section("rope_parameters").get("rope_theta", default_base)
     rope = rope.updated(
@@ -50,12 +52,15 @@ def read_rope(config: Settings, head_dim: int, default_base: float, *, partial: 
     trained = (rope if config.get(_TRAINED) is None else config).count(
         _TRAINED, positions, most=INT32_MAX
     )
-    kind = rope.text("rope_type", rope.get("type", "default"))
     _warn_of_unread_keys(rope, kind)
 
     match kind:
         case "default":
             return Rope(frequencies=tuple(plain), max_length=positions)
+        case "proportional":  # the whole head has pairs, and the slowest of them stand still
+            turning, factor = _rotary_dim(config, rope, head_dim) // 2, _factor(rope, 1.0)
+            each = (plain[pair] / factor if pair < turning else 0.0 for pair in range(len(plain)))
+            return Rope(frequencies=tuple(each), max_length=positions)
         case "linear":
             factor = _factor(rope)
             slowed, magnitude, limit = [1.0] * len(plain), 1.0, positions * factor
@@ -71,7 +76,7 @@ def read_rope(config: Settings, head_dim: int, default_base: float, *, partial: 
         case _:
             raise config.unsupported(
                 f"RoPE scaling of type {kind!r}",
-                "It runs default, linear, llama3, yarn and longrope.",
+                "It runs default, linear, llama3, yarn, longrope and proportional.",
             )
     # Each kind blends a frequency with its slowed-down self, by its own weight for each pair.
     frequencies = tuple(

@@ -23,10 +23,12 @@ def abstract_packed(model: Any, layout: Layout) -> dict[int, Packed]:
     Experts are read by another kernel, and a router is too small to gain.
     """
     found, place = {}, 0
-    is_head = layout.is_last and layout.model.tie_word_embeddings
+    is_tied = layout.is_last and layout.model.tie_word_embeddings
+    heads = ["lm_head.weight", *["model.embed_tokens.weight"] * is_tied]
     for weight, names in named_weights(model):
         name, axes, value = names[0], weight.sources[0].axes, weight.get_value()
-        unread = name.startswith(TOWER) or ("embed_tokens" in name and not is_head)
+        is_looked_up = Axis.VOCAB in axes and name not in heads
+        unread = name.startswith(TOWER) or is_looked_up
         is_matrix = len(axes) == 2 and format_of(weight, names, layout) is DENSE
         if is_matrix and value.dtype == jnp.bfloat16 and not unread and Axis.ROUTES not in axes:
             out, inputs = value.sharding.shard_shape(value.shape)

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from jaxllm.config.layers import MoE
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.patterns import Patterns
 from jaxllm.config.quantization import Quantization
@@ -74,7 +75,12 @@ def _assign(settings: Settings, rules: list[Rule], model: ModelConfig, method: s
         return all(any(each.match(name) for each in exemptions) for name in together or [module])
 
     # These never run quantized, but their schemes are needed to decode them.
-    routers = [f"model.layers.{i}.mlp.router" for i, each in enumerate(model.layers) if each.sparse]
+    routers = [
+        f"model.layers.{index}.{name}.router"
+        for index, block in enumerate(model.layers)
+        for name, layer in block.layers.items()
+        if isinstance(layer, MoE)
+    ]
     widened = {"model.embed_tokens", "lm_head", *routers}
     modules, exceptions = [], []
     for module in sorted({*model.linear_modules, *widened}):

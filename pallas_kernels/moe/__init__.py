@@ -26,6 +26,7 @@ def route(
     *,
     gpu: Gpu | None,
     choice_bias: jax.Array | None = None,
+    expert_scales: jax.Array | None = None,
 ) -> Routes:
     """Returns each token's best experts and their weights. Of equal experts, the first wins.
 
@@ -34,13 +35,14 @@ def route(
         positions: int32 [tokens], negative for padding.
         first: int32 [1], the first expert that this device holds, unless it holds them all.
         choice_bias: float32 [all experts]. It is added to a sigmoid's scores for the choice alone.
+        expert_scales: float32 [all experts], which multiply their weights.
     """
     assert routing.gate == "sigmoid" or (choice_bias is None and routing.groups == 1)
     if gpu is None:
-        return reference.route(logits, positions, routing, first, choice_bias)
+        return reference.route(logits, positions, routing, first, choice_bias, expert_scales)
     from pallas_kernels.moe import triton
 
-    return triton.route(logits, positions, routing, first, choice_bias, gpu)
+    return triton.route(logits, positions, routing, first, choice_bias, expert_scales, gpu)
 
 
 def expert_linear(

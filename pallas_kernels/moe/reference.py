@@ -22,7 +22,10 @@ def route(
     routing: Routing,
     first: jax.Array | None,
     choice_bias: jax.Array | None,
+    expert_scales: jax.Array | None,
 ) -> Routes:
+    if routing.logit_scale != 1:
+        logits *= routing.logit_scale
     if choice_bias is None and routing.groups == 1:
         best, experts = jax.lax.top_k(logits, routing.choices)
     else:
@@ -42,6 +45,8 @@ def route(
         return weights if routing.scale == 1 else weights * routing.scale
 
     routing_weights = in_blocks(weigh, best, logits)
+    if expert_scales is not None:
+        routing_weights *= expert_scales[experts]
     if first is not None:
         experts -= first
     mine = (positions[:, None] >= 0) & (experts >= 0) & (experts < routing.held)

@@ -18,6 +18,7 @@ class Routing(NamedTuple):
     chosen_groups: int = 1
     renormalize: bool = False  # a token's weights are divided by their sum
     scale: float = 1.0  # multiplies every weight, last
+    logit_scale: float = 1.0  # multiplies the logits first. It is for a softmax.
 
 
 class Groups(NamedTuple):

@@ -43,6 +43,7 @@ def choose_experts(
     positions,
     first,
     choice_bias,
+    expert_scales,
     experts,
     routing_weights,
     ROUTING: tl.constexpr,
@@ -53,6 +54,8 @@ def choose_experts(
     """Chooses one token's experts. It is one warp, so its reductions need no shared memory."""
     token, lanes, choices = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, CHOICE_LANES)
     scores = tl.load(logits + token * EXPERTS + lanes, lanes < EXPERTS, -float("inf"))
+    if ROUTING.logit_scale != 1:
+        scores *= ROUTING.logit_scale
     live = tl.load(positions + token) >= 0
     CHOOSES_APART: tl.constexpr = choice_bias is not None or ROUTING.groups > 1
     if CHOOSES_APART:
@@ -88,6 +91,8 @@ def choose_experts(
         weights /= tl.sum(tl.where(wanted, weights, 0.0)) + 1e-20
     if ROUTING.scale != 1:
         weights *= ROUTING.scale
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + chosen)
     if first is not None:
         chosen -= tl.load(first)
     mine = live & (chosen >= 0) & (chosen < ROUTING.held)
@@ -164,13 +169,14 @@ def route(
     routing: Routing,
     first: jax.Array | None,
     choice_bias: jax.Array | None,
+    expert_scales: jax.Array | None,
     gpu: Gpu,
 ) -> Routes:
     tokens, count = logits.shape
     shape = (tokens, routing.choices)
     experts, routing_weights = triton_launch.launch(
         choose_experts,
-        *(logits, positions, first, choice_bias),
+        *(logits, positions, first, choice_bias, expert_scales),
         outputs=[jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32)],
         grid=(tokens,),
         gpu=gpu,

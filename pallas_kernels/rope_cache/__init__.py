@@ -3,7 +3,10 @@
 import jax
 
 from pallas_kernels.rope_cache import reference
+from pallas_kernels.rope_cache.reference import Parts
 from pallas_kernels.target import Gpu
+
+__all__ = ["Parts", "rotate_and_cache"]
 
 
 def rotate_and_cache(
@@ -21,6 +24,8 @@ def rotate_and_cache(
     positions: jax.Array | None = None,
     temperature: tuple[float, int] | None = None,
     cache_scales: jax.Array | None = None,
+    parts: Parts = "qkv",
+    value_norm: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the queries [tokens, heads, head_dim] and the cache, updated in place.
 
@@ -47,10 +52,14 @@ def rotate_and_cache(
         positions: int32 [tokens], each token's p for the temperature.
         temperature: (gain, period). Queries grow by 1 + gain * ln(1 + (p + 1) // period).
         cache_scales: float32 [2], if the cache holds FP8 bytes: they divide keys, and values.
+        parts: what `qkv` holds. With "qk", the values are the keys as they come in. With "q",
+            nothing is written.
+        value_norm: an RMSNorm without weights on each value head.
     """
     arrays = (qkv, cos_sin, cache, slot_mapping, query_norm, key_norm, positions, cache_scales)
+    options = (interleaved, unit_norm, eps, temperature, parts, value_norm)
     if gpu is None:
-        return reference.rotate_and_cache(*arrays, interleaved, unit_norm, eps, temperature)
+        return reference.rotate_and_cache(*arrays, *options)
     from pallas_kernels.rope_cache import triton
 
-    return triton.rotate_and_cache(*arrays, interleaved, unit_norm, eps, temperature, gpu)
+    return triton.rotate_and_cache(*arrays, *options, gpu)

@@ -1,10 +1,14 @@
 """RoPE and the cache write in XLA."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels import fp8
 from pallas_kernels.norm import rms_norm
+
+type Parts = Literal["qkv", "qk", "q"]
 
 
 def rotate_and_cache(
@@ -20,6 +24,8 @@ def rotate_and_cache(
     unit_norm: bool,
     eps: float,
     temperature: tuple[float, int] | None,
+    parts: Parts,
+    value_norm: bool,
 ) -> tuple[jax.Array, jax.Array]:
     pages, kv_heads, _, page_size, dim = cache.shape
     rotary_dim = dim if cos_sin is None else cos_sin.shape[1]
@@ -31,8 +37,8 @@ def rotate_and_cache(
         if interleaved:
             heads = jnp.concatenate([heads[..., ::2], heads[..., 1::2]], axis=-1)
         elif rotary_dim < dim:
-            parts = jnp.split(heads, [rotary_dim // 2, rotary_dim, (rotary_dim + dim) // 2], -1)
-            heads = jnp.concatenate([*parts[::2], *parts[1::2]], axis=-1)
+            runs = jnp.split(heads, [rotary_dim // 2, rotary_dim, (rotary_dim + dim) // 2], -1)
+            heads = jnp.concatenate([*runs[::2], *runs[1::2]], axis=-1)
         if cos_sin is not None:
             (a, b), (cos, sin) = jnp.split(heads, 2, -1), jnp.split(cos_sin[:, None], 2, -1)
             if rotary_dim < dim:
@@ -41,13 +47,18 @@ def rotate_and_cache(
             heads = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
         return rms_norm(heads, jnp.ones(()), eps, gpu=None) if unit_norm else heads
 
-    queries = rotate(wide[:, : -2 * kv_heads], query_norm)
+    heads = qkv.shape[1] - (len(parts) - 1) * kv_heads
+    queries = rotate(wide[:, :heads], query_norm)
     if temperature is not None:
         assert positions is not None
         gain, period = temperature
         queries *= 1 + gain * jnp.log1p((positions[:, None, None] + 1) // period)
-    keys = rotate(wide[:, -2 * kv_heads : -kv_heads], key_norm)
+    if parts == "q":
+        return queries.astype(qkv.dtype), cache
+    keys = rotate(wide[:, heads : heads + kv_heads], key_norm)
     values = wide[:, -kv_heads:]
+    if value_norm:
+        values = rms_norm(values, jnp.ones(()), eps, gpu=None)
     finite = jnp.isfinite(values).all(axis=-1, keepdims=True)
     if cache_scales is not None:
         finite &= jnp.isfinite(keys).all(axis=-1, keepdims=True)

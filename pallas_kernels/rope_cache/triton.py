@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels import triton_launch
+from pallas_kernels.rope_cache.reference import Parts
 from pallas_kernels.target import Gpu
 from pallas_kernels.triton_fp8 import narrow
 
@@ -85,6 +86,8 @@ def rope_cache(
     queries,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     DIM: tl.constexpr,
     TURNING: tl.constexpr,
     PAGE: tl.constexpr,
@@ -104,7 +107,7 @@ def rope_cache(
     pairs = tl.arange(0, PAIR_BLOCK)[None, :]
     live = tokens < num_tokens
     mask = live & (pairs < HALF)
-    source = qkv + (tokens.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * DIM
+    source = qkv + (tokens.to(tl.int64) * (HEADS + KV_HEADS + VALUE_HEADS) + head) * DIM
 
     if head < HEADS:
         if GAIN is not None:
@@ -133,7 +136,10 @@ def rope_cache(
         tl.store(query + HALF, b, mask)
     else:
         slot = tl.load(slot_mapping + tokens, live, -1)
-        v1, v2 = _load_pairs(source + KV_HEADS * DIM, live, pairs, HALF, HALF, False)
+        v1, v2 = _load_pairs(source + VALUE_HEADS * DIM, live, pairs, HALF, HALF, False)
+        if VALUE_NORM:
+            inverse = _inverse_rms(v1, v2, HALF, EPS)
+            v1, v2 = v1 * inverse, v2 * inverse
         if cache_scales is not None:
             key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
         k1, k2 = _rotate(
@@ -179,11 +185,14 @@ def rotate_and_cache(
     unit_norm: bool,
     eps: float,
     temperature: tuple[float, int] | None,
+    parts: Parts,
+    value_norm: bool,
     gpu: Gpu,
 ) -> tuple[jax.Array, jax.Array]:
     tokens, all_heads, dim = qkv.shape
     _, kv_heads, _, page_size, _ = cache.shape
-    heads = all_heads - 2 * kv_heads
+    kv_heads, value_heads = (kv_heads * (part in parts) for part in "kv")
+    heads = all_heads - kv_heads - value_heads
     gain, period = temperature or (None, None)
     block = 1 if tokens == 1 else MAX_TOKEN_BLOCK
     meets_fp8 = cache_scales is not None and gpu.has_fp8 and qkv.dtype == jnp.bfloat16
@@ -199,6 +208,8 @@ def rotate_and_cache(
         num_warps=1 if tokens == 1 else 4,
         HEADS=heads,
         KV_HEADS=kv_heads,
+        VALUE_HEADS=value_heads,
+        VALUE_NORM=value_norm,
         DIM=dim,
         TURNING=(dim if cos_sin is None else cos_sin.shape[1]) // 2,
         PAGE=page_size,

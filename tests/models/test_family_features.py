@@ -40,7 +40,10 @@ LIMITS = {
     "max_num_seqs": 2,
     "num_gpu_blocks_override": 64,
 }
-PROJECTIONS = r".*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate)"
+PROJECTIONS = (
+    r".*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate|router\.proj"
+    r"|per_layer_(input_gate|projection|model_projection))"
+)
 
 
 @pytest.fixture(autouse=True)

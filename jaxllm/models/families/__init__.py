@@ -25,6 +25,7 @@ _REGISTRY = (
     "qwen3",
     "qwen3_5",
     "gemma3",
+    "gemma4",
     "granite",
     "phi3",
     "olmo",
@@ -76,7 +77,7 @@ def parse_model_config(config: Settings, max_model_len: int | None = None) -> Mo
     config = config.updated(family.defaults | config.values | {MAX_MODEL_LEN: max_model_len})
     refuse_keys(config, {k: what for k, what in _REFUSED_KEYS.items() if k not in family.defaults})
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
-        if config.flag(key, causal) != causal:
+        if key not in family.defaults and config.flag(key, causal) != causal:
             raise config.unsupported(f"attention in both directions ({key})", "Use another model.")
     model = family.parse(config)
     model = replace(

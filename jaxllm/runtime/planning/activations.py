@@ -30,6 +30,7 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     queries, keys = (max(map(size, axes)) for axes in zip(*map(head_axes, attentions), strict=True))
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
     width += 2 * queries * bool(model.specs(GatedAttention))
+    width += 6 * (model.stream_width - model.hidden_size)  # layer inputs are made in float32
     projected, scratch = _delta_net_widths(layout)
     width += projected + scratch + _reordered_copies(layout) * max(inner, queries, projected // 2)
     itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from jaxllm.layers.groups import stage_layers
 from jaxllm.models.decoder import Model
@@ -14,11 +14,12 @@ def balance(model: Model, stages: int) -> tuple[int, ...]:
     """Return the first layer of each stage, such that they hold about as many bytes of weights."""
     if stages == 1:
         return (0,)
-    decoder = model.model
+    decoder, starts = model.model, model.possible_stage_starts
     sizes = list(map(bytes_per_device, decoder.layers))
-    sizes[0] += bytes_per_device([decoder.embed_tokens, model.vision])
+    sizes[0] += bytes_per_device([decoder.embed_tokens, decoder.layer_inputs, model.vision])
     sizes[-1] += bytes_per_device(model.lm_head) or bytes_per_device(decoder.embed_tokens)  # tied
-    return split_evenly(sizes, stages)
+    runs = [sum(sizes[start:end]) for start, end in pairwise([*starts, len(sizes)])]
+    return tuple(starts[index] for index in split_evenly(runs, stages))
 
 
 def split_evenly(sizes: Sequence[int], parts: int) -> tuple[int, ...]:

@@ -37,8 +37,8 @@ class State(NamedTuple):
 
     caches: list[jax.Array]  # one for each layer of a group
     page_tables: list[jax.Array]  # for each group, int32 [slots, pages per sequence]
-    # [max tokens + slots, hidden]: the body's output in the last step, then a row that each slot
-    # keeps for a deferred sample. After a large step, only rows for the head are finished.
+    # [max tokens + slots, stream width]: the body's output in the last step, then a row that each
+    # slot keeps for a deferred sample. After a large step, only rows for the head are finished.
     # In a pipeline, a stage also finds its input here.
     hidden: jax.Array
     last_tokens: jax.Array  # int32 [slots]
@@ -64,7 +64,7 @@ def abstract_state(
     fields = [
         [cache] * count_arrays(groups),
         [layout.array((slots, rows * group.pieces), jnp.int32) for group in groups],
-        layout.array((capacity.max_num_batched_tokens + slots, model.hidden_size), layout.dtype),
+        layout.array((capacity.max_num_batched_tokens + slots, model.stream_width), layout.dtype),
         layout.array((slots,), jnp.int32),
         jax.tree.map(
             lambda row: layout.array((sampled, *row.shape), row.dtype),
@@ -106,9 +106,10 @@ def forward(
     ids, slots, positions, slot_mapping = (
         tokens[f] for f in ("token_id", "slot", "position", "slot_mapping")
     )
-    x, horizons = state.hidden[: len(ids)], None
+    x, hidden, horizons = state.hidden[: len(ids)], state.hidden, None
     if layout.is_first:
-        x = model.embed(jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids))
+        known_ids = jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids)
+        x = model.embed(known_ids)
     if vision := layout.model.vision:
         is_feature, length = ids <= FIRST_FEATURE, vision.tokens_per_tile
         tile, offset = jnp.divmod(jnp.maximum(FIRST_FEATURE - ids, 0), length)
@@ -116,6 +117,9 @@ def forward(
             x = jnp.where(is_feature[:, None], state.features[tile, offset], x)
         if vision.bidirectional:
             horizons = positions + is_feature * (length - 1 - offset)
+    if layout.is_first and layout.model.layer_inputs:  # later stages and `finish` need them too
+        x = model.with_layer_inputs(x, known_ids)
+        hidden = jax.lax.dynamic_update_slice(hidden, x, (0, 0))
     tables, mappings = page_tables.record(
         state.page_tables, groups, page_size, _slots_to_write(state, slots), positions, slot_mapping
     )
@@ -130,7 +134,7 @@ def forward(
     memories = Memories(dict(state.memories), tokens["recurrence"]) if state.memories else None
     stream = model(x, positions, caches, memories, finished=finished)
     state = state._replace(memories=memories.by_layer if memories else None)
-    hidden = jax.lax.dynamic_update_slice(state.hidden, stream[-1], (0, 0))
+    hidden = jax.lax.dynamic_update_slice(hidden, stream[-1], (0, 0))
     state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
     return state, stream if observed else None
 
@@ -140,7 +144,7 @@ def finish(model: Model, state: State, words: jax.Array) -> tuple[State, None]:
     rows = metadata.unpack(words, metadata.FINISH)
     x = model.finish(state.hidden[rows["index"]], rows["position"])
     places = jnp.where(rows["position"] < 0, len(state.hidden), rows["index"])
-    return state._replace(hidden=state.hidden.at[places].set(x, mode="drop")), None
+    return state._replace(hidden=state.hidden.at[places, : x.shape[1]].set(x, mode="drop")), None
 
 
 def sample(

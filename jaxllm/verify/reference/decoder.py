@@ -1,14 +1,34 @@
 """The language model, a block at a time: the family's own wiring over NumPy twins of its layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
+from jaxllm.config import layers as specs
+from jaxllm.verify.reference import layers
 from jaxllm.verify.reference.functions import log_softmax
-from jaxllm.verify.reference.layers import TWINS, Batch, RMSNorm, Text
-from jaxllm.verify.reference.weights import HEAD, Weights
+from jaxllm.verify.reference.layers import Batch, RMSNorm, Text
+from jaxllm.verify.reference.weights import HEAD, Weights, read_rows
+
+TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
+    specs.RMSNorm: layers.RMSNorm,
+    specs.Scale: layers.Scale,
+    specs.Attention: layers.Attention,
+    specs.FullNormAttention: layers.FullNormAttention,
+    specs.SinkAttention: layers.SinkAttention,
+    specs.GatedAttention: layers.GatedAttention,
+    specs.NormedValueAttention: layers.NormedValueAttention,
+    specs.SharedKVAttention: layers.SharedKVAttention,
+    specs.GatedDeltaNet: layers.GatedDeltaNet,
+    specs.GatedMLP: layers.GatedMLP,
+    specs.MoE: layers.MoE,
+    specs.GatedSharedMoE: layers.GatedSharedMoE,
+    specs.ParallelMoE: layers.ParallelMoE,
+    specs.LayerInputGate: layers.LayerInputGate,
+}
 
 
 class Decoder:
@@ -21,14 +41,19 @@ class Decoder:
         self._positions = np.concatenate([np.arange(length) for length in lengths])
         self._adapters = np.repeat([text.adapter for text in texts], lengths)
         self.experts_reached: list[float] = []  # the fraction of them, in each layer that has run
+        self._token_ids = np.concatenate([text.token_ids for text in texts])
+        sources = self._model.kv_sources.values()
+        self._kept = dict.fromkeys(f"model.layers.{index}.self_attn" for index in sources)
+        self._layer_inputs: np.ndarray | None = None  # [lanes, tokens, blocks, width]
 
     def embed(self) -> np.ndarray:
         """Return [tokens, hidden], with no lanes, and with no features in the places of tiles."""
-        token_ids = np.concatenate([text.token_ids for text in self._texts])
-        return self._weights.look_up(token_ids, self._adapters) * self._model.embedding_scale
+        return self._weights.look_up(self._token_ids, self._adapters) * self._model.embedding_scale
 
     def layer(self, index: int, x: np.ndarray, hint: np.ndarray) -> np.ndarray:
-        """Run one block. `hint` [tokens, hidden] is its output elsewhere, to settle router ties."""
+        """Run the next block. `hint` [tokens, hidden] is its output elsewhere, to settle ties."""
+        if index == 0 and self._model.layer_inputs:
+            self._layer_inputs = self._make_layer_inputs(self._model.layer_inputs, x)
         block = self._model.layers[index]
         twins = {
             name: TWINS[type(spec)](self._weights, f"model.layers.{index}.{name}", spec)
@@ -36,7 +61,9 @@ class Decoder:
         }
         block = replace(block, **twins)
         batch = Batch(
-            self._texts, self.rows, self._positions, self._adapters, hint, self.experts_reached
+            *(self._texts, self.rows, self._positions, self._adapters, hint, self.experts_reached),
+            kept=self._kept,
+            layer_input=None if self._layer_inputs is None else self._layer_inputs[:, :, index],
         )
         x, _ = block.mix(x, batch, None)
         return block.feed_forward(x, batch)
@@ -45,4 +72,16 @@ class Decoder:
         """Return [lanes, rows, vocabulary], from the last block's output."""
         normed = RMSNorm(self._weights, "model.norm", self._model.norm)(x[:, rows])
         logits = self._weights.linear(HEAD, normed, self._adapters[rows])
+        if cap := self._model.logit_cap:
+            logits = cap * np.tanh(logits / cap)
         return log_softmax(logits * self._model.logit_scale)
+
+    def _make_layer_inputs(self, spec: specs.LayerInputs, x: np.ndarray) -> np.ndarray:
+        weights, module, ids = self._weights, "model.layer_inputs", self._token_ids
+        if vision := self._model.vision:
+            ids = np.where(ids == vision.token_id, spec.feature_token_id, ids)
+        rows = read_rows(weights.stored.tensors[f"{module}.table"], ids) * spec.width**0.5
+        projected = weights.linear(f"{module}.projection", x, self._adapters) * x.shape[-1] ** -0.5
+        by_block = len(ids), -1, spec.width
+        normed = RMSNorm(weights, f"{module}.norm", spec.norm)(projected.reshape(len(x), *by_block))
+        return weights.round((normed + rows.reshape(by_block)) * 0.5**0.5)

@@ -1,5 +1,6 @@
 """Which experts a token takes, where rounding may have decided that either way."""
 
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
@@ -66,10 +67,11 @@ def mix(
     logits: np.ndarray,
     choice: Choice,
     outputs: dict[int, np.ndarray],
-    hint: np.ndarray,
+    shared: np.ndarray,
+    distances: Callable[[np.ndarray], np.ndarray],
     moe: MoE,
 ) -> np.ndarray:
-    """Return one token's weighted sum [hidden] of its experts, with ties settled toward `hint`."""
+    """Return `shared` plus one token's weighted experts. Ties go to the sum of least distance."""
     taken, may, must = choice
     experts = np.flatnonzero(may)
     rows = np.stack([outputs[expert] for expert in experts.tolist()])
@@ -80,8 +82,8 @@ def mix(
             mask[dropped], mask[added] = False, True
         router = moe.router
         weights = choices if router.weights_input else routing_weights(logits, choices, router)
-        sums = weights[:, experts].astype(np.float32) @ rows
-        best = np.linalg.norm(sums - hint, axis=1).argmin()
+        sums = shared + weights[:, experts].astype(np.float32) @ rows
+        best = distances(sums).argmin() if exchanges else 0
         if best == 0:
             break
         taken = choices[best]

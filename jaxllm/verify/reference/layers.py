@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,9 @@ class Batch(NamedTuple):
     adapters: np.ndarray  # [tokens]: each one's adapter, by name
     hint: np.ndarray  # [tokens, hidden]: the deployment's output, which settles a router's ties
     experts_reached: list[float]  # each router appends the fraction of its experts that it chose
+    # By an attention layer's name: its keys and values, if it has an entry for a later one to read.
+    kept: dict[str, tuple[np.ndarray, np.ndarray] | None]
+    layer_input: np.ndarray | None  # [lanes, tokens, width]
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class RMSNorm(Twin[specs.RMSNorm]):
         return self.weights.rms_norm(self.module, x, self.spec.eps, self.spec.offset)
 
 
+class Scale(Twin[specs.Scale]):
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.weights.round(x * self.weights.read(f"{self.module}.weight"))
+
+
 class Attention(Twin[specs.Attention]):
     def __call__(
         self,
@@ -72,13 +81,9 @@ class Attention(Twin[specs.Attention]):
     def attend_all(self, projected: list[np.ndarray], batch: Batch) -> np.ndarray:
         """Attend within each text, from what `project` returned."""
         weights, spec = self.weights, self.spec
-        queries, keys, values = (y.reshape(*y.shape[:2], -1, spec.head_dim) for y in projected)
-        queries, keys = (
-            self._rotated(queries, "q_norm", batch),
-            self._rotated(keys, "k_norm", batch),
-        )
-        weights.through_cache(self.module, keys, values)
-        queries *= spec.scale
+        queries, *others = (y.reshape(*y.shape[:2], -1, spec.head_dim) for y in projected)
+        keys, values = self.cached(others, batch)
+        queries = self._rotated(queries, "q_norm", batch) * spec.scale
         if temperature := spec.temperature:
             periods = (batch.positions[:, None, None] + 1) // temperature.period
             queries *= 1 + temperature.scale * np.log(1 + periods)
@@ -87,6 +92,14 @@ class Attention(Twin[specs.Attention]):
             for text, rows in zip(batch.texts, batch.rows, strict=True)
         ]
         return weights.round(np.concatenate(each, axis=1))
+
+    def cached(self, projected: list[np.ndarray], batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """Return the keys and values as the cache holds them: [lanes, tokens, heads, head_dim]."""
+        keys, values = self._rotated(projected[0], "k_norm", batch), projected[1]
+        self.weights.through_cache(self.module, keys, values)
+        if self.module in batch.kept:
+            batch.kept[self.module] = keys, values
+        return keys, values
 
     def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
         """Return the queries, the keys and the values, each [lanes, tokens, heads * head_dim]."""
@@ -151,6 +164,31 @@ class GatedAttention(Attention):
         by_head = both.reshape(*x.shape[:2], -1, 2, self.spec.head_dim)
         queries, gates = (by_head[..., half, :].reshape(*x.shape[:2], -1) for half in (0, 1))
         return self.weights.round(self.attend_all([queries, keys, values], batch) * sigmoid(gates))
+
+
+class NormedValueAttention(Attention):
+    spec: specs.NormedValueAttention
+
+    def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
+        names = "qkk" if self.spec.values_from_keys else "qkv"
+        return [self.linear(f"{name}_proj", x, batch) for name in names]
+
+    def cached(self, projected: list[np.ndarray], batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        assert self.spec.qk_norm is not None
+        values = self.weights.rms_norm(None, projected[1], self.spec.qk_norm.eps)
+        return super().cached([projected[0], values], batch)
+
+
+class SharedKVAttention(Attention):
+    spec: specs.SharedKVAttention
+
+    def project(self, x: np.ndarray, batch: Batch) -> list[np.ndarray]:
+        return [self.linear("q_proj", x, batch)]
+
+    def cached(self, projected: list[np.ndarray], batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        kept = batch.kept[f"model.layers.{self.spec.source}.self_attn"]
+        assert kept is not None
+        return kept
 
 
 class GatedDeltaNet(Twin[specs.GatedDeltaNet]):
@@ -232,7 +270,12 @@ class MoE(Twin[specs.MoE]):
         hint = np.full_like(x, np.nan)  # which leaves ties as they fall here
         if residual is not None and post_norm is None:
             hint = (batch.hint - residual) / self.weights.stored.model.residual_scale
-        y = self._branch(norm(x) if norm else x, batch, hint)
+        x = norm(x) if norm else x
+
+        def distances(at: tuple[int, ...], sums: np.ndarray) -> np.ndarray:
+            return np.linalg.norm(sums - hint[at], axis=1)
+
+        y = self.mixture(x, self.linear("router", x, batch), batch, distances)
         return self.add_residual(y, post_norm, residual)
 
     def shared(self, x: np.ndarray, batch: Batch) -> np.ndarray:
@@ -243,9 +286,19 @@ class MoE(Twin[specs.MoE]):
             x, batch.adapters
         )
 
-    def _branch(self, x: np.ndarray, batch: Batch, hint: np.ndarray) -> np.ndarray:
+    def mixture(
+        self,
+        x: np.ndarray,
+        logits: np.ndarray,
+        batch: Batch,
+        distances: Callable[[tuple[int, ...], np.ndarray], np.ndarray],
+        expert_scales: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Return the experts' sum, with the shared one. `distances` settles a router's ties.
+
+        It says how far each of some results [count, hidden] is from the hint, at (lane, token).
+        """
         weights, moe, y = self.weights, self.spec, self.shared(x, batch)
-        logits = self.linear("router", x, batch)
         logits[~np.isfinite(logits)] = 0  # damaged weights are to be reported, not to stop this
         bias_name = f"{self.module}.router.e_score_correction_bias"
         bias = weights.read(bias_name) if moe.router.choice_bias else None
@@ -261,7 +314,8 @@ class MoE(Twin[specs.MoE]):
             if moe.router.weights_input:
                 scores = experts.routing_weights(logits[:, tokens], np.array(True), moe.router)
                 inputs = alone.round(inputs * scores[:, :, expert, None])
-            return expert, tokens, mlp.branch(inputs, batch.adapters[tokens], expert)
+            scale = 1 if expert_scales is None else expert_scales[expert]
+            return expert, tokens, scale * mlp.branch(inputs, batch.adapters[tokens], expert)
 
         outputs: list[dict[int, np.ndarray]] = [{} for _ in x[0]]  # by expert: [lanes, hidden]
         for expert, tokens, results in weights.map(run, np.flatnonzero(may.any((0, 1))).tolist()):
@@ -270,7 +324,7 @@ class MoE(Twin[specs.MoE]):
         for lane, token in np.ndindex(x.shape[:2]):
             own, at = {e: result[lane] for e, result in outputs[token].items()}, (lane, token)
             choice = experts.Choice(taken[at], may[at], must[at])
-            y[at] += experts.mix(logits[at], choice, own, hint[at] - y[at], moe)
+            y[at] = experts.mix(logits[at], choice, own, y[at], partial(distances, at), moe)
         return weights.round(y)
 
 
@@ -280,14 +334,47 @@ class GatedSharedMoE(MoE):
         return self.weights.round(gate * super().shared(x, batch))
 
 
-TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
-    specs.RMSNorm: RMSNorm,
-    specs.Attention: Attention,
-    specs.FullNormAttention: FullNormAttention,
-    specs.SinkAttention: SinkAttention,
-    specs.GatedAttention: GatedAttention,
-    specs.GatedDeltaNet: GatedDeltaNet,
-    specs.GatedMLP: GatedMLP,
-    specs.MoE: MoE,
-    specs.GatedSharedMoE: GatedSharedMoE,
-}
+class ParallelMoE(MoE):
+    spec: specs.ParallelMoE
+
+    def __call__(
+        self,
+        x: np.ndarray,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: np.ndarray | None = None,
+        beside: np.ndarray | None = None,
+    ) -> np.ndarray:
+        assert post_norm is not None and residual is not None and beside is not None
+        router_norm, output_norm = (
+            RMSNorm(self.weights, f"{self.module}.{name}", self.spec.own_norm)
+            for name in ("router.norm", "output_norm")
+        )
+        logits = self.linear("router", router_norm(x), batch) * x.shape[-1] ** -0.5
+
+        def distances(at: tuple[int, ...], sums: np.ndarray) -> np.ndarray:
+            """Compare directions, since the block may go on to scale its output."""
+            outputs = residual[at] + post_norm(beside[at] + output_norm(sums[None]))[0]
+            return -(outputs @ batch.hint[at[1]]) / np.linalg.norm(outputs, axis=1)
+
+        scales = self.weights.read(f"{self.module}.router.expert_scales")
+        y = self.mixture(norm(x) if norm else x, logits, batch, distances, scales)
+        return self.add_residual(self.weights.round(beside + output_norm(y)), post_norm, residual)
+
+
+class LayerInputGate(Twin[specs.LayerInputGate]):
+    def __call__(
+        self,
+        x: np.ndarray,
+        batch: Batch,
+        *,
+        norm: RMSNorm | None = None,
+        post_norm: RMSNorm | None = None,
+        residual: np.ndarray | None = None,
+    ) -> np.ndarray:
+        assert batch.layer_input is not None
+        gates = self.linear("gate", norm(x) if norm else x, batch)
+        inner = self.weights.round(gated(gates, batch.layer_input, "gelu_tanh"))
+        return self.add_residual(self.linear("projection", inner, batch), post_norm, residual)

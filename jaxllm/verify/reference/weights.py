@@ -61,9 +61,7 @@ class Weights:
 
     def look_up(self, token_ids: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """Return the embeddings [tokens, hidden] of token ids, with no lanes."""
-        table = matrix_of(self.stored, EMBEDDING)
-        x = np.concatenate([table.read((slice(i, i + 1),)) for i in token_ids.tolist()])
-        x = x.astype(np.float32)
+        x = read_rows(matrix_of(self.stored, EMBEDDING), token_ids)
         for mine, a, b in self._updates(EMBEDDING, owners):
             x[mine] += a.T[token_ids[mine]] @ b.T
         return x
@@ -130,6 +128,11 @@ class Weights:
             group = scheme.block[1] if scheme.block else x.shape[-1]
             x = to_fp8(x, measured_scales(x, group, scheme.input_cap))
         return x, FP8_BITS if quantization.on_load else self.bits
+
+
+def read_rows(table: Tensor, indices: np.ndarray) -> np.ndarray:
+    rows = [table.read((slice(i, i + 1),)) for i in indices.tolist()]
+    return np.concatenate(rows).astype(np.float32)
 
 
 def matrix_of(stored: Stored, module: str, expert: int | None = None) -> Tensor:

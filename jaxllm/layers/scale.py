@@ -1,0 +1,17 @@
+"""Multiplication by a stored number."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxllm.config import layers as specs
+from jaxllm.parallel.sharding import Axis, Layout
+from jaxllm.parallel.weight import Source, Weight
+
+
+class Scale(nnx.Module):
+    def __init__(self, layout: Layout, _: specs.Scale) -> None:
+        self.weight = Weight.abstract(layout, Source((Axis(1),)), is_scale=True, dtype=jnp.float32)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (x * self.weight.get_value()).astype(x.dtype)
