@@ -256,6 +256,7 @@ FAMILIES = {
         "topk_group": 2,
         "routed_scaling_factor": 1.5,
     },
+    "minimax_m2": {"rotary_dim": 12, "num_local_experts": 7, "num_experts_per_tok": 3},
     # Layer 1 has the window, and no RoPE.
     "smollm3": {
         "num_hidden_layers": 3,

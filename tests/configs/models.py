@@ -1,7 +1,8 @@
 """The values in public models' config.json, without the keys that only training reads.
 
 They describe checkpoints by Meta (Llama), Google (Gemma), Alibaba (Qwen), Mistral AI, Microsoft
-(Phi), Ai2 (OLMo), Z.ai (GLM), OpenAI (gpt-oss) and Hugging Face (SmolLM3). All but SmolLM3's and
+(Phi), Ai2 (OLMo), Z.ai (GLM), MiniMax, NVIDIA (Nemotron), IBM (Granite),
+OpenAI (gpt-oss) and Hugging Face (SmolLM3). All but SmolLM3's and
 OLMo 2's were read from copies in public repositories, not from the hub. A key that a published file
 leaves to its default is left out here too, since tests compare the defaults.
 """
@@ -46,6 +47,7 @@ def _fp8(**values):
     return {"type": "float", "num_bits": 8, "symmetric": True} | unset | values
 
 
+_MINIMAX_FP8 = {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "lm_head"]}
 _FP8_DYNAMIC = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
@@ -303,6 +305,13 @@ MODELS = {
     | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 1.0}
     | {"eos_token_id": [151329, 151336, 151338], "pad_token_id": 151329},
+    "minimax-m2.5": _decoder("minimax_m2", "MiniMaxM2ForCausalLM", eps=1e-6, theta=5000000)
+    | _sizes(62, 3072, 1536, 48, 8, 200064, 196608)
+    | {"head_dim": 128, "rotary_dim": 64, "attn_type_list": [1] * 62}
+    | {"use_qk_norm": True, "qk_norm_type": "per_layer"}
+    | {"num_local_experts": 256, "num_experts_per_tok": 8, "shared_intermediate_size": 0}
+    | {"scoring_func": "sigmoid", "use_routing_bias": True, "num_mtp_modules": 3}
+    | {"quantization_config": _FP8_BLOCKS | _MINIMAX_FP8},
     "gpt-oss-20b": _gpt_oss(24, 32) | {"quantization_config": _MXFP4},
     "gpt-oss-120b": _gpt_oss(36, 128) | {"quantization_config": _MXFP4},
     "gpt-oss-20b-bf16": _gpt_oss(24, 32),

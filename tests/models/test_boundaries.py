@@ -8,7 +8,10 @@ from jaxllm.models.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 # These follow a model's other files, which any family may carry.
-CHAT_FORMATS = ("frontend/chat/", "frontend/tools/", "frontend/mistral/", "frontend/choose_format")
+CHAT_FORMATS = (
+    *("frontend/chat/", "frontend/tools/", "frontend/choose_format"),
+    *("frontend/mistral/", "frontend/deepseek/"),
+)
 IMAGE_PROCESSORS = ("frontend/images/",)
 TOKENIZER_FORMATS = (
     "frontend/tokenizer/",
@@ -19,7 +22,7 @@ ALLOWED = tuple(
     f"jaxllm/{path}" for path in ("models/", *CHAT_FORMATS, *IMAGE_PROCESSORS, *TOKENIZER_FORMATS)
 )
 # vLLM names some formats after a family, and these files list the values of its flags.
-FLAG_VALUES = re.compile('"(mistral|gpt_oss_mxfp4)"')
+FLAG_VALUES = re.compile('"(mistral|deepseek_v32|gpt_oss_mxfp4)"')
 FLAG_LISTS = (
     "cli/vllm_table.py",
     "config/options.py",

@@ -30,6 +30,7 @@ _REGISTRY = (
     "phi3",
     "olmo",
     "glm4_moe",
+    "minimax_m2",
     "smollm3",
     "gpt_oss",
 )

@@ -12,7 +12,8 @@ DEFAULT_CONFIG = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
 def read(settings: Settings) -> list[Rule]:
-    require(settings, "FP8", fmt=(None, "e4m3"), activation_scheme=(None, "dynamic", "static"))
+    require(settings, "FP8", fmt=(None, "e4m3", "float8_e4m3fn"))
+    require(settings, "FP8", activation_scheme=(None, "dynamic", "static"))
     require(settings, "FP8", store_dtype=(None, "fp8"))  # mxfp4 is for experts in FP4
     has_blocks = settings.get("weight_block_size")
     block = block_shape(settings, "weight_block_size") if has_blocks else None
