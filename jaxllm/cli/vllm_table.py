@@ -249,8 +249,12 @@ GROUPS = [
         "Code that was written for vLLM or PyTorch cannot run here.",
         model_impl=_only("auto", "vllm"),
         worker_cls=_only("auto"),
+        reasoning_parser_plugin=Values(
+            "nano_v3_reasoning_parser.py, whose parser is built in",
+            lambda path: str(path).endswith("nano_v3_reasoning_parser.py"),
+        ),
         values="""worker_extension_cls scheduler_cls model_class_overrides io_processor_plugin
-            tool_parser_plugin reasoning_parser_plugin middleware additional_config""",
+            tool_parser_plugin middleware additional_config""",
         lists="logits_processors",
     ),
     _refused("Requests are served in the order of arrival.", scheduling_policy=_only("fcfs")),

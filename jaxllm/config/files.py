@@ -29,9 +29,14 @@ MORE_TEMPLATES = "additional_chat_templates/"
 FULL_TOKENIZER = "tokenizer.json"
 TEKKEN = "tekken.json"
 SENTENCEPIECE_MODEL = "tokenizer.model"
+TIKTOKEN = "tiktoken.model"
 
 # The ways to store a vocabulary. The best one that a model has makes the others needless.
-_VOCABULARIES = ((FULL_TOKENIZER,), (TEKKEN,), (SENTENCEPIECE_MODEL,), ("vocab.json", "merges.txt"))
+_VOCABULARIES = (
+    *((name,) for name in (FULL_TOKENIZER, TEKKEN, SENTENCEPIECE_MODEL)),
+    ("vocab.json", "merges.txt"),
+    (TIKTOKEN,),
+)
 _TOKENIZER_SETTINGS = (
     "config.json",
     "tokenizer_config.json",

@@ -189,10 +189,11 @@ class EngineOptions:
     download_dir: str | None = option(
         None, "The folder that caches downloads. By default the Hugging Face cache."
     )
-    tokenizer_mode: Literal["auto", "hf", "mistral"] = option(
+    tokenizer_mode: Literal["auto", "hf", "mistral", "deepseek_v32"] = option(
         "auto",
         "`auto` and `hf` mean the tokenizer that transformers loads. `mistral` writes chats as "
-        "mistral-common does, with no template, and needs tekken.json.",
+        "mistral-common does, with no template, and needs tekken.json. `deepseek_v32` writes "
+        "those of DeepSeek V3.2, as `auto` also does for that model.",
     )
     trust_remote_code: bool = option(
         False, "Accepted from vLLM commands. Code in a model's repository is never run."

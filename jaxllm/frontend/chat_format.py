@@ -1,7 +1,8 @@
 """The interfaces of a chat format: how a conversation is written, and how its answers are read.
 
 `chat.ChatTemplate` runs the model's Jinja template, and leaves answers to the server's parsers.
-`harmony.HarmonyChat` is a format with a structure of its own. `mistral.MistralChat` only writes.
+`harmony.HarmonyChat` is a format with a structure of its own. `mistral.MistralChat` and
+`deepseek.DeepSeekChat` only write.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence

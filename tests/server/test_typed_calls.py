@@ -1,4 +1,4 @@
-"""Qwen3.5's and Gemma 4's answers through the `openai` client.
+"""Qwen3.5's, Gemma 4's, DeepSeek's, Kimi's and MiniMax's answers through the `openai` client.
 
 Their own chat templates are not ours to keep. The test that needs them runs if
 JAXLLM_TEST_TEMPLATES names `chat_templates/` in the `trl` package.
@@ -14,7 +14,8 @@ from typing import NamedTuple
 import pytest
 from tokenizers import Tokenizer
 
-from tests.frontend.tools.support import TYPED_STYLES, as_json, tool
+from jaxllm.frontend.tools import TOOL_CALL_PARSERS
+from tests.frontend.tools.support import SECTION_STYLES, TYPED_STYLES, as_json, tool
 from tests.frontend.tools.test_choices import allowed, named
 from tests.server.http.support import HELLO, served
 from tests.server.reciter import write_model
@@ -44,6 +45,19 @@ FAMILIES = {
         "<|channel>thought\nHm é\n<channel|>",
     ),
 }
+QUICK = [*FAMILIES, "deepseek_v32"]
+for parser, reasoning in {
+    "deepseek_v3": "deepseek_r1",
+    "deepseek_v31": "deepseek_v3",
+    "deepseek_v32": "deepseek_v3",
+    "kimi_k2": "kimi_k2",
+    "minimax_m2": "minimax_m2",
+}.items():
+    markers = TOOL_CALL_PARSERS[parser].markers
+    markers = markers[-1:] if parser == "deepseek_v32" else markers  # only a part of its tags
+    FAMILIES[parser] = FAMILIES["qwen3_coder"]._replace(
+        reasoning_parser=reasoning, special_tokens=["<think>", "</think>", *markers]
+    )
 # In the order of their names, as Gemma's templates write them.
 ARGUMENTS = {"days": 3, "hot": False, "near": [{"x": 1.5}], "note": None, "zip": "0150"}
 TYPES = {"days": "integer", "hot": "boolean", "near": "array", "note": ["string", "null"]}
@@ -66,11 +80,16 @@ def serving(folder, parser, template=None):
     with served(folder, {"max_model_len": 8192}, enable_auto_tool_choice=True, **parsers) as server:
         server.model.step_seconds = 0
         server.script = lambda text: [*tokenizer.encode(text, add_special_tokens=False).ids, EOS]
-        server.thought, server.write = family.thought, TYPED_STYLES[parser]
+        server.thought, server.write = family.thought, (TYPED_STYLES | SECTION_STYLES)[parser]
         yield server
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES
+    ],
+)
 def server(request, tmp_path_factory):
     with serving(tmp_path_factory.mktemp("model"), request.param) as server:
         yield server
@@ -140,6 +159,7 @@ def test_gemma_is_held_to_a_form_whether_or_not_it_thinks_first(server, thinking
     [
         *("qwen3_coder", "qwen3_coder_next", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6"),
         *("gemma4", "gemma4_v5", "gemma4_v9", "gemma4_v10"),
+        *("nemotron_3_nano", "nemotron_3_super"),
     ],
 )
 def test_a_turn_that_the_models_own_template_renders_is_read_and_sent_back(tmp_path, name):

@@ -14,6 +14,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from jaxllm.config.text import read_text
+from jaxllm.frontend.chat import kimi
 from jaxllm.frontend.chat.histories import arrangements, with_calls_as_text
 from jaxllm.frontend.chat.messages import Message, joined, parse_arguments, use_mistral_ids
 from jaxllm.frontend.chat.template import Refusal, render
@@ -87,6 +88,8 @@ class ChatTemplate:
         parse_arguments(conversation)
         if "[TOOL_CALLS]" in source:
             use_mistral_ids(conversation)
+        if kimi.MARKER in source:
+            kimi.use_kimi_ids(conversation)
         if '"developer"' not in source and "'developer'" not in source:
             for message in conversation:
                 if message["role"] == "developer":  # OpenAI's newer name for it
@@ -98,6 +101,8 @@ class ChatTemplate:
             shapes = _overridden(shapes or Shapes(), content_format)
             if shapes.whole_tools and arguments["tools"]:
                 write = partial(write, tools=list(map(whole_tool, arguments["tools"])))
+            if kimi.MARKER in source and arguments["tools"]:
+                write = partial(write, **kimi.tool_variables(source, write.keywords["tools"]))
             if not shapes.shows_calls and "tool_calls" not in source:
                 conversation = list(map(with_calls_as_text, conversation))
             candidates = (_shaped(each, shapes, placeholder) for each in arrangements(conversation))

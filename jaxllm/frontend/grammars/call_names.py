@@ -9,7 +9,7 @@ _TERMINALS = r"""TEXT: /(?s).+/
 SPACE: /[ \t\r\n]*/
 LIST: SPACE "["? SPACE
 KEY: "{" SPACE "\"name\"" SPACE ":" SPACE "\""
-PAST_NAME: /["(\[{<> \n]/"""
+PAST_NAME: /["(\[{<> \n]|:[0-9]/"""
 
 
 def grammar_of(params: CallNamesParams, special_id: Callable[[str], int | None]) -> str:

@@ -18,7 +18,7 @@ from jaxllm.config.tokenizer_settings import (
     TOKENIZER_CONFIG,
     needs_mistral_regex_fix,
 )
-from jaxllm.frontend.tokenizer import tekken
+from jaxllm.frontend.tokenizer import kimi, tekken
 from jaxllm.progress import log, muted
 from jaxllm.types.errors import ConfigError
 
@@ -66,6 +66,10 @@ def _load(folder: Path, copy: Path, name: str) -> Any:
     class_name = settings.get("tokenizer_class", model.get("tokenizer_class"))
     settings = settings.updated({"tokenizer_class": class_name})
     _copy_as_utf8(folder, copy, name)
+    if kimi.is_named_by(settings):
+        settings = _without_code(copy, settings)
+    elif (copy / files.TIKTOKEN).exists():
+        raise ConfigError(f"{files.TIKTOKEN} does not say how to split a text, and is not Kimi's")
     # The rest of config.json would only make transformers check the model, and warn of it.
     outline = {"model_type": model.get("model_type", ""), "tokenizer_class": class_name}
     outline["transformers_version"] = transformers.__version__
@@ -101,6 +105,15 @@ def _copy_as_utf8(folder: Path, copy: Path, name: str) -> None:
         if text.startswith(LFS_POINTER):
             raise lfs_pointer_error(folder / file)
         (copy / file).write_text(text, encoding="utf-8")
+
+
+def _without_code(copy: Path, settings: Settings) -> Settings:
+    """Make the copy of Kimi's files a plain tokenizer, and return its settings."""
+    if (copy / files.TIKTOKEN).exists():
+        kimi.write_full_tokenizer(copy, settings)
+    plain = {k: v for k, v in settings.values.items() if k not in ("auto_map", "tokenizer_class")}
+    (copy / TOKENIZER_CONFIG).write_text(json.dumps(plain))
+    return Settings(plain, settings.file)
 
 
 def _from_vocabulary(folder: Path, settings: Settings) -> Any:

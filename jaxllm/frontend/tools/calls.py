@@ -73,6 +73,7 @@ class CallFormat:
     unmarked_starts: tuple[str, ...] = ()  # how calls begin that have no opener
     has_bare_names: bool = False  # a name may stand outside JSON
     before_name: str = ""  # what always stands between an opener and the name, if anything does
+    name_leads: tuple[str, ...] = ()  # stand for the openers there, if one opens several calls
     new_id: Callable[[], str] = new_openai_id
 
     @property

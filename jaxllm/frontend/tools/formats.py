@@ -1,9 +1,9 @@
 """The formats, by vLLM's names for --tool-call-parser and --reasoning-parser."""
 
 from jaxllm.frontend.chat.call_ids import new_mistral_id
-from jaxllm.frontend.tools import gemma_calls, json_calls, python_calls, tagged_calls
+from jaxllm.frontend.tools import gemma_calls, json_calls, python_calls, sections, tagged_calls
 from jaxllm.frontend.tools.calls import CallFormat
-from jaxllm.frontend.tools.reasoning import ReasoningFormat
+from jaxllm.frontend.tools.reasoning import ReasoningFormat, ReasoningInContent, ReasoningOnRequest
 from jaxllm.frontend.tools.thought_channel import ThoughtChannel
 
 _LLAMA_OPENERS = ("<|python_tag|>", "<|python_start|>")
@@ -28,6 +28,17 @@ _QWEN_XML = CallFormat(
 _THINKS_FIRST = ReasoningFormat("<think>", "</think>", opener_is_implied=True)
 
 TOOL_CALL_PARSERS = {
+    "deepseek_v3": sections.DEEPSEEK_V3,
+    "deepseek_v31": sections.DEEPSEEK_V31,
+    "deepseek_v32": CallFormat(
+        tagged_calls.dsmls_invocations,
+        (tagged_calls.DSML_OPENER,),
+        (tagged_calls.DSML_CLOSER,),
+        (tagged_calls.DSML,),
+        unmarked_starts=(tagged_calls.DSML_INVOKE,),
+        has_bare_names=True,
+        name_leads=('invoke name="',),  # the text after the special token
+    ),
     "gemma4": CallFormat(
         gemma_calls.call_with_object,
         (gemma_calls.OPENER,),
@@ -38,6 +49,7 @@ TOOL_CALL_PARSERS = {
     "glm45": _GLM,
     "glm47": _GLM,
     "hermes": CallFormat(json_calls.objects_with_arguments, ("<tool_call>",), ("</tool_call>",)),
+    "kimi_k2": sections.KIMI_K2,
     "llama3_json": _LLAMA_JSON,
     "llama4_json": _LLAMA_JSON,
     "llama4_pythonic": CallFormat(
@@ -46,6 +58,14 @@ TOOL_CALL_PARSERS = {
         _LLAMA_CLOSERS,
         unmarked_starts=("{", "["),
         has_bare_names=True,
+    ),
+    "minimax_m2": CallFormat(
+        tagged_calls.minimaxs_invocations,
+        (tagged_calls.MINIMAX_OPENER,),
+        (tagged_calls.MINIMAX_CLOSER,),
+        unmarked_starts=(tagged_calls.MINIMAX_INVOKE,),
+        has_bare_names=True,
+        name_leads=(f'{tagged_calls.MINIMAX_INVOKE}"',),
     ),
     "mistral": CallFormat(
         json_calls.mistral,
@@ -67,9 +87,15 @@ TOOL_CALL_PARSERS = {
 
 REASONING_PARSERS = {
     "deepseek_r1": _THINKS_FIRST,
+    "deepseek_v3": ReasoningOnRequest("<think>", "</think>"),
     "gemma4": ThoughtChannel(),
     "glm45": _THINKS_FIRST,
     "glm47": _THINKS_FIRST,
+    "kimi_k2": _THINKS_FIRST,
+    "minimax_m2": _THINKS_FIRST,
+    "minimax_m2_append_think": ReasoningInContent("<think>", "</think>", opener_is_implied=True),
+    "nano_v3": _THINKS_FIRST,  # a plugin in vLLM
+    "nemotron_v3": _THINKS_FIRST,
     "qwen3": ReasoningFormat("<think>", "</think>"),
 }
 

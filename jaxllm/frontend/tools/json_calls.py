@@ -53,7 +53,7 @@ def mistral(calls: Calls) -> Reading[None]:
     yield from reader.stream(SPACE)
     expect((yield from reader.peek()) == "{")
     calls.begin(name)
-    yield from _copy_object(calls, calls.arguments)
+    yield from copy_object(calls, calls.arguments)
     calls.end()
 
 
@@ -86,7 +86,7 @@ def _object(calls: Calls, keys: tuple[str, ...]) -> Reading[None]:
                 calls.check_name(name)
             elif key in keys and is_object and name is not None:
                 calls.begin(name)
-                yield from _copy_object(calls, calls.arguments)
+                yield from copy_object(calls, calls.arguments)
                 calls.in_arguments = False
             elif key in _ARGUMENT_KEYS:
                 held[key] = yield from _held_arguments(calls)
@@ -106,7 +106,7 @@ def _object(calls: Calls, keys: tuple[str, ...]) -> Reading[None]:
 def _skip_value(calls: Calls) -> Reading[None]:
     reader = calls.reader
     if (yield from reader.peek()) in _OPENERS:
-        yield from _copy_object(calls, None)
+        yield from copy_object(calls, None)
     elif (yield from reader.take('"')):
         yield from copy_rest_of_string(reader, None)
     else:
@@ -122,7 +122,7 @@ def _held_arguments(calls: Calls) -> Reading[str]:
         return (yield from _string(reader))
     expect((yield from reader.peek()) == "{")
     start = reader.mark()
-    yield from _copy_object(calls, None)
+    yield from copy_object(calls, None)
     return _STRING.sub(lambda found: found[0].translate(_CONTROL_ESCAPES), reader.since(start))
 
 
@@ -136,7 +136,7 @@ def _string(reader: Reader) -> Reading[str]:
         raise Malformed from None
 
 
-def _copy_object(calls: Calls, sink: Sink | None) -> Reading[None]:
+def copy_object(calls: Calls, sink: Sink | None) -> Reading[None]:
     """Copy JSON up to its closing bracket. A marker outside its strings makes it malformed."""
     reader = calls.reader
     depth = 0

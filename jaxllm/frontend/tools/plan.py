@@ -85,7 +85,7 @@ def plan_answers(
     if call_format and choice == "auto" and allowed and constraint is None:
         constraint = CallNamesParams(
             names=tuple(allowed),
-            openers=call_format.openers,
+            openers=call_format.name_leads or call_format.openers,
             has_bare_names=call_format.has_bare_names,
             before_name=call_format.before_name,
             markers=markers,

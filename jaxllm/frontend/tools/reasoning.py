@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
+from typing import Any
 
 from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.definitions import Tool
@@ -108,3 +109,26 @@ class ReasoningFormat:
             return False
         reader.add(rest, "stop")
         return True
+
+
+class ReasoningOnRequest(ReasoningFormat):
+    """The reasoning of a model that answers at once unless the prompt opens a thought."""
+
+    def constrained(
+        self, constraint: StructuredOutputsParams, prompt: str, *, is_open: bool
+    ) -> tuple[StructuredOutputsParams, bool]:
+        if is_open:
+            return super().constrained(constraint, prompt, is_open=True)
+        return constraint, False
+
+
+class ReasoningInContent(ReasoningFormat):
+    """Reasoning that stays in the content with both markers, so that any client sends it back."""
+
+    def read(self, reader: Reader, writer: Writer, *, is_open: bool, **_: Any) -> Reading[None]:
+        if not (yield from self.take_opener(reader)):
+            writer.content(self.opener)
+        writer.content(reader.release())
+        yield from reader.until((self.closer,), writer.content)
+        yield from reader.take(self.closer)
+        writer.content(reader.release())

@@ -93,8 +93,8 @@ def typed(text: str, types: set[str]) -> str:
     return quoted(text)
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _at(document: Any, path: list[str]) -> Any:

@@ -6,6 +6,8 @@ from itertools import pairwise
 from jaxllm import SamplingParams
 from jaxllm.frontend.tools import Answer, plan_answers
 
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
+
 
 def tool(name, parameters=None):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
@@ -76,6 +78,31 @@ def _llama(before, separator, after=""):
     return lambda calls: before + separator.join(_objects(calls, "parameters")) + after
 
 
+def _deepseek(write_call, gap):
+    def write(calls):
+        each = (f"<｜tool▁call▁begin｜>{write_call(*call)}<｜tool▁call▁end｜>" for call in calls)
+        return f"<｜tool▁calls▁begin｜>{gap.join(each)}<｜tool▁calls▁end｜>"
+
+    return write
+
+
+def _kimi(calls):
+    each = "".join(
+        f"<|tool_call_begin|>functions.{name}:{index}"
+        f"<|tool_call_argument_begin|>{as_json(arguments)}<|tool_call_end|>"
+        for index, (name, arguments) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{each}<|tool_calls_section_end|>"
+
+
+# By parser.
+SECTION_STYLES = {
+    "deepseek_v3": _deepseek(
+        lambda name, given: f"function<｜tool▁sep｜>{name}\n```json\n{as_json(given)}\n```", "\n"
+    ),
+    "deepseek_v31": _deepseek(lambda name, given: f"{name}<｜tool▁sep｜>{as_json(given)}", ""),
+    "kimi_k2": _kimi,
+}
 # By a name for the test: the parser, and how a model writes (name, arguments) pairs for it.
 STYLES = {
     "hermes": ("hermes", _hermes),
@@ -92,6 +119,7 @@ STYLES = {
     "mistral-v11": ("mistral", _mistral("[CALL_ID]a1B2c3D4e[ARGS]")),
     "mistral-v13": ("mistral", _mistral("[ARGS]")),
     "mistral-bare": ("mistral", _mistral("")),
+    **{parser: (parser, write) for parser, write in SECTION_STYLES.items()},
 }
 
 
@@ -124,6 +152,22 @@ def _qwen(gap, scalar):
     return write
 
 
+def _invocations(block, mark):
+    def write(calls):
+        text = ""
+        for name, arguments in calls:
+            text += f'<{mark}invoke name="{name}">\n'
+            for key, value in arguments.items():
+                is_string = isinstance(value, str)
+                text += f'<{mark}parameter name="{key}"'
+                text += f' string="{as_json(is_string)}">' if mark else ">"
+                text += f"{value if is_string else as_json(value)}</{mark}parameter>\n"
+            text += f"</{mark}invoke>\n"
+        return f"<{mark}{block}>\n{text}</{mark}{block}>"
+
+    return write
+
+
 def _gemmas_value(value):
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_gemmas_value(each)}" for key, each in value.items()) + "}"
@@ -140,7 +184,11 @@ def _gemma(calls):
 TAGGED_STYLES = {
     "glm45": _glm("\n"),
     "glm47": _glm(""),
+    "minimax_m2": _invocations("minimax:tool_call", ""),
     "qwen3_coder": _qwen("\n", str),
     "qwen3_xml": _qwen("", as_json),
 }
-TYPED_STYLES = TAGGED_STYLES | {"gemma4": _gemma}
+TYPED_STYLES = TAGGED_STYLES | {
+    "gemma4": _gemma,
+    "deepseek_v32": _invocations("function_calls", "｜DSML｜"),
+}

@@ -9,7 +9,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from jaxllm import RequestError
 from jaxllm.frontend.grammars.constraints import Constraints
 from tests.frontend.json_schema.support import allows, compiled
-from tests.frontend.tools.support import STYLES, TYPED_STYLES, parsed, planned, tool
+from tests.frontend.tools.support import SECTION_STYLES, STYLES, TYPED_STYLES, parsed, planned, tool
 
 TOOLS = [tool("a"), tool("b"), tool("c")]
 IDS = [1180591620717411303, 1180591620717411999]
@@ -113,7 +113,15 @@ def test_a_forced_call_is_kept_if_the_model_makes_it_in_its_reasoning(parser, wr
 
 @pytest.mark.parametrize(
     "style",
-    ["hermes", "llama3-tagged", "pythonic-tagged", "mistral-v3", "mistral-v11", *TYPED_STYLES],
+    [
+        "hermes",
+        "llama3-tagged",
+        "pythonic-tagged",
+        "mistral-v3",
+        "mistral-v11",
+        *TYPED_STYLES,
+        *SECTION_STYLES,
+    ],
 )
 @pytest.mark.parametrize("special", [False, True])
 def test_with_auto_the_model_can_begin_only_calls_that_are_allowed(style, special):
