@@ -136,7 +136,7 @@ def _plan(
     tokens = words[form.tokens_offset : form.copies_offset].reshape(-1, TOKEN_WORDS)
     if _number_parts(tasks, np.bincount(pieces.tasks), tokens, len(tree) + 1) > form.parts:
         return None
-    if form.mosaic:  # which also writes the padding's zeros
+    if not form.zeroes_padding:
         tokens[planned:, NUM_PARTS] = 1
 
     tasks, keys = tasks[pieces.tasks], keys[pieces.tasks]

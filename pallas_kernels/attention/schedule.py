@@ -59,6 +59,11 @@ class ScheduleFormat:
             return invariant_tiling(self.heads, self.gpu)
         return choose_tiling(self.heads, self.tokens, self.gpu)
 
+    @property
+    def zeroes_padding(self) -> bool:
+        """Whether merges write zeros for tokens with no task. The Mosaic kernel writes its own."""
+        return not self.mosaic
+
     def tokens_in(self, tiles: Tiles) -> int:
         return tiles.rows // self.heads.group
 

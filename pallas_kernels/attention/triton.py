@@ -50,7 +50,7 @@ def _first_visible(positions, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
 
 
 @triton.jit
-def _shared(x):
+def in_shared_memory(x):
     """x itself. Without this Triton widens x in each warp that multiplies by it, and gathers its
     bytes one at a time. With it, the warps widen a part each and share the result."""
     if x.dtype == tl.float32:
@@ -77,7 +77,7 @@ def _start(step, gap, KEYS: tl.constexpr):
 
 
 @triton.jit
-def _pages_of(start, pages, listed, PAGE: tl.constexpr, KEYS: tl.constexpr):
+def pages_of(start, pages, listed, PAGE: tl.constexpr, KEYS: tl.constexpr):
     """Looks up a tile's pages: each once if it has whole ones, and otherwise for each key."""
     if KEYS % PAGE == 0:
         at = start // PAGE + tl.arange(0, KEYS // PAGE)
@@ -87,10 +87,10 @@ def _pages_of(start, pages, listed, PAGE: tl.constexpr, KEYS: tl.constexpr):
 
 
 @triton.jit
-def _places(
+def key_places(
     page, start, STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr
 ):
-    """Returns where each key of a tile lies in the cache, given what `_pages_of` has found."""
+    """Returns where each key of a tile lies in the cache, given what `pages_of` has found."""
     if KEYS % PAGE == 0:
         places = page.to(tl.int64)[:, None] * STRIDE + tl.arange(0, PAGE)[None, :] * DIM
         return tl.multiple_of(places.reshape(KEYS), DIM & -DIM)
@@ -134,16 +134,16 @@ def _attend(
         keys = start + tl.arange(0, KEYS)
         if upcoming is not None:
             page = upcoming
-            upcoming = _pages_of(_start(step + KEYS, gap, KEYS), pages, listed, PAGE, KEYS)
+            upcoming = pages_of(_start(step + KEYS, gap, KEYS), pages, listed, PAGE, KEYS)
         else:
-            page = _pages_of(start, pages, None if lasts is None else listed, PAGE, KEYS)
+            page = pages_of(start, pages, None if lasts is None else listed, PAGE, KEYS)
         mask = dims < DIM if lasts is None else (keys < written)[:, None] & (dims < DIM)
-        row = _places(page, start, KV_HEADS * 2 * PAGE * DIM, PAGE, DIM, KEYS)
+        row = key_places(page, start, KV_HEADS * 2 * PAGE * DIM, PAGE, DIM, KEYS)
         k = tl.load(cache + row[:, None] + dims, mask, 0.0)
         if k.dtype == tl.uint8:
             k = widen_keys(k, q.dtype, NATIVE)
             if SHARE and q.shape[0] > 16:  # with fewer rows, each warp has keys of its own
-                k = _shared(k)
+                k = in_shared_memory(k)
         scores = tl.dot(q, k.T, input_precision="ieee")
         if lasts is not None:
             visible = keys[None, :] <= lasts[:, None]
@@ -161,13 +161,13 @@ def _attend(
         if v.dtype == tl.uint8:
             v = widen(v, q.dtype, NATIVE)
             if SHARE:
-                v = _shared(v)
+                v = in_shared_memory(v)
         values = tl.dot(weights.to(v.dtype), v, values * decay[:, None], input_precision="ieee")
     return peak, total, values
 
 
 @triton.jit
-def _empty_softmax(ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr):
+def empty_softmax(ROWS: tl.constexpr, KEYS: tl.constexpr, DIM_BLOCK: tl.constexpr):
     # The warps share out a narrow tile's keys. Adding those up only at the end spares barriers.
     total = tl.zeros((ROWS, KEYS) if ROWS <= 16 else (ROWS,), tl.float32)
     # A finite peak, so that a row which sees nothing in a block does not become NaN.
@@ -189,7 +189,7 @@ def _with_sinks(softmax, sinks, counted):
 
 
 @triton.jit
-def _rows_of(first, count, ROWS: tl.constexpr, GROUP: tl.constexpr):
+def rows_of(first, count, ROWS: tl.constexpr, GROUP: tl.constexpr):
     """Returns each row's token, its head within the group, and whether the row is real."""
     rows = tl.arange(0, ROWS)
     return first + tl.minimum(rows // GROUP, count - 1), rows % GROUP, rows // GROUP < count
@@ -202,7 +202,7 @@ def _again(x):
 
 
 @triton.jit
-def _merge(
+def merge_parts(
     first,
     count,
     token_words,
@@ -252,6 +252,44 @@ def _merge(
 
 
 @triton.jit
+def finish_task(
+    task,
+    first,
+    count,
+    softmax,
+    token_words,
+    counters,
+    results,
+    value_scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    """Stores a task's results or partial results. Returns the program's next task, or -1."""
+    peak, total, values = softmax
+    out, parts, log_totals = results
+    ROWS: tl.constexpr = values.shape[0]
+    kv_head, dims = tl.program_id(0), tl.arange(0, values.shape[1])[None, :]
+    part, following = tl.load(task + PART), tl.load(task + NEXT)
+    tokens, heads, is_row = rows_of(_again(first), _again(count), ROWS, GROUP)
+    places = tl.load(token_words + tokens * TOKEN_WORDS + FIRST_PART, part != UNSPLIT) + part
+    if len(total.shape) == 2:
+        total = tl.sum(total, axis=1)
+    scale = 1.0 if value_scale is None else tl.load(value_scale)
+    values *= (scale / tl.where(total == 0.0, 1.0, total))[:, None]
+    rows, mask = (tokens * KV_HEADS + kv_head) * GROUP + heads, is_row[:, None] & (dims < DIM)
+    if part == UNSPLIT:
+        tl.store(out + rows.to(tl.int64)[:, None] * DIM + dims, values, mask)
+    else:
+        places = (places * KV_HEADS + kv_head) * GROUP + heads
+        tl.store(parts + places[:, None] * DIM + dims, values, mask)
+        tl.store(log_totals + places, peak + tl.log2(tl.maximum(total, 1e-30)), is_row)
+        tl.debug_barrier()  # so that the whole program's stores come before its arrival
+        tl.atomic_add(counters + rows, 1, is_row, sem="release")
+    return tl.where(following == 0, -1, following)
+
+
+@triton.jit
 def _attend_task(
     task,
     inputs,
@@ -279,19 +317,18 @@ def _attend_task(
     first, count = tl.load(task + FIRST_TOKEN), tl.load(task + NUM_TOKENS)
     slot, begin, end = tl.load(task + SLOT), tl.load(task + FIRST_KEY), tl.load(task + END_KEY)
     queries, cache, positions, sights, page_table, cache_scales, sinks = inputs
-    out, parts, log_totals = results
     kv_head, dims = tl.program_id(0), tl.arange(0, DIM_BLOCK)[None, :]
     cache += kv_head * 2 * PAGE * DIM
-    tokens, heads, is_row = _rows_of(first, count, ROWS, GROUP)
+    tokens, heads, is_row = rows_of(first, count, ROWS, GROUP)
     pages, upcoming, gap = page_table + slot * TABLE_WIDTH, None, None
     if LOOP.ahead and LOOP.mask_all:  # before the queries, whose use would hold these up
-        upcoming = _pages_of(_start(begin, None, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
+        upcoming = pages_of(_start(begin, None, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
     if LOOP.mask_all:
         lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
     at = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + heads
     q = tl.load(queries + at[:, None] * DIM + dims, is_row[:, None] & (dims < DIM), 0.0)
     scale = SCALE if cache_scales is None else SCALE * tl.load(cache_scales)
-    softmax = _empty_softmax(ROWS, KEYS, DIM_BLOCK)
+    softmax = empty_softmax(ROWS, KEYS, DIM_BLOCK)
     if sinks is not None:  # once for each token: the merge then finds them in its first part
         part = tl.load(task + PART)
         is_first = (part == UNSPLIT) | (part == 0)
@@ -308,19 +345,19 @@ def _attend_task(
         else:
             begin = stop
         if LOOP.ahead:
-            upcoming = _pages_of(_start(start, None, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
+            upcoming = pages_of(_start(start, None, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
         softmax = _attend(
             *(softmax, q, scale, cache, pages, TABLE_WIDTH, upcoming, start, stop),
             *(NATIVE, LOOP.share, KV_HEADS, PAGE, DIM, KEYS, LOOP.stages),
         )
         if LOOP.ahead:
-            upcoming = _pages_of(_start(begin, gap, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
-        tokens, _, _ = _rows_of(_again(first), count, ROWS, GROUP)
+            upcoming = pages_of(_start(begin, gap, KEYS), pages, TABLE_WIDTH, PAGE, KEYS)
+        tokens, _, _ = rows_of(_again(first), count, ROWS, GROUP)
         lasts, last = tl.load(sights + tokens), tl.load(sights + first + count - 1)
     firsts = None
     if WINDOW is not None:
         firsts = _first_visible(tl.load(positions + tokens), WINDOW, CHUNKED)
-    peak, total, values = _attend(
+    softmax = _attend(
         *(softmax, q, scale, cache, pages, TABLE_WIDTH, upcoming, begin, end),
         *(NATIVE, LOOP.share, KV_HEADS, PAGE, DIM, KEYS, LOOP.stages),
         firsts=firsts,
@@ -328,23 +365,10 @@ def _attend_task(
         written=last + 1,
         gap=gap,
     )
-    part, following = tl.load(task + PART), tl.load(task + NEXT)
-    tokens, heads, is_row = _rows_of(_again(first), _again(count), ROWS, GROUP)
-    places = tl.load(token_words + tokens * TOKEN_WORDS + FIRST_PART, part != UNSPLIT) + part
-    if len(total.shape) == 2:
-        total = tl.sum(total, axis=1)
-    value_scale = 1.0 if cache_scales is None else tl.load(cache_scales + 1)
-    values *= (value_scale / tl.where(total == 0.0, 1.0, total))[:, None]
-    rows, mask = (tokens * KV_HEADS + kv_head) * GROUP + heads, is_row[:, None] & (dims < DIM)
-    if part == UNSPLIT:
-        tl.store(out + rows.to(tl.int64)[:, None] * DIM + dims, values, mask)
-    else:
-        places = (places * KV_HEADS + kv_head) * GROUP + heads
-        tl.store(parts + places[:, None] * DIM + dims, values, mask)
-        tl.store(log_totals + places, peak + tl.log2(tl.maximum(total, 1e-30)), is_row)
-        tl.debug_barrier()  # so that the whole program's stores come before its arrival
-        tl.atomic_add(counters + rows, 1, is_row, sem="release")
-    return tl.where(following == 0, -1, following)
+    return finish_task(
+        *(task, first, count, softmax, token_words, counters, results),
+        *(None if cache_scales is None else cache_scales + 1, KV_HEADS, GROUP, DIM),
+    )
 
 
 @triton.jit
@@ -407,7 +431,7 @@ def paged_attention_tasks(
                 LOOP=WIDE_LOOP,
             )
     if kind == MERGE:
-        _merge(
+        merge_parts(
             *(tl.load(task + FIRST_TOKEN), count, token_words, counters, results),
             *(KV_HEADS, GROUP, DIM, DIM_BLOCK, MERGE_ROWS, MERGE_PARTS),
         )

@@ -11,7 +11,7 @@ from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.lora_pool.adapters import ALIGNMENT, Adapters
 
 
-def _by_segment(
+def by_segment(
     inputs: jax.Array,
     adapters: Adapters,
     skip: int,
@@ -53,7 +53,7 @@ def shrink(x: jax.Array, adapters: Adapters, rows: int) -> jax.Array:
         return jnp.einsum("ti,rpi->tpr", tile, a.reshape(-1, parts, width), precision="highest")
 
     shape = (rows, parts, adapters.lora_pool.shape[1])
-    return _by_segment(x, adapters, 0, parts * width, product, shape)[:, :, None]
+    return by_segment(x, adapters, 0, parts * width, product, shape)[:, :, None]
 
 
 def expand(y: jax.Array, low: jax.Array, adapters: Adapters, gate: Activation | None) -> jax.Array:
@@ -64,7 +64,7 @@ def expand(y: jax.Array, low: jax.Array, adapters: Adapters, gate: Activation | 
         )
 
     skip, width = len(adapters.outputs) * adapters.inputs, sum(adapters.outputs)
-    delta = _by_segment(low.sum(axis=2), adapters, skip, width, product, (len(y), width))
+    delta = by_segment(low.sum(axis=2), adapters, skip, width, product, (len(y), width))
     if adapters.first_output is not None:
         blank = jnp.zeros_like(delta, shape=y.shape)
         delta = jax.lax.dynamic_update_slice_in_dim(blank, delta, adapters.first_output[0], axis=1)
