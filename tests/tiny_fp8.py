@@ -49,6 +49,7 @@ class SeparateExperts(nn.ModuleList):
         super().__init__()
         # gpt-oss has biases, and a gate of its own whose inputs alternate.
         self.own_gate = fused._apply_gate if hasattr(fused, "down_proj_bias") else None
+        self.activation = getattr(fused, "act_fn", nn.functional.silu).__call__
         for index, (gate_up, down) in enumerate(
             zip(fused.gate_up_proj, fused.down_proj, strict=True)
         ):
@@ -71,7 +72,7 @@ class SeparateExperts(nn.ModuleList):
             gate, up = expert.gate_proj(x), expert.up_proj(x)
             if self.own_gate:
                 return expert.down_proj(self.own_gate(torch.stack([gate, up], -1).flatten(-2)))
-            return expert.down_proj(nn.functional.silu(gate) * up)
+            return expert.down_proj(self.activation(gate) * up)
 
         if chosen is None:  # Llama 4 hands every expert a gated copy of the tokens
             return torch.cat(list(map(run, self, x.chunk(len(self)))))

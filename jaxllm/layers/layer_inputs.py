@@ -18,7 +18,7 @@ class LayerInputs(nnx.Module):
     def __init__(self, layout: Layout, spec: specs.LayerInputs) -> None:
         every = Axis(layout.model.num_layers * spec.width)
         self.table = Weight.abstract(layout, Source((Axis.VOCAB, every)))
-        self.projection = ColumnParallelLinear(layout, Axis.HIDDEN, every)
+        self.projection = ColumnParallelLinear(layout, Axis.HIDDEN, Axis(every.size, "tensor"))
         self.norm = RMSNorm(layout, spec.norm, Axis(spec.width))
         self.spec, self.scale = spec, float(layout.dtype.type(spec.width**0.5))  # as in training
 
@@ -26,7 +26,8 @@ class LayerInputs(nnx.Module):
         """Return [tokens, blocks * width], for embeddings x. A negative id is of a feature."""
         token_ids = jnp.where(token_ids < 0, self.spec.feature_token_id, token_ids)
         rows = mesh.all_reduce(look_up(self.table.get_value(), token_ids)[0])
-        projected = self.projection(x, dtype=jnp.float32) * x.shape[1] ** -0.5
+        projected = mesh.gather_columns(self.projection(x))[:, : rows.shape[1]]
+        projected = projected.astype(jnp.float32) * x.shape[1] ** -0.5
         normed = self.norm(projected.reshape(len(x), -1, self.spec.width)).reshape(len(x), -1)
         return ((normed + rows.astype(jnp.float32) * self.scale) * 0.5**0.5).astype(x.dtype)
 

@@ -367,6 +367,31 @@ MODELS |= {
     | {"partial_rotary_factor": 0.25, "decoder_sparse_step": 1, "mlp_only_layers": []},
 }
 
+_GEMMA4 = {
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "final_logit_softcapping": 30.0,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+_GEMMA4_LARGE = {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "sliding_window": 1024}
+# Without the towers, and without `layer_types` and `rope_parameters`, which are the defaults.
+MODELS |= {
+    name: _family("gemma4", "Gemma4ForConditionalGeneration") | {"text_config": _GEMMA4 | text}
+    for name, text in {
+        "gemma-4-e4b": _sizes(42, 2560, 10240, 8, 2, 262144, 131072)
+        | {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18, "sliding_window": 512},
+        "gemma-4-26b-a4b": _sizes(30, 2816, 2112, 16, 8, 262144, 262144)
+        | _GEMMA4_LARGE
+        | {"num_global_key_value_heads": 2, "enable_moe_block": True}
+        | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+        "gemma-4-31b": _sizes(60, 5376, 21504, 32, 16, 262144, 262144)
+        | _GEMMA4_LARGE
+        | {"num_global_key_value_heads": 4},
+    }.items()
+}
+
 # Every published file has keys like these. They change no result, and must not be refused.
 _TRAINING = {"initializer_range": 0.02, "attention_dropout": 0.0, "use_cache": True}
 

@@ -36,6 +36,7 @@ def finishes(monkeypatch):
         ("llama", {}),
         pytest.param("gemma3_text", {"tensor_parallel_size": 2}, marks=SLOW),
         pytest.param("maverick", {"pipeline_parallel_size": 2}, marks=SLOW),
+        pytest.param("gemma4_text", {"pipeline_parallel_size": 2}, marks=SLOW),
         pytest.param("mixtral", {}, marks=SLOW),
     ],
 )

@@ -192,6 +192,27 @@ def test_other_families_compile_at_real_widths(configs, name, changes, options):
 @pytest.mark.parametrize(
     ("name", "capability", "options"),
     [
+        ("gemma-4-31b", 80, {"devices": 3}),
+        ("gemma-4-e4b", 89, {"enable_lora": True, "kv_cache_dtype": "fp8"}),
+        ("gemma-4-26b-a4b", 90, {}),
+        ("gemma-4-26b-a4b", 100, {"devices": 2, "quantization": "fp8"}),
+    ],
+    ids=str,
+)
+def test_heads_that_differ_compile_with_no_copy_of_the_cache(configs, name, capability, options):
+    kind = "forward_lora" if options.get("enable_lora") else "forward"
+    expected = {f"{kind}_{tokens}": {"rope_cache", ATTENTION} for tokens in (1, 8192)}
+    pairs = 2 if "e4b" in name else 1  # its second pair reads the first's keys and values
+    text = {"num_hidden_layers": 2 * pairs, "num_kv_shared_layers": 2 * pairs - 2}
+    text["layer_types"] = ["sliding_attention", "full_attention"] * pairs
+    options = options | {"max_model_len": 8192, "num_gpu_blocks_override": 200_000}
+    compile_all(expected, configs / name, capability, hf_overrides={"text_config": text}, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "capability", "options"),
+    [
         ("qwen3.5-9b", 80, {"devices": 3, "enable_lora": True}),
         ("qwen3-next-80b-a3b", 89, {"devices": 2, "quantization": "fp8"}),
         ("qwen3.5-9b", 90, {}),
