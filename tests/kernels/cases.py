@@ -328,6 +328,24 @@ def tower_case(tiles, patches, heads, dim, dtype):
     return {name: normal(rng, shape, dtype) for name in "qkv"}, {"scale": 2 * dim**-0.5}
 
 
+def packed_tower_case(lengths, heads, dim, dtype):
+    arrays, options = tower_case(1, sum(lengths), heads, dim, dtype)
+    ends = np.cumsum(lengths)
+    bounds = np.stack([ends - lengths, ends], axis=1).repeat(lengths, axis=0).astype(np.int32)
+    return {name: x[0] for name, x in arrays.items()} | {"bounds": jnp.asarray(bounds)}, options
+
+
+def check_non_finite_patches(run):
+    """Spoils a value of one segment and a key of another. Their neighbours must not change."""
+    arrays, options = packed_tower_case([5, 20, 70, 9, 30], 1, 24, "float32")
+    clean = np.asarray(run(arrays, options))
+    arrays["v"], arrays["k"] = arrays["v"].at[5].set(np.inf), arrays["k"].at[95].set(np.nan)
+    spoiled, is_hit = np.asarray(run(arrays, options)), np.zeros(134, bool)
+    is_hit[5:25] = is_hit[95:104] = True
+    assert not np.isfinite(spoiled[is_hit]).any()
+    np.testing.assert_array_equal(spoiled[~is_hit], clean[~is_hit])
+
+
 def check_non_finite_tokens(dtype, parts, run, gpu):
     """Spoils one element of a token in each of three sequences, and writes and reads the cache."""
     runs = [(20, 1), (20, 1), (3, 1), (70, 20), (0, 20)]

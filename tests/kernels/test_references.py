@@ -12,6 +12,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 from pallas_kernels.attention import dense_attention
+from pallas_kernels.attention.dense import packed_attention
 from pallas_kernels.lora import adapted_linear
 from pallas_kernels.lora_pool.adapters import ALIGNMENT
 from pallas_kernels.lora_pool.segments import segment
@@ -19,8 +20,10 @@ from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import NON_FINITE, sample
 from tests.kernels.cases import (
     attention_case,
+    check_non_finite_patches,
     check_non_finite_tokens,
     lora_case,
+    packed_tower_case,
     planned_attention,
     rope_case,
     sampling_case,
@@ -87,6 +90,23 @@ def test_dense_attention_matches_torch():
     heads = [torch.tensor(np.asarray(arrays[name])).transpose(1, 2) for name in "qkv"]
     expected = torch.nn.functional.scaled_dot_product_attention(*heads, **options)
     np.testing.assert_allclose(out, expected.transpose(1, 2), atol=1e-5)
+
+
+def test_packed_attention_matches_torch_on_each_segment():
+    lengths = [4, 1030, 64, 1]
+    arrays, options = packed_tower_case(lengths, 2, 24, "float32")
+    out = jax.jit(partial(packed_attention, gpu=None, **options))(**arrays)
+    heads = [
+        torch.tensor(np.asarray(arrays[name])).transpose(0, 1).split(lengths, 1) for name in "qkv"
+    ]
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, **options)
+    np.testing.assert_allclose(out, torch.cat([*map(attend, *heads)], 1).transpose(0, 1), atol=1e-5)
+
+
+def test_a_patch_that_is_not_finite_reaches_only_its_own_segment():
+    check_non_finite_patches(
+        lambda arrays, options: packed_attention(**arrays, gpu=None, **options)
+    )
 
 
 def test_an_fp8_cache_holds_the_nearest_scaled_values_and_saturates():

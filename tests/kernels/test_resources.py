@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels.attention import RaggedBatch, dense_attention
+from pallas_kernels.attention.dense import packed_attention
 from pallas_kernels.fp8 import Fp8
 from pallas_kernels.linear import linear
 from pallas_kernels.mixed_input import GroupQuantized, words_for
@@ -61,6 +62,14 @@ def attention(capability, tokens, heads, kv_heads, window, dtype="bfloat16", fp8
 def tower(capability, patches, dim, dtype="bfloat16"):
     arrays = dict.fromkeys("qkv", array(dtype, 2, patches, 16, dim))
     return launches_on(capability, dense_attention, arrays, scale=0.1)
+
+
+@pytest.mark.parametrize("capability", EVERY_GPU)
+def test_packed_towers_fit(capability):
+    for dim in (64, 72, 80):
+        arrays = dict.fromkeys("qkv", array("bfloat16", 65536, 16, dim))
+        arrays["bounds"] = array("int32", 65536, 2)
+        check_fit(launches_on(capability, packed_attention, arrays, scale=0.1))
 
 
 def test_a_tower_and_a_wide_head_fit_an_h100():

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.attention import dense_attention
+from pallas_kernels.attention.dense import packed_attention
 from pallas_kernels.attention.planner import Runs
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_linear
@@ -24,6 +25,7 @@ from tests.kernels.cases import (
     GEMMA_SHAPES,
     attention_case,
     biased_routes,
+    check_non_finite_patches,
     check_non_finite_tokens,
     embedding_case,
     experts_case,
@@ -34,6 +36,7 @@ from tests.kernels.cases import (
     normal,
     packed_adapted_linear,
     packed_linear,
+    packed_tower_case,
     planned_attention,
     rope_case,
     routed_experts,
@@ -132,6 +135,8 @@ SMALL_GEMMA = [
     (planned_attention, attention_case, IMAGES, 128, 2, 1, 256, "float16", "images", 40),
     (dense_attention, tower_case, 1, 64, 2, 72, "float32"),
     (dense_attention, tower_case, 1, 37, 3, 12, "float32"),
+    (packed_attention, packed_tower_case, [4, 64, 36, 200, 1, 128], 2, 72, "float16"),
+    (packed_attention, packed_tower_case, [70, 9, 16], 1, 12, "float32"),
     (invariant(planned_attention), attention_case, LONG, 64, 8, 1, 24, "float32", "", 200),
     (invariant(planned_attention), attention_case, IMAGES, 128, 4, 1, 24, "float32", "images", 40),
     (invariant(adapted_linear), lora_case, 21, RANKS, 600, (24, 24), "float32", "norm gated"),
@@ -178,6 +183,9 @@ REAL_GEMMA = [
     (packed_linear, linear_case, 1, 1152, 6912, "bfloat16", "wide-norm gated gelu"),
     (dense_attention, tower_case, 1, 4096, 16, 72, "bfloat16"),
     (dense_attention, tower_case, 3, 1025, 16, 88, "bfloat16"),
+    (packed_attention, packed_tower_case, [4096, 252, 32768, 4], 16, 72, "bfloat16"),
+    (packed_attention, packed_tower_case, [64, 64, 48, 16, 12] * 40, 16, 80, "bfloat16"),
+    (packed_attention, packed_tower_case, [12100, 44], 16, 64, "bfloat16"),
     (sample, sampling_case, 1, 262144),
     (sample, sampling_case, 128, 262208),
 ]
@@ -443,6 +451,10 @@ if INTERPRETED:
 
     def test_interpreted_non_finite_tokens_on_a_gpu_without_fp8():
         check_non_finite_tokens("float16", "fp8", lambda function: function, Gpu(80, 1))
+
+    def test_interpreted_non_finite_patches():
+        run = partial(packed_attention, gpu=Gpu(90, 1))
+        check_non_finite_patches(lambda arrays, options: run(**arrays, **options))
 
     def test_interpreted_one_token_with_its_programs_in_reverse(monkeypatch):
         monkeypatch.setattr("pallas_kernels.lora_pool.one_token.PATIENCE", 3)

@@ -1,10 +1,11 @@
-"""Dense attention in one kernel: a program takes a block of one head's queries past all its keys.
+"""Dense and packed attention: a program takes a block of one head's queries past all its keys.
 
 Triton's tiles are powers of two, and towers have heads of 72 or 88. So a head is held as two tiles,
 the main one and the rest: 64 + 16 does five eighths of the products that 128 would.
 """
 
 import math
+from typing import Any
 
 import jax
 import triton
@@ -60,6 +61,26 @@ def _add_keys(
 
 
 @triton.jit
+def _no_keys(ROWS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr):
+    return (
+        tl.full((ROWS, 1), -float("inf"), tl.float32),
+        tl.zeros((ROWS, 1), tl.float32),
+        tl.zeros((ROWS, MAIN), tl.float32),
+        tl.zeros((ROWS, REST if REST else 1), tl.float32),
+    )
+
+
+@triton.jit
+def _store(heads, softmax, live, DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr):
+    _, total, main, rest = softmax
+    pointers, inside = _part(heads, 0, MAIN, DIM)
+    tl.store(pointers, main * (1.0 / total), inside & live[:, None])
+    if REST:
+        pointers, inside = _part(heads, MAIN, REST, DIM)
+        tl.store(pointers, rest * (1.0 / total), inside & live[:, None])
+
+
+@triton.jit
 def tower_attention(
     q,
     k,
@@ -84,12 +105,7 @@ def tower_attention(
     own = tl.minimum(rows, PATCHES - 1) * (HEADS * DIM)
     queries = (_load(q + own, 0, MAIN, DIM), _load(q + own, MAIN, REST, DIM) if REST else 0.0)
 
-    softmax = (
-        tl.full((ROWS, 1), -float("inf"), tl.float32),
-        tl.zeros((ROWS, 1), tl.float32),
-        tl.zeros((ROWS, MAIN), tl.float32),
-        tl.zeros((ROWS, REST if REST else 1), tl.float32),
-    )
+    softmax = _no_keys(ROWS, MAIN, REST)
     whole: tl.constexpr = PATCHES // KEYS * KEYS
     for start in range(0, whole, KEYS):
         seen = (start + tl.arange(0, KEYS)) * (HEADS * DIM)
@@ -98,13 +114,46 @@ def tower_attention(
         patches = whole + tl.arange(0, LAST_KEYS)
         last, live = tl.minimum(patches, PATCHES - 1) * (HEADS * DIM), patches < PATCHES
         softmax = _add_keys(softmax, queries, k + last, v + last, live, SCALE, DIM, MAIN, REST)
+    _store(out + own, softmax, rows < PATCHES, DIM, MAIN, REST)
 
-    _, total, main, rest = softmax
-    pointers, inside = _part(out + own, 0, MAIN, DIM)
-    tl.store(pointers, main * (1.0 / total), inside & (rows < PATCHES)[:, None])
-    if REST:
-        pointers, inside = _part(out + own, MAIN, REST, DIM)
-        tl.store(pointers, rest * (1.0 / total), inside & (rows < PATCHES)[:, None])
+
+@triton.jit
+def packed_tower_attention(
+    q,
+    k,
+    v,
+    bounds,
+    out,
+    SCALE: tl.constexpr,
+    PATCHES: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    REST: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    LAST_KEYS: tl.constexpr,
+):
+    row, origin = tl.program_id(0) * ROWS, tl.program_id(1) * DIM
+    q, k, v, out = q + origin, k + origin, v + origin, out + origin
+    rows, stop = row + tl.arange(0, ROWS), tl.minimum(row + ROWS, PATCHES)
+    own = tl.minimum(rows, PATCHES - 1) * (HEADS * DIM)
+    queries = (_load(q + own, 0, MAIN, DIM), _load(q + own, MAIN, REST, DIM) if REST else 0.0)
+
+    # The whole block meets each of its segments in turn, and that segment's rows are kept. So only
+    # a segment's last keys need a mask.
+    while row < stop:
+        first, end = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
+        softmax, whole = _no_keys(ROWS, MAIN, REST), end - (end - first) % KEYS
+        for start in range(first, whole, KEYS):
+            seen = (start + tl.arange(0, KEYS)) * (HEADS * DIM)
+            softmax = _add_keys(softmax, queries, k + seen, v + seen, None, SCALE, DIM, MAIN, REST)
+        for start in tl.range(whole, end, LAST_KEYS, num_stages=1):  # wider ones would spill
+            patches = start + tl.arange(0, LAST_KEYS)
+            last, live = tl.minimum(patches, end - 1) * (HEADS * DIM), patches < end
+            softmax = _add_keys(softmax, queries, k + last, v + last, live, SCALE, DIM, MAIN, REST)
+        _store(out + own, softmax, (rows >= first) & (rows < end), DIM, MAIN, REST)
+        row = end
 
 
 def _tile_for(size: int) -> int:
@@ -112,26 +161,42 @@ def _tile_for(size: int) -> int:
 
 
 def dense_attention(q: jax.Array, k: jax.Array, v: jax.Array, scale: float, gpu: Gpu) -> jax.Array:
-    count, patches, heads, dim = q.shape
+    count, patches, heads, _ = q.shape
+    options = _options(q, scale, gpu)
+    grid = (triton.cdiv(patches, options["ROWS"]), heads, count)
+    last_keys = _tile_for(patches % options["KEYS"])
+    return triton_launch.launch(
+        tower_attention, q, k, v, grid=grid, **options, LAST_KEYS=last_keys
+    )[0]
+
+
+def packed_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, bounds: jax.Array, scale: float, gpu: Gpu
+) -> jax.Array:
+    assert q.size < 2**31, "Offsets have 32 bits."
+    options = _options(q, scale, gpu)
+    grid = (triton.cdiv(len(q), options["ROWS"]), q.shape[1])
+    options["LAST_KEYS"] = _tile_for(options["KEYS"] // 2)
+    return triton_launch.launch(packed_tower_attention, q, k, v, bounds, grid=grid, **options)[0]
+
+
+def _options(q: jax.Array, scale: float, gpu: Gpu) -> dict[str, Any]:
+    """Returns the arguments of a launch that both kernels have."""
+    patches, heads, dim = q.shape[-3:]
     main = _tile_for(dim // 2 + 1)  # the largest that the head fills
     rest = _tile_for(dim - main)
     tiles = dense_tiles((main + rest) * q.dtype.itemsize, gpu)
-    (out,) = triton_launch.launch(
-        tower_attention,
-        *(q, k, v),
-        outputs=[jax.ShapeDtypeStruct(q.shape, q.dtype)],
-        grid=(triton.cdiv(patches, tiles.rows), heads, count),
-        gpu=gpu,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-        SCALE=scale * math.log2(math.e),
-        PATCHES=patches,
-        HEADS=heads,
-        DIM=dim,
-        MAIN=main,
-        REST=rest,
-        ROWS=tiles.rows,
-        KEYS=tiles.keys,
-        LAST_KEYS=_tile_for(patches % tiles.keys),
-    )
-    return out
+    return {
+        "outputs": [jax.ShapeDtypeStruct(q.shape, q.dtype)],
+        "gpu": gpu,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        "SCALE": scale * math.log2(math.e),
+        "PATCHES": patches,
+        "HEADS": heads,
+        "DIM": dim,
+        "MAIN": main,
+        "REST": rest,
+        "ROWS": tiles.rows,
+        "KEYS": tiles.keys,
+    }
