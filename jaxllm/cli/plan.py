@@ -36,6 +36,7 @@ _CHECKED = frozenset(
         *("trust_remote_code", "disable_log_stats", "enable_log_requests"),  # with no effect
         *("enable_lora", "max_loras", "max_lora_rank", "fully_sharded_loras"),
         *("lora_target_modules", "speculative_config", "batch_invariant", "packed_weights"),
+        *("kv_offloading_size", "kv_offloading_backend", "kv_transfer_config"),
     }
 )
 
@@ -88,6 +89,7 @@ def _write_json(value: dict[str, Any]) -> None:
 def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]:
     """Return the JSON report. docs/plan.md describes its keys, which must never change."""
     capacity, total = plan.capacity, GPUS[args.gpu].memory_bytes
+    states = capacity.offload and capacity.offload.states
     stages = [
         {"first_layer": first, "device_bytes": {**budget._asdict(), "total": total}}
         for first, budget in zip(capacity.stage_starts, plan.budgets, strict=True)
@@ -99,6 +101,9 @@ def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]
         "kv_tokens": capacity.num_tokens,
         "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail,
         "recurrent_states": capacity.state_rows,
+        "offloaded_kv_tokens": capacity.num_offloaded_tokens,
+        "offloaded_recurrent_states": states.slots if states else 0,
+        "offload_host_bytes": capacity.offload.num_bytes if capacity.offload else 0,
         "full_length_requests": capacity.num_pages // capacity.pages_for(config.max_model_len),
         "device_bytes": {**max(plan.budgets, key=sum)._asdict(), "total": total},
         "stages": stages,
@@ -130,6 +135,7 @@ def _notes(args: Namespace, config: EngineConfig, plan: Plan) -> list[str]:
     ]
     unchecked = ["the weights"] * (config.options.load_format != "dummy")
     unchecked += ["the tokenizer"] * (not config.options.skip_tokenizer_init)
+    unchecked += ["the host's free memory"] * bool(plan.offload)
     given = [f for f in flags.server_flags() + flags.served_engine_flags() if f.name in args]
     unchecked += [flag.option_strings[0] for flag in given if flag.name not in _CHECKED]
     if unchecked:
@@ -167,6 +173,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
             + (" in every layer, and local layers keep few" if any(capacity.windows) else ""),
             *[gives_way] * bool(capacity.tail_pages),
             *[states] * bool(capacity.state_rows),
+            *[f"  Offloaded to host memory: {plan.offload}"] * bool(plan.offload),
             f"  Requests of {config.max_model_len:,} tokens: {report['full_length_requests']:,}",
             f"  A step: up to {capacity.max_num_batched_tokens:,} tokens of "
             f"{capacity.max_num_seqs:,} sequences",
@@ -187,13 +194,14 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
 def _memory_text(budget: MemoryBudget, total: int, options: EngineOptions) -> list[str]:
     slots = f"{options.max_loras} x rank {options.max_lora_rank}" if options.enable_lora else "off"
     utilization = f"--gpu-memory-utilization {options.gpu_memory_utilization}"
+    buffers = ", buffers for KV offload" * bool(options.offload_bytes)
     rows = [
         ("Weights", budget.weights, ""),
         ("Packed weights", budget.packed_weights, f"--packed-weights {options.packed_weights}"),
         ("Adapters", budget.adapters, slots),
         ("KV cache", budget.kv_cache, ""),
         *[("Recurrent state", budget.recurrent_state, "")] * bool(budget.recurrent_state),
-        ("Other state", budget.state, "page tables, penalties, masks"),
+        ("Other state", budget.state, "page tables, penalties, masks" + buffers),
         ("Working memory", budget.working, "an upper bound"),
         ("CUDA driver", budget.driver, "an estimate"),
         ("NCCL", budget.nccl, "an estimate of the collectives' scratch" * bool(budget.nccl)),

@@ -174,7 +174,7 @@ GROUPS = [
             data_parallel_supervisor_port dp_supervisor_probe_interval_s
             dp_supervisor_probe_timeout_s dp_supervisor_probe_failure_threshold dcp_comm_backend
             dcp_kv_cache_interleave_size cp_kv_cache_interleave_size offload_backend
-            offload_num_in_group offload_prefetch_step kv_offloading_backend mamba_backend
+            offload_num_in_group offload_prefetch_step mamba_backend
             mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_cache_mode
             mamba_cache_philox_rounds gdn_prefill_backend video_pruning_rate""",
         lists="cpu_offload_params offload_params",
@@ -210,16 +210,15 @@ GROUPS = [
             num_speculative_tokens""",
     ),
     _refused(
-        "Weights and the KV cache stay on the devices. To need less memory, use --quantization "
-        "fp8, --kv-cache-dtype fp8 or --tensor-parallel-size.",
+        "Weights stay on the devices. To need less memory, use --quantization fp8, "
+        "--kv-cache-dtype fp8 or --tensor-parallel-size.",
         cpu_offload_gb=_only(0),
         offload_group_size=_only(0),
-        kv_offloading_size=_only(0),
     ),
     _refused(
         "A server shares no cache or weights with other processes.",
         switches="tokens_only mm_encoder_only",
-        values="kv_transfer_config kv_events_config ec_transfer_config weight_transfer_config",
+        values="kv_events_config ec_transfer_config weight_transfer_config",
     ),
     _refused(
         "Size the KV cache with --num-gpu-blocks-override or --gpu-memory-utilization.",

@@ -11,6 +11,7 @@ from msgspec import msgpack
 from jaxllm.cluster.group import Replies, WorkerGroup
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.lora import AdapterArrays
+from jaxllm.types.offload import HostCopy
 from jaxllm.types.requests import AdapterRef
 from jaxllm.types.step import Capacity, Mask, Residuals, StepPlan, StepResult
 
@@ -35,6 +36,8 @@ class ClusterExecutor:
         # As on each host, where a slow check holds up no install.
         self._checks = ThreadPoolExecutor(1, "jaxllm-adapter-checks")
         self._installs = ThreadPoolExecutor(1, "jaxllm-adapter-installs")
+        self._stores = ThreadPoolExecutor(1, "jaxllm-offload-stores")
+        self._loads = ThreadPoolExecutor(1, "jaxllm-offload-loads")
 
     def dispatch(self, plan: StepPlan) -> Callable[[], StepResult]:
         return partial(self._read, self._workers.send("dispatch", msgpack.encode(plan)))
@@ -51,6 +54,10 @@ class ClusterExecutor:
         for _, residuals in each[:-1]:
             merged = {slot: residuals[slot] | layers for slot, layers in merged.items()}
         return result, merged
+
+    def start_copy(self, copy: HostCopy) -> Future[None]:
+        replies = self._workers.send("start_copy", msgpack.encode(copy))
+        return (self._loads if copy.has_loads else self._stores).submit(self._await_copy, replies)
 
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[None]:
         self._adapters.add(adapter)
@@ -91,7 +98,7 @@ class ClusterExecutor:
 
     def close(self) -> None:
         self._workers.close()  # first, as that ends the threads' waits
-        for thread in (self._checks, self._installs):
+        for thread in (self._checks, self._installs, self._stores, self._loads):
             thread.shutdown(cancel_futures=True)
         self._reservation.close()
 
@@ -101,6 +108,9 @@ class ClusterExecutor:
 
     def _apply_update(self) -> None:
         self._workers.ask("apply_update")
+
+    def _await_copy(self, replies: Replies) -> None:
+        self._workers.results(replies)
 
     def _await_load(self, adapter: AdapterRef, replies: Replies) -> None:
         first, *others = self._workers.results(replies)

@@ -13,10 +13,11 @@ from jaxllm.garbage import collecting_rarely
 from jaxllm.runtime import start
 from jaxllm.runtime.devices import allocator, hosts
 from jaxllm.types.errors import EngineError
+from jaxllm.types.offload import HostCopy
 from jaxllm.types.requests import AdapterRef
 from jaxllm.types.step import Capacity, Mask, Residuals, StepPlan, StepResult
 
-_PLANS = msgpack.Decoder(StepPlan)
+_PLANS, _COPIES = msgpack.Decoder(StepPlan), msgpack.Decoder(HostCopy)
 
 
 class Host:
@@ -64,6 +65,9 @@ class Host:
 
     def observe(self, plan: bytes) -> tuple[StepResult, Residuals]:
         return self._executor.observe(_PLANS.decode(plan))
+
+    def start_copy(self, copy: bytes) -> Future[None]:
+        return self._executor.start_copy(_COPIES.decode(copy))
 
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[bytes | None]:
         """Load an adapter. The future gives a digest, to compare the hosts' copies."""

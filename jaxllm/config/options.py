@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from jaxllm import environment
-from jaxllm.config import image_options, speculation
+from jaxllm.config import image_options, offload, speculation
 from jaxllm.config.declaring import check_fields, option, with_flag
 from jaxllm.config.quantization import why_unread
 from jaxllm.types import neutral
@@ -95,6 +95,19 @@ class EngineOptions:
     block_size: int = option(16, "Tokens in a KV cache page: a power of two, up to 256.")
     num_gpu_blocks_override: int | None = option(
         None, "The number of KV cache pages, instead of as many as fit."
+    )
+    kv_offloading_size: float | None = option(
+        None,
+        "GiB of host memory for what the prefix cache evicts from the devices. It is for all the "
+        "devices of one replica together. By default none.",
+    )
+    kv_offloading_backend: Literal["native", "lmcache"] = option(
+        "native", "Where offloaded pages go. Only `native`, the server's own memory, can be used."
+    )
+    kv_transfer_config: dict[str, Any] | None = option(
+        None,
+        "vLLM's longer way to give that size: `OffloadingConnector` with `cpu_bytes_to_use`. Other "
+        "connectors are refused.",
     )
     tensor_parallel_size: int = option(
         1, "The number of devices to split each layer over.", short="-tp"
@@ -237,6 +250,11 @@ class EngineOptions:
                 f"size. Turn {with_flag('packed_weights')} off, or leave out that option and "
                 f"the variable {' or '.join(environment.BATCH_INVARIANT.names)}."
             )
+        if self.offload_bytes and not self.enable_prefix_caching:
+            raise ConfigError(
+                f"{with_flag('kv_offloading_size')} extends the prefix cache, which is off. Turn "
+                f"{with_flag('enable_prefix_caching')} on, or do not offload."
+            )
         _ = self.speculative  # which checks it
         image_options.image_limit(self.limit_mm_per_prompt)
         image_options.check_domains(self.allowed_media_domains)
@@ -253,6 +271,13 @@ class EngineOptions:
             return None
         sizes = self.tensor_parallel_size, self.pipeline_parallel_size
         return speculation.parse(self.speculative_config, *sizes)
+
+    @property
+    def offload_bytes(self) -> int:
+        """The host memory for one replica's prefix cache."""
+        return offload.host_bytes(
+            self.kv_offloading_size, self.kv_offloading_backend, self.kv_transfer_config
+        )
 
     @property
     def devices_per_replica(self) -> int:

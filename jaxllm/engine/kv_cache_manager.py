@@ -12,8 +12,8 @@ class KVCacheManager:
     one page for each group, as `Capacity` describes.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.pool = PagePool(capacity.num_pages)
+    def __init__(self, capacity: Capacity, pool: PagePool) -> None:
+        self.pool = pool
         self._capacity, self._page_size, self._windows = (
             capacity,
             capacity.page_size,

@@ -32,6 +32,7 @@ from jaxllm.engine.messages import (
 from jaxllm.engine.scheduler import NO_LORA_MESSAGE, Scheduler
 from jaxllm.progress import log
 from jaxllm.types.errors import EngineError, JaxllmError, RequestError
+from jaxllm.types.offload import HostCopy
 from jaxllm.types.requests import AdapterRef, EngineOutput
 from jaxllm.types.step import Executor, Fallible, StepPlan, StepResult
 
@@ -69,11 +70,17 @@ class _LoadEnded:
     call_id: int | None  # None if the load was for a slot
 
 
+@dataclass(frozen=True)
+class _CopyEnded:
+    copy: HostCopy
+    outcome: Future[None]
+
+
 class _MaskReady:
     """Wakes the loop, which may be idle while a sequence waits for a late mask."""
 
 
-type _Message = Command | _LoadEnded | _MaskReady | Exception
+type _Message = Command | _LoadEnded | _CopyEnded | _MaskReady | Exception
 type _InFlight = deque[Callable[[], StepResult]]
 
 
@@ -112,6 +119,8 @@ class _Loop:
             self._release_held()
             self._swap_adapters()
             plan = self._scheduler.schedule()
+            for copy in self._scheduler.take_copies():
+                self._start_copy(copy)
             if plan is not None and plan.constrained:
                 self._dispatch_constrained(plan, in_flight)
             elif plan is not None:
@@ -191,6 +200,9 @@ class _Loop:
                 self._load(adapter, slot=None, call_id=call_id)
             case UnloadAdapter(adapter) if self._executor.capacity.max_loras:
                 scheduler.adapters.unload(adapter)
+            case _CopyEnded(copy, outcome):
+                outcome.result()
+                scheduler.copy_ended(copy)
             case _LoadEnded(adapter, load, call_id):
                 self._num_installing -= call_id is None
                 failure = _failure(adapter, load)
@@ -232,6 +244,10 @@ class _Loop:
         put = self._inbox.put
         load = self._executor.load_adapter(adapter, slot)
         load.add_done_callback(lambda load: put(_LoadEnded(adapter, load, call_id)))
+
+    def _start_copy(self, copy: HostCopy) -> None:
+        put = self._inbox.put
+        self._executor.start_copy(copy).add_done_callback(lambda done: put(_CopyEnded(copy, done)))
 
     def _report(self, outputs: list[EngineOutput]) -> None:
         if outputs:

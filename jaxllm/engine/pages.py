@@ -25,6 +25,10 @@ class PagePool:
         return len(self._empty) + len(self._evictable)
 
     @property
+    def num_cached(self) -> int:
+        return len(self._key_of)
+
+    @property
     def num_reserved(self) -> int:
         return len(self._reserved)
 
@@ -81,6 +85,14 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def keys_of(self, pages: list[int]) -> list[bytes]:
+        return [self._key_of[page] for page in pages]
+
+    def touch(self, page: int) -> None:
+        """Make a cached page the last to be evicted."""
+        if page in self._evictable:
+            self._evictable.move_to_end(page)
 
     def count_free(self, pages: list[int]) -> int:
         """Count those of these cached pages that have no reference."""

@@ -41,11 +41,11 @@ class RecurrentStates:
     - at each page of an answer, replacing the one before, for the next turn or after a preemption.
     """
 
-    def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, pool: PagePool, *, prefix_caching: bool) -> None:
         assert not any(capacity.windows), "A shorter hit would need pages that have left a window."
         assert capacity.speculation is None, "A rejected draft token would stay in the state."
         assert capacity.state_rows >= capacity.max_num_seqs + prefix_caching
-        self.pool = PagePool(capacity.state_rows)
+        self.pool = pool
         self._page_size, self._prefix_caching = capacity.page_size, prefix_caching
         self._held: dict[Run, _Held] = {}
         # For each step in flight, its snapshots after a token that the host had not read.
@@ -58,12 +58,12 @@ class RecurrentStates:
 
     def has_room(self, sequence: Sequence, pages: int) -> bool:
         """Whether a row is free beside that hit. If not, one will be when a step returns."""
-        return self.pool.num_free > self.pool.count_free(self._find(sequence, pages))
+        return self.pool.num_free > self.pool.count_free(self.find_snapshot(sequence, pages))
 
     def start(self, run: Run, shared_pages: int) -> None:
         """Give a new run its row. Other sequences have had its first `shared_pages` too."""
         size, length = self._page_size, run.sequence.prompt_length
-        hit = self._find(run.sequence, run.num_scheduled // size)
+        hit = self.find_snapshot(run.sequence, run.num_scheduled // size)
         self.pool.acquire(hit)
         # The last token of a prompt is always computed, so a hit ends before it.
         pages = {shared_pages, (length - DROPPED_TOKENS) // size, (length - 1) // size}
@@ -107,9 +107,13 @@ class RecurrentStates:
     def release(self, run: Run) -> None:
         self.pool.release([self._held.pop(run).rows.target])
 
-    def _find(self, sequence: Sequence, pages: int) -> list[int]:
+    def find_snapshot(self, sequence: Sequence, pages: int) -> list[int]:
         """Return the row of the snapshot after so many pages, if there is one."""
         return self.pool.find(sequence.page_keys(pages - 1, pages)) if pages else []
+
+    def lasts(self, key: bytes) -> bool:
+        """Return False for a snapshot that a running sequence is about to replace."""
+        return not any(held.newest and held.newest[0] == key for held in self._held.values())
 
     def _take_snapshots(self, run: Run, chunk: Chunk) -> list[_Snapshot]:
         """Allocate rows for the snapshots within a chunk, as far as there are any."""
@@ -120,7 +124,7 @@ class RecurrentStates:
         passing = [last] if last >= sequence.prompt_length and last not in lasting else []
         snapshots = []
         for length in lasting + passing:
-            exists = length <= sequence.length and self._find(sequence, length // size)
+            exists = length <= sequence.length and self.find_snapshot(sequence, length // size)
             if self.pool.num_free and not exists:
                 snapshots.append(_Snapshot(run, length, self.pool.allocate(), length in lasting))
         return snapshots

@@ -8,8 +8,10 @@ from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.drafts import DraftScheduler
 from jaxllm.engine.grammar_matcher import GrammarMatcher
 from jaxllm.engine.kv_cache_manager import KVCacheManager
+from jaxllm.engine.offload import Hit, Offloader
 from jaxllm.engine.open_step import OpenStep
 from jaxllm.engine.page_keys import OpenPrompts
+from jaxllm.engine.pages import PagePool
 from jaxllm.engine.prefill import PrefillChunker
 from jaxllm.engine.recurrent import RecurrentStates
 from jaxllm.engine.sequence import Run, Sequence
@@ -18,6 +20,7 @@ from jaxllm.engine.tiles import NO_TILES, TileCache
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.logprobs import PackedLogprobs, are_finite
+from jaxllm.types.offload import HostCopy
 from jaxllm.types.requests import AdapterRef, EngineOutput, EngineRequest, EngineStats
 from jaxllm.types.step import (
     LAST_SAMPLED,
@@ -62,12 +65,17 @@ class Scheduler:
         self._capacity = capacity
         self._page_size = capacity.page_size
         self._prefix_caching = prefix_caching
-        self._kv_cache = KVCacheManager(capacity)
-        self._states = (
-            RecurrentStates(capacity, prefix_caching=prefix_caching)
-            if capacity.state_rows
-            else None
+        self._offload = offload = (
+            Offloader(capacity, capacity.offload) if capacity.offload else None
         )
+        pages = offload.pages if offload else PagePool(capacity.num_pages)
+        self._kv_cache = KVCacheManager(capacity, pages)
+        self._states: RecurrentStates | None = None
+        if capacity.state_rows:
+            rows = offload.states if offload else PagePool(capacity.state_rows)
+            self._states = RecurrentStates(capacity, rows, prefix_caching=prefix_caching)
+            if offload:
+                offload.states.is_worth_keeping = self._states.lasts
         self._tail = TailPolicy(capacity, self._kv_cache.pool)
         self._prompts = OpenPrompts(capacity.page_size)
         self._tiles = TileCache(capacity.tiles or NO_TILES)
@@ -88,7 +96,8 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting or self._in_flight)
+        is_copying = self._offload and not self._offload.idle
+        return not (self._running or self._waiting or self._in_flight or is_copying)
 
     @property
     def num_open(self) -> int:
@@ -110,6 +119,7 @@ class Scheduler:
             num_draft_tokens=self._drafts.num_draft_tokens,
             num_accepted_tokens=self._drafts.num_accepted_tokens,
             adapters_in_slots=self.adapters.names,
+            offload=self._offload.stats() if self._offload else None,
         )
 
     def add(self, request: EngineRequest) -> EngineOutput | None:
@@ -149,6 +159,8 @@ class Scheduler:
         self._kv_cache.pool.uncache_all()
         if self._states:
             self._states.pool.uncache_all()
+        if self._offload:
+            self._offload.void_loads()
         self._tail.request_restore()
         self._tiles.clear()
         return True
@@ -181,6 +193,14 @@ class Scheduler:
         self._tail.count_step(size)
         step.plan.copy_is_gone = self._tail.copy_is_gone
         return step.plan
+
+    def take_copies(self) -> list[HostCopy]:
+        """Return the copies to start after `schedule`, before its step if there is one."""
+        return self._offload.take_copies(self._tail.copy_is_gone) if self._offload else []
+
+    def copy_ended(self, copy: HostCopy) -> None:
+        assert self._offload is not None
+        self._offload.copy_ended(copy)
 
     def matchers(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
         """Return the matchers of the plan's constrained sequences that still run, by slot."""
@@ -315,6 +335,8 @@ class Scheduler:
         return True
 
     def _pages_are_coming_back(self) -> bool:
+        if self._offload and self._offload.is_loading:
+            return True
         return any(run.num_scheduled == run.sequence.max_computed for run in self._running.values())
 
     def _admit_waiting(self, step: OpenStep) -> None:
@@ -324,12 +346,19 @@ class Scheduler:
         """
         kv_cache, num_groups = self._kv_cache, len(self._capacity.windows)
         num_passed_over = 0  # each keeps its claim to a slot
+        claimed = 0  # the pages that those which are loading will need
         lookups = 0
         for sequence in self._waiting.in_order(self.adapters.gates()):
             if not step.budget or step.short_of_pages or num_passed_over == len(self._free_slots):
                 break
             if lookups >= MAX_PAGE_LOOKUPS:
                 break
+            if sequence.claimed_pages:
+                if sequence.num_loads > 1:  # it lost what it loaded, perhaps to those that passed
+                    break
+                num_passed_over += 1
+                claimed += sequence.claimed_pages
+                continue
             length = sequence.length
             # The last token is always computed, for its logits.
             reusable = (length - 1) // self._page_size if self._reads_cache(sequence) else 0
@@ -348,16 +377,34 @@ class Scheduler:
                     continue
                 if not self._states.has_room(sequence, rows):
                     break
+            on_host = self._hit_on_host(sequence, cached, rows)
+            if self._offload and on_host and self._offload.is_in_transfer(on_host):
+                num_passed_over += 1
+                continue
             if self._prefill.chunk_end(sequence, start := rows * self._page_size, step) == start:
                 break
             # With no row left for each running sequence, this one would soon be preempted.
             if not self._tail.find_room(
-                kv_cache.cost(length, cached) + num_groups * len(self._running)
+                kv_cache.cost(length, cached) + num_groups * len(self._running) + claimed
             ):
                 break
-            self._admit(sequence, cached, shared, step)
+            if self._offload and on_host:
+                self._offload.load(sequence, on_host)
+                if sequence.num_loads > 1:
+                    break
+                num_passed_over += 1
+                claimed += sequence.claimed_pages
+            else:
+                self._admit(sequence, cached, shared, step)
         for admission in step.plan.admissions:
             self._waiting.pop(admission.request.id)
+
+    def _hit_on_host(self, sequence: Sequence, cached: list[int], rows: int) -> Hit | None:
+        """Return the sequence's hit if any of it is in host memory."""
+        if self._offload is None:
+            return None
+        hit = Hit(cached, self._states.find_snapshot(sequence, rows) if self._states else [])
+        return hit if self._offload.is_on_host(hit) else None
 
     def _reads_cache(self, sequence: Sequence) -> bool:
         return self._prefix_caching and not sequence.lacks_prompt_logprobs

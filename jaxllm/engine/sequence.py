@@ -30,6 +30,10 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # set by the first admission
         self.admitted_at = 0.0  # likewise
         self.matcher: GrammarMatcher | None = None  # likewise, if it has a constraint
+        # With a hit in host memory: how many of its tokens were on the devices, how often one has
+        # been loaded, and while that lasts, the pages that it will need besides.
+        self.num_local_tokens: int | None = None
+        self.num_loads = self.claimed_pages = 0
         self._stop_token_ids = frozenset(request.stop_token_ids)
         self._token_bytes = bytearray()
         self._prompt_keys = prompt_keys
@@ -86,6 +90,8 @@ class Sequence:
         )
         if position == self.prompt_length:
             output.num_cached_tokens = self.num_cached_tokens or 0
+            if self.num_local_tokens is not None:
+                output.num_loaded_tokens = max(0, output.num_cached_tokens - self.num_local_tokens)
             output.prefill_seconds = time.monotonic() - self.admitted_at
             if self.request.sampler.prompt_logprobs is not None:
                 output.prompt_logprobs = self.prompt_logprobs

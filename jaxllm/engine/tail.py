@@ -20,6 +20,7 @@ class TailPolicy:
         self._first_page = capacity.num_pages - capacity.tail_pages
         self._small_tokens = capacity.packed_tokens
         self._calm_steps = 0
+        self._is_due = False
         self.copy_is_gone = False
         pool.reserve_from(self._first_page)
 
@@ -47,8 +48,7 @@ class TailPolicy:
             self._calm_steps = 0
         elif tokens <= self._small_tokens:
             self._calm_steps += 1
-            if self._calm_steps == CALM_STEPS:
-                self.request_restore()
+            self._is_due = self._calm_steps == CALM_STEPS
 
     def request_restore(self) -> None:
         """Reserve the tail for the packed copy again. A shortage of pages cancels this."""
@@ -59,6 +59,9 @@ class TailPolicy:
 
         Call it before planning a step, since a step may read pages that it has released.
         """
+        if self._is_due:  # only now that the last step has written the pages that this evicts
+            self._is_due = False
+            self.request_restore()
         if self.copy_is_gone and self._pool.num_reserved == self._num_pages - self._first_page:
             self.copy_is_gone = False
             log.info("The packed weights return, as the KV cache can spare their memory.")

@@ -14,6 +14,7 @@ from jaxllm.launch.process import EngineProcess
 from jaxllm.launch.replicas import Replicas
 from jaxllm.launch.router import Router
 from jaxllm.launch.thread import EngineThread, leave_stack_on_crash
+from jaxllm.runtime.offload import host_memory
 from jaxllm.types.step import Capacity, Executor
 
 type Create = Callable[[EngineConfig], Executor]
@@ -21,6 +22,7 @@ type Create = Callable[[EngineConfig], Executor]
 
 def start_threads(config: EngineConfig, create: Create, replicas: Replicas) -> list[Capacity]:
     """Load each replica on the calling thread, where Ctrl-C works, and start its loop."""
+    _require_host_memory(config)
     leave_stack_on_crash()
     capacities = []
     for replica in range(config.options.data_parallel_size):
@@ -42,6 +44,7 @@ def start_processes(
     config: EngineConfig, create: Create, replicas: Replicas
 ) -> list[EngineProcess]:
     """Start a child process for each replica, and return while they load."""
+    _require_host_memory(config)
     children = []
     for replica, assigned in enumerate(assign_devices(config)):
         with deferred_signals():  # or the caller might not know of a child to close
@@ -55,6 +58,13 @@ def start_processes(
             replicas.hosts.append(child)
         children.append(child)
     return children
+
+
+def _require_host_memory(config: EngineConfig) -> None:
+    """Check for all replicas at once, before a download. With Ray, each host checks its part."""
+    options = config.options
+    if options.offload_bytes and options.distributed_executor_backend != "ray":
+        host_memory.require(options.offload_bytes, options.data_parallel_size)
 
 
 def wait_for_processes(children: list[EngineProcess], router: Router) -> list[Capacity]:

@@ -1,6 +1,6 @@
 """Runs step plans on this host's devices."""
 
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -17,14 +17,20 @@ from jaxllm.runtime.compile.programs import FINISHED_ROWS
 from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.heads.head import Finish, Head, NoHead, ReadResult
 from jaxllm.runtime.heads.sampling import SamplingHead
+from jaxllm.runtime.offload.mover import Mover, all_of
 from jaxllm.runtime.stage import Stage
 from jaxllm.runtime.step import batching, metadata
 from jaxllm.runtime.transfer import PipelineTransfer
 from jaxllm.speculation import DraftModel, create_proposer
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.lora import AdapterArrays
+from jaxllm.types.offload import HostCopy
 from jaxllm.types.requests import AdapterRef
-from jaxllm.types.step import NO_ADAPTER, Admission, Mask, Residuals, StepPlan, StepResult
+from jaxllm.types.step import KV_CACHE, NO_ADAPTER, Admission, Mask, Residuals, StepPlan, StepResult
+
+type Part = Stage | PipelineTransfer | Mover
+
+_NO_BUFFERS = "The buffers for KV offload found no room on waking. Call wake_up() again."
 
 
 class _Begun(NamedTuple):
@@ -48,6 +54,7 @@ class DeviceExecutor:
         adapters: AdapterLoader | None,
         check_update: Callable[[Mapping[str, Any]], Update],
         draft: "DeviceExecutor | None" = None,
+        movers: Sequence[Mover] = (),
     ) -> None:
         self.route, self.adapters, self._check_update = route, adapters, check_update
         self.stages = [part for part in route if isinstance(part, Stage)]
@@ -63,7 +70,9 @@ class DeviceExecutor:
         draft_model = DraftModel(draft, first.layout.model.vocab_size) if draft else None
         self._proposer = create_proposer(self.capacity, draft_model)
         self._draft_stages: list[Stage] = draft.stages if draft else []
-        self.parts = [*route, *self._draft_stages]  # all that has programs
+        self.movers = movers
+        # All that has programs. Movers come first, as they must stop before the stages close.
+        self.parts: list[Part] = [*movers, *route, *self._draft_stages]
 
     def dispatch(self, plan: StepPlan) -> ReadResult:
         with allocator.explain_exhaustion(EngineError):
@@ -92,6 +101,12 @@ class DeviceExecutor:
             chunk.slot: {n: x[end - len(chunk.token_ids) : end] for n, x in by_layer.items()}
             for chunk, end in zip(placed.chunks, placed.ends, strict=True)
         }
+
+    def start_copy(self, copy: HostCopy) -> Future[None]:
+        with allocator.explain_exhaustion(EngineError):
+            if copy.has_loads:
+                self._hand_over_tail(copy.copy_is_gone)
+            return all_of([block for mover in self.movers for block in mover.start(copy)])
 
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[None]:
         assert self.adapters is not None
@@ -123,16 +138,22 @@ class DeviceExecutor:
             )
         if self._attention:
             self._attention.forget()
+        for mover in self.movers:
+            mover.free_buffers()
         for stage in self.stages + self._draft_stages:
             stage.device_memory().sleep(keep_weights=stage in keeping)
 
     def wake_up(self, tags: Collection[str]) -> None:
         for stage in self.stages + self._draft_stages:
             stage.device_memory().wake_up(tags)
+        with allocator.explain_exhaustion(RequestError, _NO_BUFFERS):
+            for mover in self.movers if KV_CACHE in tags else ():
+                mover.allocate_buffers()
 
     def why_not_ready(self) -> str | None:
         stages = self.stages + self._draft_stages
-        return next(filter(None, (stage.why_not_ready() for stage in stages)), None)
+        otherwise = None if all(mover.has_buffers for mover in self.movers) else _NO_BUFFERS
+        return next(filter(None, (stage.why_not_ready() for stage in stages)), otherwise)
 
     def close(self) -> None:
         if self.adapters is not None:

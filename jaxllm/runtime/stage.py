@@ -1,7 +1,7 @@
 """One stage of a pipeline, or a whole model, on its devices."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -69,6 +69,18 @@ class Stage:
             yield copies
             hidden = jax.make_array_from_single_device_arrays(like.shape, like.sharding, copies)
             self._held.state = self._held.state._replace(hidden=hidden)
+
+    def run_on[T](self, field: str, program: Callable[[Any], tuple[Any, T]]) -> T:
+        """Run a program that takes one field of the state and returns its successor first."""
+        with self._running:
+            state = self._held.state
+            successor, result = program(getattr(state, field))
+            self._held.state = state._replace(**{field: successor})
+        return result
+
+    def check_tail(self) -> None:
+        with self._running:
+            self._held.check_tail()
 
     def why_not_ready(self) -> str | None:
         return self._held.why_not_ready()

@@ -26,7 +26,10 @@ from jaxllm.runtime.compile.compiler import Compiler
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.devices.layouts import choose_layouts
-from jaxllm.runtime.executor import DeviceExecutor
+from jaxllm.runtime.executor import DeviceExecutor, Part
+from jaxllm.runtime.offload import host_memory
+from jaxllm.runtime.offload.mover import Mover
+from jaxllm.runtime.offload.programs import copy_programs
 from jaxllm.runtime.planning import fitting
 from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.stage import Stage
@@ -85,13 +88,17 @@ def load(
             reader = AdapterReader(model, layout, checkpoint, own_copies=on_ray)
             adapters = AdapterLoader(reader, options.max_cpu_loras or options.max_loras, stages)
         draft, draft_checkpoint = _draft(config, layout, capacity)
-    executor = DeviceExecutor(route, adapters, partial(Update, model=model, layout=layout), draft)
+        movers = _movers(stages + (draft.stages if draft else []))
+    check_update = partial(Update, model=model, layout=layout)
+    executor = DeviceExecutor(route, adapters, check_update, draft, movers)
     with _closing_on_failure(executor):
         for part in executor.parts:
             part.compiler.start(_names(part, everything))
         _load_weights(stages, checkpoint, options.seed)
         if draft is not None:
             _load_weights(draft.stages, draft_checkpoint, options.seed)
+        if movers:
+            _reserve_host_memory(movers)
     return executor
 
 
@@ -131,7 +138,7 @@ def _compile_and_warm(executor: DeviceExecutor) -> None:
             advance(1)
 
 
-def _names(part: Stage | PipelineTransfer, everything: bool) -> list[str]:
+def _names(part: Part, everything: bool) -> list[str]:
     """Return the names of the programs to compile, in the order that finishes soonest.
 
     Forward passes alternate between the smallest and the largest. Neighbours share kernels, so in
@@ -191,6 +198,28 @@ def _route(
             programs = TransferPrograms(sender, receiver, both[0].programs)
             route += [PipelineTransfer(programs, compiler(programs), both), *after]
     return route
+
+
+def _movers(stages: list[Stage]) -> list[Mover]:
+    """Return what copies to and from host memory, if this host has room for its part."""
+    movers = [
+        Mover(stage, programs, Compiler(programs, cuda_graphs=False))
+        for stage in stages
+        for programs in copy_programs(stage.layout, stage.programs.state, stage.programs.capacity)
+    ]
+    if movers:
+        host_memory.require(sum(mover.slots.num_bytes for mover in movers))
+    return movers
+
+
+def _reserve_host_memory(movers: list[Mover]) -> None:
+    # Again, as the weights and other replicas have taken theirs since.
+    host_memory.require(size := sum(mover.slots.num_bytes for mover in movers))
+    with phase("Reserving host memory for KV offload", size, "B") as advance:
+        for mover in movers:
+            mover.allocate_buffers()
+            mover.slots.allocate()
+            advance(mover.slots.num_bytes)
 
 
 def _load_weights(stages: list[Stage], checkpoint: ModelCheckpoint | None, seed: int) -> None:

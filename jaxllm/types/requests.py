@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from jaxllm.types.logprobs import PackedLogprobs, pack, unpack
+from jaxllm.types.offload import OffloadStats
 from jaxllm.types.token_ids import TokenIds
 
 type FinishReason = Literal["stop", "length", "error"]
@@ -113,6 +114,7 @@ class EngineOutput(Struct, array_like=True, gc=False):
     error: str | None = None
     prefill_seconds: float = 0.0  # since it left the queue; in the first output only
     replica: int = 0  # filled in on the way from the engine
+    num_loaded_tokens: int = 0  # those of the cached tokens that came from host memory
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):
@@ -132,3 +134,4 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     adapters_in_slots: tuple[str, ...] = ()  # by name, with those still being installed
+    offload: OffloadStats | None = None

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.lora import AdapterArrays
+from jaxllm.types.offload import HostCopy, OffloadCapacity
 from jaxllm.types.requests import AdapterRef, EngineRequest, Tile
 from jaxllm.types.window import AttentionWindow
 
@@ -83,6 +84,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     # Rows of recurrent state, if the model has any. Running sequences hold one each, and the others
     # are the prefix cache's snapshots.
     state_rows: int = 0
+    offload: OffloadCapacity | None = None  # the prefix cache's room in host memory
 
     @property
     def num_stages(self) -> int:
@@ -118,6 +120,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     def num_tokens_before_tail(self) -> int:
         """The number of tokens that the KV cache holds while the packed weights are in its tail."""
         return (self.num_pages - self.tail_pages) // len(self.windows) * self.page_size
+
+    @property
+    def num_offloaded_tokens(self) -> int:
+        """The number of tokens that host memory holds for every layer at once."""
+        return self.offload.pages.slots // len(self.windows) * self.page_size if self.offload else 0
 
     def pages_for(self, length: int) -> int:
         """Return the most pages that a sequence needs at once on its way to `length` tokens."""
@@ -222,6 +229,12 @@ class Executor(Protocol):
     def observe(self, plan: StepPlan) -> tuple[StepResult, Residuals]:
         """Run a step to its end, and return its result and each layer's input, for `check`."""
 
+    def start_copy(self, copy: HostCopy) -> Future[None]:
+        """Start a transfer to or from host memory, which goes on beside later steps.
+
+        Steps that are dispatched after it has ended see what it loaded.
+        """
+
     def load_adapter(self, adapter: AdapterRef, slot: int | None) -> Future[None]:
         """In the background, bring an adapter into host memory and, if given, into a slot.
 
@@ -239,7 +252,7 @@ class Executor(Protocol):
     def forget_adapter(self, adapter: AdapterRef) -> None:
         """Drop an adapter from host memory, even one that is still being read."""
 
-    # The next three are called only while no step and no load into a slot is under way. If they
+    # The next three are called only while no step, copy or load into a slot is under way. If they
     # raise RequestError, the executor can still be used.
 
     def prepare_update(self, arrays: Mapping[str, Any]) -> Callable[[], None]:

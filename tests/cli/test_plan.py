@@ -280,3 +280,16 @@ def test_maverick_on_two_hosts_of_a100s_compiles_at_full_size(configs):
     for name, program in programs.items():
         working = {"stage_0": first, "stage_1": last}.get(name.partition(".")[0], min(first, last))
         assert program["temporary_bytes"] <= working, name
+
+
+def test_offload_holds_its_size_in_tokens_and_its_buffers_come_out_of_the_cache(plan):
+    flags = "--gpu H100 --max-model-len 8K -tp 2 --enforce-eager --hf-overrides.num_hidden_layers 2"
+    without = json.loads(plan(f"{flags} --json").out)
+    report = json.loads(plan(f"{flags} --json --kv-offloading-size 4").out)
+    assert (report["offload_host_bytes"], without["offload_host_bytes"]) == (4 * GIB, 0)
+    assert report["offloaded_kv_tokens"] == 4 * GIB // (TOKEN_BYTES // 16)
+    assert without["device_bytes"]["kv_cache"] - report["device_bytes"]["kv_cache"] == GIB
+    assert {"read_caches", "write_caches"} <= report["programs"].keys()
+    assert "the host's free memory" in report["notes"][-1]
+    text = plan(f"{flags} --kv-offloading-size 4 --kv-offloading-backend native").out
+    assert "Offloaded to host memory: 4.00 GiB for 524,288 tokens" in text

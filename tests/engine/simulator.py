@@ -4,7 +4,8 @@ Its "model" is a hash. An entry of the KV cache hashes a token with its group an
 that each group can see, read through its page table. So any wrong, stale or overwritten page
 changes the tokens that come out. So does a page that was computed with another adapter, and a
 feature of another tile. With recurrent state, a row holds inputs, and must have exactly those of
-the sequence that reads it.
+the sequence that reads it. A copy to or from host memory takes effect at any time that its contract
+allows.
 """
 
 import math
@@ -17,6 +18,7 @@ from types import SimpleNamespace
 from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.types.errors import RequestError
+from jaxllm.types.offload import HostPool, OffloadCapacity
 from jaxllm.types.requests import AdapterRef, EngineRequest, TokenLogprobs
 from jaxllm.types.step import (
     FIRST_FEATURE,
@@ -35,6 +37,7 @@ POISON = VOCABULARY  # never sampled; its entry, and every later one, is NaN
 NAN = None
 FULL = (None,)
 PACKED_TOKENS = 4
+PAGE_BYTES, STATE_BYTES = 1000, 7
 
 
 def adapter(name, serial=0):
@@ -56,9 +59,10 @@ def first_visible(window, position):
     )
 
 
-def extend(caches, windows, token_id, adapter):
-    """Add an entry to each group's list, and return the model's output."""
+def extend(caches, windows, token_id, adapter, version=0):
+    """Add an entry to each group's list, and return the output of this version of the model."""
     weights = (*adapter.name.encode(), adapter.serial) if adapter else ()
+    weights += (version,) * bool(version)
     position, seen = len(caches[0]), []
     for entries, window in zip(caches, windows, strict=True):
         seen += entries[first_visible(window, position) :]
@@ -101,14 +105,14 @@ class Answer:
         )
 
 
-def solo(request, windows=FULL, tile_length=0):
+def solo(request, windows=FULL, tile_length=0, version=0):
     """The right answer to a request, with no pages and no scheduler."""
     prompt = request.prompt_token_ids
     inputs = list(prompt)
     for tile in request.tiles:
         inputs[tile.start : tile.start + tile_length] = [(*tile.key, n) for n in range(tile_length)]
     caches, generated, logprobs = [[] for _ in windows], [], []
-    outputs = [extend(caches, windows, each, request.adapter) for each in inputs]
+    outputs = [extend(caches, windows, each, request.adapter, version) for each in inputs]
     # A local model forgets a NaN that is far enough back.
     used = outputs if request.sampler.prompt_logprobs is not None else outputs[-1:]
     if NAN in used or is_broken(request.adapter):
@@ -125,7 +129,7 @@ def solo(request, windows=FULL, tile_length=0):
         if token_id in request.stop_token_ids:
             answer.finish_reason = "stop"
             break
-        outputs.append(extend(caches, windows, token_id, request.adapter))
+        outputs.append(extend(caches, windows, token_id, request.adapter, version))
     return answer
 
 
@@ -157,7 +161,14 @@ class SimulatedExecutor:
         step_costs=None,
         tail_pages=0,
         state_rows=0,
+        host_pages=0,
+        host_states=0,
     ):
+        pools = [
+            HostPool(slots=slots, slot_bytes=size, block=1, buffers=2)
+            for slots, size in ((host_pages, PAGE_BYTES), (host_states, STATE_BYTES))
+            if slots
+        ]
         self.capacity = Capacity(
             num_pages=num_pages,
             page_size=page_size,
@@ -173,7 +184,11 @@ class SimulatedExecutor:
             tail_pages=tail_pages,
             packed_tokens=PACKED_TOKENS,
             state_rows=state_rows,
+            offload=OffloadCapacity(*pools) if pools else None,
         )
+        self.version = 0  # of the weights
+        self.host = [None] * host_pages, [None] * host_states
+        self.copies = {}  # those under way, each with its future and the writes that it has left
         self.states = [None] * state_rows
         self.copy_is_gone = False
         self.features = {}  # the key of the tile in each slot
@@ -197,10 +212,7 @@ class SimulatedExecutor:
         self.begun = True
         self.plans.append(plan)
         first_of_tail = self.capacity.num_pages - self.capacity.tail_pages
-        if plan.copy_is_gone != self.copy_is_gone:  # either way, its keys and values are lost
-            self.copy_is_gone = plan.copy_is_gone
-            for page in self.pages[first_of_tail:]:
-                page[:] = [0] * len(page)
+        self._hand_over_tail(plan.copy_is_gone)
         slots = [chunk.slot for chunk in plan.chunks]
         assert slots and len(set(slots)) == len(slots)
         assert all(0 <= slot < self.capacity.max_num_seqs for slot in slots)
@@ -228,6 +240,7 @@ class SimulatedExecutor:
         readers = Counter(page for chunk in fed for page in self._compute(chunk, result))
         assert all(readers[page] == 1 for chunk in plan.chunks for page in chunk.pages)
         assert self.copy_is_gone or all(page < first_of_tail for page in readers)
+        assert readers.keys().isdisjoint(page for c in self.copies for page, _ in c.pages.loads)
         self.unread.update(slots)
 
         def wait():
@@ -243,6 +256,54 @@ class SimulatedExecutor:
             return wait
 
         return SimpleNamespace(is_running=lambda: False, sample=finish)
+
+    def start_copy(self, copy):
+        assert not self.begun
+        if copy.has_loads:
+            self._hand_over_tail(copy.copy_is_gone)
+        first_of_tail = self.capacity.num_pages - self.capacity.tail_pages
+        used = [page for page, _ in copy.pages.stores + copy.pages.loads]
+        assert self.copy_is_gone or max(used, default=-1) < first_of_tail
+        stores, loads = [], []
+        for kind, (device, host) in enumerate(
+            zip((self.pages, self.states), self.host, strict=True)
+        ):
+            moves, *others = ((c.pages, c.states)[kind] for c in (copy, *self.copies))
+            slots = [slot for each in (moves, *others) for _, slot in each.stores + each.loads]
+            assert len(set(slots)) == len(slots), "a slot is in two transfers"
+            if copy.has_loads:
+                assert dict(moves.stores).keys() <= dict(moves.loads).keys()
+            source = device if copy.has_loads else {at: device[at][:] for at, _ in moves.stores}
+            stores += [(host, slot, source, page) for page, slot in moves.stores]
+            loads += [(device, page, host, slot) for page, slot in moves.loads]
+        assert stores or loads
+        self.copies[copy] = (future := Future(), deque(stores + loads))
+        return future
+
+    def advance_copy(self, copy, goes_on=lambda: True):
+        """Do a copy's writes while `goes_on()`, and end it after the last."""
+        future, writes = self.copies[copy]
+        while writes and goes_on():
+            target, index, source, at = writes.popleft()
+            target[index] = source[at][:]
+        if not writes:
+            del self.copies[copy]
+            future.set_result(None)
+
+    def prepare_update(self, arrays):
+        assert not (self.copies or +self.unread)
+        return partial(setattr, self, "version", arrays["version"])
+
+    def why_not_ready(self):
+        return None
+
+    def _hand_over_tail(self, copy_is_gone):
+        if copy_is_gone != self.copy_is_gone:  # either way, its keys and values are lost
+            self.copy_is_gone = copy_is_gone
+            first = self.capacity.num_pages - self.capacity.tail_pages
+            assert all(page < first for copy in self.copies for page, _ in copy.pages.loads)
+            for page in self.pages[first:]:
+                page[:] = [0] * len(page)
 
     def load_adapter(self, adapter, slot):
         assert slot is None or 0 <= slot < self.capacity.max_loras
@@ -293,15 +354,17 @@ class SimulatedExecutor:
         for admission in plan.admissions:
             slot, request = self.slots[admission.slot], admission.request
             known, length = [*request.prompt_token_ids, *admission.output_token_ids], slot.length
-            slot.inputs = (request.adapter, *known[:length])
+            slot.inputs = (request.adapter, self.version, *known[:length])
         users = Counter()
         for chunk in chunks:
             source, target, snapshots = plan.states[chunk.slot]
             users.update({source, target} - {NO_STATE})
             users.update(row for _, row in snapshots)
+        assert users.keys().isdisjoint(row for c in self.copies for row, _ in c.states.loads)
         for chunk in chunks:
             slot, (source, target, snapshots) = self.slots[chunk.slot], plan.states[chunk.slot]
-            before = (slot.request.adapter,) if source == NO_STATE else self.states[source]
+            blank = slot.request.adapter, self.version
+            before = blank if source == NO_STATE else self.states[source]
             assert before == slot.inputs, "a sequence read another's state"
             slot.inputs += tuple(self._input(slot, each) for each in chunk.token_ids)
             assert sorted(dict(snapshots)) == [count for count, _ in snapshots]
@@ -332,7 +395,7 @@ class SimulatedExecutor:
             for tile in slot.request.tiles:
                 assert not {start, end} & {*range(tile.start + 1, tile.start + tiles.tokens)}
         token_ids = [self._input(slot, each) for each in chunk.token_ids]
-        outputs = [extend(caches, windows, token_id, adapter) for token_id in token_ids]
+        outputs = [extend(caches, windows, each, adapter, self.version) for each in token_ids]
         for table, entries in zip(slot.tables, caches, strict=True):
             for at in range(start, end):
                 self.pages[table[at // size]][at % size] = entries[at]
@@ -376,11 +439,13 @@ class Rig:
         prefix_caching=True,
         load_ends=lambda: True,
         mask_ends=lambda: True,
+        copy_goes_on=lambda: True,
         **capacity,
     ):
         """At each step, `load_ends()` says whether the oldest load ends, and `mask_ends()` the
-        same for each mask. With no `depth`, it follows each step's size, as in the engine."""
-        self.load_ends, self.mask_ends = load_ends, mask_ends
+        same for each mask. `copy_goes_on()` says whether a copy moves one more page. With no
+        `depth`, that follows each step's size, as in the engine."""
+        self.load_ends, self.mask_ends, self.copy_goes_on = load_ends, mask_ends, copy_goes_on
         self.lane = grammars.Lane()
         self.executor = SimulatedExecutor(**capacity)
         self.scheduler = Scheduler(self.executor.capacity, prefix_caching=prefix_caching)
@@ -391,6 +456,7 @@ class Rig:
         self.depth = depth
         self.in_flight = deque()
         self.outputs = {}
+        self._ended = []  # copies
 
     def add(self, *requests):
         for request in requests:
@@ -400,9 +466,16 @@ class Rig:
     def step(self):
         self._swap_adapters()
         self.lane.work(self.mask_ends)
+        for copy in list(self.executor.copies):
+            self.executor.advance_copy(copy, self.copy_goes_on)
+        while self._ended:
+            self.scheduler.copy_ended(self._ended.pop())
         plan = self.scheduler.schedule()
+        for copy in self.scheduler.take_copies():
+            ended = self.executor.start_copy(copy)
+            ended.add_done_callback(lambda _, copy=copy: self._ended.append(copy))
         busy = plan or self.in_flight or self.executor.pending or self.lane.pending
-        assert busy or self.scheduler.idle, "the scheduler is stuck"
+        assert busy or self.executor.copies or self.scheduler.idle, "the scheduler is stuck"
         if plan:
             self._check_page_ownership(plan)
             self.in_flight.append(
@@ -442,6 +515,11 @@ class Rig:
         assert sorted(self.scheduler._free_slots) == list(range(capacity.max_num_seqs))
         if states := self.scheduler._states:
             assert states.pool.num_free == capacity.state_rows
+        if offload := self.scheduler._offload:
+            for pool, slots in zip(
+                (offload.pages, offload.states), self.executor.host, strict=True
+            ):
+                assert pool.host.num_free == len(slots)
 
     def answer(self, request):
         return Answer.join(self.outputs[request.id])

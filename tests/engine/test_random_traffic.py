@@ -73,7 +73,7 @@ def random_spans(rng):
     return (None,) * rng.choice([0, 1, 1, 2]) + (*rng.choices(local, k=rng.randint(1, 3)),)
 
 
-def run_scenario(seed, local, images, grammars, stages, speculation, tail, recurrent):
+def run_scenario(seed, local, images, grammars, stages, speculation, tail, recurrent, offload):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     windows = random_spans(rng) if local else FULL
@@ -87,7 +87,16 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
     if images:
         length, slots, per_step = rng.choice([1, 3, 5]), rng.choice([1, 2, 8]), rng.choice([1, 4])
         tiles = TileCapacity(slots=slots, tokens=length, per_step=per_step, whole=seed % 3 > 0)
+    host = {}
+    if offload:
+        speed = rng.choice([0.3, 0.8, 1])
+        host = {
+            "host_pages": rng.choice([2, num_pages // 2, 2 * num_pages, 1000]),
+            "host_states": rng.choice([1, 4, 100]) * recurrent,
+            "copy_goes_on": lambda: rng.random() < speed,
+        }
     rig = Rig(
+        **host,
         tiles=tiles,
         max_loras=max_loras,
         load_ends=lambda: rng.random() < load_speed,
@@ -97,7 +106,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
         step_costs=StepCosts((1, 2, 4, 8, 16, 64), seed % 5) if seed % 5 else None,
         speculation=speculation,
         stages=stages,
-        prefix_caching=rng.random() < 0.8,
+        prefix_caching=rng.random() < 0.8 or offload,
         num_pages=num_pages,
         tail_pages=rng.randint(1, num_pages - len(windows)) if tail else 0,
         page_size=page_size,
@@ -117,25 +126,43 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
     room = max(n for n in range(100) if rig.executor.capacity.pages_for(n) <= num_pages)
     stems = [rng.choices(range(VOCABULARY), k=length) for length in (3, 8, 17, 17 + 20 * local)]
     requests, num_outputs_at_abort = [], {}
-    while len(requests) < 30:
-        for _ in range(rng.choice([0, 0, 0, 1, 4])):
+    versions, seen, is_updating = [], Counter(), False
+    while len(requests) < 30 + 30 * offload:
+        loads = list(rig.scheduler._offload._loads.values()) if offload else []
+        if loads and rng.random() < 0.1:
+            victim = rng.choice(loads).sequence.request.id
+            rig.scheduler.abort(victim)
+            num_outputs_at_abort.setdefault(victim, len(rig.outputs[victim]))
+            seen["aborts during loads"] += 1
+        if rig.executor.copies and not is_updating and rng.random() < (0.05 if loads else 0.005):
+            is_updating = True
+            seen["updates during copies"] += 1
+        if is_updating and rig.scheduler.idle:  # as in the loop, which holds new requests till then
+            apply = rig.executor.prepare_update({"version": rig.executor.version + 1})
+            assert rig.scheduler.reset_prefix_cache()
+            apply()
+            is_updating = False
+        version = rig.executor.version
+        for _ in range(0 if is_updating else rng.choice([0, 0, 0, 1, 4] + [0] * 6 * offload)):
             # Now and then, a request is overtaken by the unloading of its adapter.
             choices = sorted(unloaded, key=repr) if rng.random() < 0.1 else adapters
             request = random_request(rng, len(requests), stems, room, choices, length)
             if grammars and rng.random() < 0.6:
                 request = constrained(rng, request)
             requests.append(request)
+            versions.append(version)
             rig.add(request)
             if speculation:
-                ANSWERS[request.id] = solo(request, windows, length).token_ids
+                ANSWERS[request.id] = solo(request, windows, length, version).token_ids
             if rng.random() < 0.3:  # a later turn of the same conversation
-                stems.append(request.prompt_token_ids[:] + solo(request, windows, length).token_ids)
+                answer = solo(request, windows, length, version).token_ids
+                stems.append(request.prompt_token_ids[:] + answer)
         if requests and rng.random() < 0.1:
             victim = rng.choice(requests).id
             rig.scheduler.abort(victim)
             num_outputs_at_abort.setdefault(victim, len(rig.outputs[victim]))
-        if rng.random() < 0.02:
-            rig.scheduler.reset_prefix_cache()
+        if rng.random() < (0.1 * bool(loads) if offload else 0.02):
+            seen["resets during loads"] += rig.scheduler.reset_prefix_cache()
         if adapters and rng.random() < 0.05:  # the same name gets other weights
             old = adapters.pop(rng.randrange(len(adapters)))
             adapters.append(adapter(old.name, old.serial + 1))
@@ -150,14 +177,14 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
     assert not rig.executor.on_host and not rig.scheduler.stats().adapters_in_slots
     assert sorted(rig.scheduler.adapters._free) == list(range(max_loras))
 
-    seen = Counter(preemptions=rig.scheduler.stats().num_preemptions, cuts=sum(cuts))
+    seen.update(preemptions=rig.scheduler.stats().num_preemptions, cuts=sum(cuts))
     seen["accepted tokens"] = rig.scheduler.stats().num_accepted_tokens
     seen["swaps"] = len(rig.executor.loads) - len(set(rig.executor.loads))
     seen["late masks"] = sum(not c.token_ids for plan in rig.executor.plans for c in plan.chunks)
     changes = Counter(pairwise(plan.copy_is_gone for plan in rig.executor.plans))
     seen["evicted"], seen["restored"] = changes[False, True], changes[True, False]
-    for request in requests:
-        expected, outputs = solo(request, windows, length), rig.outputs[request.id]
+    for request, version in zip(requests, versions, strict=True):
+        expected, outputs = solo(request, windows, length, version), rig.outputs[request.id]
         if request.id in num_outputs_at_abort:
             assert len(outputs) == num_outputs_at_abort[request.id]
             tokens = [token_id for output in outputs for token_id in output.token_ids]
@@ -168,6 +195,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
             assert rig.num_cached(request) < len(request.prompt_token_ids)
             seen[expected.finish_reason] += 1
             seen["hits"] += rig.num_cached(request) > 0
+            seen["host hits"] += outputs[0].num_loaded_tokens > 0
             seen["adapter hits"] += bool(request.adapter and rig.num_cached(request))
             seen["failed loads"] += is_broken(request.adapter)
             seen["unloads"] += request.adapter in unloaded
@@ -271,14 +299,44 @@ def test_requests_end_as_if_alone_with_recurrent_state(count, stages):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 
+@pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"local": False, "images": False, "tail": True},
+        {"local": True, "images": False, "stages": 2, "speculation": Speculation(3, (1, 2))},
+        {"local": False, "images": False, "recurrent": True},
+        pytest.param({"local": True, "images": True, "tail": True}, marks=pytest.mark.slow),
+    ],
+    ids=["tail", "windows", "recurrent", "images"],
+)
+def test_requests_end_as_if_alone_with_offload_and_weight_updates(monkeypatch, count, features):
+    monkeypatch.setattr("jaxllm.engine.tail.CALM_STEPS", 2)
+    monkeypatch.setattr("jaxllm.engine.tail.CALM_FRACTION", 1.5)
+    seen = run_scenarios(range(count), grammars=True, offload=True, **features)
+    for kind in (
+        *("preemptions", "hits", "host hits", "adapter hits"),
+        *("aborts during loads", "updates during copies", "resets during loads"),
+    ):
+        assert seen[kind] >= count // 8, f"the scenarios hardly cover {kind}"
+
+
 def run_scenarios(
-    seeds, local, images, grammars, stages=1, speculation=None, tail=False, recurrent=False
+    seeds,
+    local,
+    images,
+    grammars,
+    stages=1,
+    speculation=None,
+    tail=False,
+    recurrent=False,
+    offload=False,
 ):
     seen = Counter()
     for seed in seeds:
         try:
             seen += run_scenario(
-                seed, local, images, grammars, stages, speculation, tail, recurrent
+                seed, local, images, grammars, stages, speculation, tail, recurrent, offload
             )
         except Exception as error:
             error.add_note(f"in run_scenario({seed}, {local}, {images}, {grammars}, {stages})")

@@ -19,6 +19,7 @@ from jaxllm.runtime.devices import nccl
 from jaxllm.runtime.devices.allocator import SPACER_BYTES, Memory
 from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
+from jaxllm.runtime.planning.offload import buffer_bytes, with_offload
 from jaxllm.runtime.planning.state_rows import with_state_rows
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.step.drafter import draft_capacity
@@ -45,7 +46,7 @@ class MemoryBudget(NamedTuple):
     packed_weights: int  # apart from those that lie in the KV cache
     adapters: int
     kv_cache: int
-    state: int  # the rest of `step.State`, and the allocator's spacers
+    state: int  # the rest of `step.State`, the allocator's spacers, and KV offload's buffers
     working: int  # a program's temporaries, and an adapter on its way to a slot
     driver: int
     nccl: int  # the collectives' scratch
@@ -128,11 +129,22 @@ def _divide(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> F
     """Divide memory, so that every stage has as many pages as the fullest can hold."""
     layout = stages[0].layout
     capacity = batch_limits(config, [stage.layout for stage in stages], memory)
+    if size := config.options.offload_bytes:
+        capacity = with_offload(capacity, size, _units(config, stages, capacity), layout, memory)
     if layout.model.recurrent_layers:
         capacity = with_state_rows(
             config, capacity, _affordable_rows(config, stages, capacity, memory)
         )
     return _add_pages(config, stages, capacity, memory)
+
+
+def _units(config: EngineConfig, stages: list[StageBytes], capacity: Capacity) -> list[step.State]:
+    """Return the abstract state of each stage and draft model, with one page and one state."""
+    one, length = structs.replace(capacity, num_pages=1, state_rows=1), config.max_model_len
+    groups = cache_groups(stages[0].layout, length, capacity.stage_starts)
+    parts = [(stage.layout, within(groups, stage.layout.layers)) for stage in stages]
+    parts += [(s.draft.layout, one_group(s.draft.layout.model)) for s in stages if s.draft]
+    return [step.abstract_state(layout, one, own, length) for layout, own in parts]
 
 
 def _affordable_rows(
@@ -238,8 +250,9 @@ def _add_pages(
 
 
 def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], length: int) -> int:
-    state = step.abstract_state(layout, capacity, groups, length)._replace(memories=None)
-    return bytes_per_device(state) + (SPACER_BYTES if layout.gpu else 0)
+    state = step.abstract_state(layout, capacity, groups, length)
+    others = buffer_bytes(layout, state, capacity) + (SPACER_BYTES if layout.gpu else 0)
+    return bytes_per_device(state._replace(memories=None)) + others
 
 
 def _with_draft(

@@ -12,6 +12,7 @@ from jaxllm.progress import log
 from jaxllm.quantization.precision import with_precision
 from jaxllm.runtime.devices.absent import abstract_layout
 from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.planning import offload
 from jaxllm.runtime.planning.balance import balance, stage_layouts
 from jaxllm.runtime.planning.budget import (
     GIB,
@@ -77,6 +78,10 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
             "(--max-num-seqs), and each holds one.",
             max(budget.recurrent_state for budget in stages) / GIB,
             *(capacity.state_rows, capacity.max_num_seqs),
+        )
+    if capacity.offload:
+        log.info(
+            "What the prefix cache evicts goes to host memory: %s.", offload.describe(capacity)
         )
     if capacity.packed_weights:
         log.info(

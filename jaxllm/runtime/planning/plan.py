@@ -27,7 +27,8 @@ from jaxllm.runtime.compile.xla import compile_program, xla_options
 from jaxllm.runtime.devices import describe
 from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices, target_of
 from jaxllm.runtime.devices.allocator import Memory
-from jaxllm.runtime.planning import fitting
+from jaxllm.runtime.offload.programs import copy_programs
+from jaxllm.runtime.planning import fitting, offload
 from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.planning.budget import GIB, MemoryBudget
 from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
@@ -60,6 +61,7 @@ class Plan:
     types: str  # the same in words, with what is quantized
     back_ends: str
     capacity: Capacity
+    offload: str | None  # what host memory holds, in words
     budgets: list[MemoryBudget]  # for each stage
     floor: Floor
     programs: dict[str, Summary]  # those that were looked at
@@ -105,6 +107,10 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
         for name in _extremes(programs)
     }
     count = sum(len(programs.names) for programs, _ in parts.values())
+    for prefix, (programs, own) in parts.items():
+        for copies in copy_programs(programs.layout, programs.state, capacity):
+            jobs |= {prefix + name: _Job(copies, name, own) for name in copies.names}
+            count += len(copies.names)
     count += (len(stages) - 1) * len(stages[0].token_buckets)
     if why_not_compiled is None:
         if len(stages) > 1:
@@ -125,6 +131,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
         types=describe.describe_types(layout),
         back_ends=describe.describe_back_ends(layout),
         capacity=capacity,
+        offload=offload.describe(capacity) if capacity.offload else None,
         budgets=budgets,
         floor=_floor(model, layout, gpu, bytes_per_device([each.packed for each in stages])),
         programs=summaries,

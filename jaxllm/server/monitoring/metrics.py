@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from math import inf
 from typing import Any
 
@@ -21,6 +22,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from jaxllm.config.engine import EngineConfig
+from jaxllm.types.offload import SIZE_BUCKETS, OffloadStats
 from jaxllm.types.requests import EngineStats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -94,6 +96,7 @@ class EngineMetrics:
         self.stats = stats  # the engine's latest
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self.loaded_tokens = 0  # those of them that came from host memory
         self.generation_tokens = 0
         self._config = config
         self._labels = labels
@@ -138,10 +141,12 @@ class EngineMetrics:
         return 1 - self.stats.num_free_pages / self.stats.num_pages
 
     def collect(self) -> list[Metric]:
-        return [*self._plain_numbers(), self._step_sizes(), self._cache_config()]
+        offload = self._offload(self.stats.offload) if self.stats.offload else ()
+        return [*self._plain_numbers(), self._step_sizes(), self._cache_config(), *offload]
 
     def _plain_numbers(self) -> Iterator[Metric]:
         stats, caching = self.stats, self._config.options.enable_prefix_caching
+        local_hits = self.cached_tokens - self.loaded_tokens
         gauges = [
             ("num_requests_running", "Sequences in the batch.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
@@ -152,7 +157,7 @@ class EngineMetrics:
             ("prompt_tokens", "Prompt tokens, cached ones included.", self.prompt_tokens),
             ("generation_tokens", "Generated tokens.", self.generation_tokens),
             ("prefix_cache_queries", "Prompt tokens looked up.", self.prompt_tokens * caching),
-            ("prefix_cache_hits", "Prompt tokens found in the cache.", self.cached_tokens),
+            ("prefix_cache_hits", "Prompt tokens found on the devices.", local_hits),
             ("num_preemptions", "Sequences sent back to the queue.", stats.num_preemptions),
         ]
         if self._config.options.speculative_config:
@@ -161,11 +166,38 @@ class EngineMetrics:
                 ("spec_decode_num_draft_tokens", "Draft tokens.", stats.num_draft_tokens),
                 ("spec_decode_num_accepted_tokens", "Accepted tokens.", stats.num_accepted_tokens),
             ]
+        if stats.offload:
+            missed, loaded = self.prompt_tokens - local_hits, self.loaded_tokens
+            counters += [
+                ("external_prefix_cache_queries", "Prompt tokens not on the devices.", missed),
+                ("external_prefix_cache_hits", "Prompt tokens loaded from host memory.", loaded),
+            ]
         for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, description, value in rows:
                 family = kind(f"vllm:{name}", description, labels=_LABELS)
                 family.add_metric(self._labels, value)
                 yield family
+
+    def _offload(self, stats: OffloadStats) -> Iterator[Metric]:
+        usage = GaugeMetricFamily(
+            "jaxllm:kv_offload_filled_perc", "The share of host slots in use, to 1.", labels=_LABELS
+        )
+        usage.add_metric(self._labels, stats.cached_bytes / stats.num_bytes)
+        yield usage
+        for verb, totals in (("load", stats.loads), ("store", stats.stores)):
+            name = f"vllm:kv_offload_{verb}"
+            for unit, description, value in (
+                ("bytes", f"Bytes in {verb}s.", totals.num_bytes),
+                ("time", f"Seconds from the start of each {verb} to its end.", totals.seconds),
+            ):
+                counter = CounterMetricFamily(f"{name}_{unit}", description, labels=_LABELS)
+                counter.add_metric(self._labels, value)
+                yield counter
+            counts = accumulate(totals.by_size.get(most, 0) for most in SIZE_BUCKETS)
+            sizes = HistogramMetricFamily(f"{name}_size", f"Bytes in a {verb}.", labels=_LABELS)
+            buckets = list(zip(map(floatToGoString, SIZE_BUCKETS), counts, strict=True))
+            sizes.add_metric(self._labels, buckets, totals.num_bytes)
+            yield sizes
 
     def _step_sizes(self) -> Metric:
         steps = self.stats.steps_by_size

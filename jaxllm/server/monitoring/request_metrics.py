@@ -34,6 +34,7 @@ class RequestMetrics:
         self._open[index] = _Progress(metrics, prefill_seconds=first.prefill_seconds)
         metrics.prompt_tokens += len(self._requests[index].prompt_token_ids)
         metrics.cached_tokens += first.num_cached_tokens
+        metrics.loaded_tokens += first.num_loaded_tokens
 
     def add(self, delta: Delta, now: float) -> None:
         progress = self._open[delta.index]

@@ -1,0 +1,1 @@
+"""Copies pages and recurrent snapshots between the devices and host memory."""
