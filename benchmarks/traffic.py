@@ -24,10 +24,12 @@ _SAMPLING: list[dict[str, Any]] = [
     {"logprobs": 2, "prompt_logprobs": 1},
     {"n": 2},
 ]
-_MISTAKES: list[dict[str, Any]] = [
+_PROMPT_MISTAKES: list[dict[str, Any]] = [
     {"prompt": [VOCAB_SIZE]},
     {"prompt": [1] * MAX_MODEL_LEN},
     {"prompt": []},
+]
+_MISTAKES: list[dict[str, Any]] = [
     {"temperature": -1},
     {"max_tokens": "many"},
     {"model": "absent"},
@@ -52,6 +54,8 @@ class Traffic:
             self._completion: 25,
             self._chat_stream: 15,
             self._grpc_stream: 25,
+            self._responses: 8,
+            self._messages: 8,
             self._constrained: 8,
             self._http_disconnect: 8,
             self._grpc_cancel: 6,
@@ -97,6 +101,42 @@ class Traffic:
         _expect(json.loads(events[-1][6:])["choices"][0]["finish_reason"] is not None, events)
         return "chat stream"
 
+    async def _responses(self, rng: Random) -> str:
+        """Two turns, of which the second goes on from the stored first."""
+        body: dict[str, Any] = {"model": MODEL_NAME, "input": "é?", "ignore_eos": True}
+        body |= {"max_output_tokens": rng.randint(1, 8)}
+        first = await self._last_event("/v1/responses", body)
+        _expect(first["type"] == "response.incomplete", first)
+        path = f"/v1/responses/{first['response']['id']}"
+        body["previous_response_id"] = first["response"]["id"]
+        count = await self._json("POST", "/v1/responses/input_tokens", body)
+        second = await self._json("POST", "/v1/responses", body)
+        _expect(second["usage"]["input_tokens"] == count["input_tokens"], second)
+        _expect(await self._json("GET", path) == first["response"], first)
+        await self._json("DELETE", path)
+        return "responses"
+
+    async def _messages(self, rng: Random) -> str:
+        messages = [{"role": "user", "content": "é?" * rng.randint(1, 12)}]
+        body = {"model": MODEL_NAME, "messages": messages, "max_tokens": rng.randint(1, 30)}
+        count = await self._json("POST", "/v1/messages/count_tokens", body)
+        usage = (await self._json("POST", "/v1/messages", body))["usage"]
+        tokens = usage["input_tokens"] + usage["cache_read_input_tokens"]
+        _expect(tokens == count["input_tokens"], usage)
+        last = await self._last_event("/v1/messages", body)
+        _expect(last["type"] == "message_stop", last)
+        return "messages"
+
+    async def _json(self, method: str, path: str, body: object = None) -> Any:
+        async with self._server.http.request(method, path, json=body) as response:
+            _expect(response.ok, await response.text())
+            return await response.json()
+
+    async def _last_event(self, path: str, body: dict[str, Any]) -> Any:
+        async with self._server.http.post(path, json=body | {"stream": True}) as response:
+            _expect(response.ok, text := await response.text())
+        return json.loads(text.rpartition("\ndata: ")[2])
+
     async def _grpc_stream(self, rng: Random) -> str:
         sampling, model = _sampling(rng), _model(rng)
         call = self._server.grpc.GenerateStream(_grpc_request(model, _prompt(rng), sampling))
@@ -120,12 +160,12 @@ class Traffic:
         return "constrained"
 
     async def _http_disconnect(self, rng: Random) -> str:
-        body = {"model": _model(rng), "prompt": _prompt(rng), "stream": rng.random() < 0.5}
-        body |= {"max_tokens": 60, "ignore_eos": True}
+        path, body = _long_request(rng)
+        body |= {"model": _model(rng), "stream": rng.random() < 0.5}
         with suppress(TimeoutError):
             async with (
                 asyncio.timeout(rng.expovariate(10)),
-                self._server.http.post("/v1/completions", json=body) as response,
+                self._server.http.post(path, json=body) as response,
             ):
                 await response.content.readany()
                 response.close()
@@ -140,12 +180,12 @@ class Traffic:
         return "gRPC cancel"
 
     async def _mistake(self, rng: Random) -> str:
-        body = json.dumps({"model": MODEL_NAME, "prompt": "Hi"} | rng.choice(_MISTAKES))
+        path, fields = _long_request(rng)
+        mistakes = _MISTAKES + (_PROMPT_MISTAKES if "prompt" in fields else [])
+        body = json.dumps(fields | rng.choice(mistakes))
         body = body[: rng.randrange(len(body))] if rng.random() < 0.2 else body
         headers = {"Content-Type": "application/json"}
-        async with self._server.http.post(
-            "/v1/completions", data=body, headers=headers
-        ) as response:
+        async with self._server.http.post(path, data=body, headers=headers) as response:
             answer = await response.json()
         _expect(response.status in (400, 404) and bool(answer["error"]["message"]), answer)
         return "refused"
@@ -168,6 +208,17 @@ def _prompt(rng: Random) -> list[int]:
     """Draws a prompt, which often shares a prefix with others."""
     stem = [rng.randint(1, 3)] * rng.randrange(48)
     return stem + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 16))
+
+
+def _long_request(rng: Random) -> tuple[str, dict[str, Any]]:
+    """Draws a route, and a request for it that runs for many steps."""
+    bodies: dict[str, dict[str, Any]] = {
+        "/v1/completions": {"prompt": _prompt(rng), "max_tokens": 60},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 60},
+        "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60},
+    }
+    path = rng.choice([*bodies])
+    return path, bodies[path] | {"model": MODEL_NAME, "ignore_eos": True}
 
 
 def _sampling(rng: Random) -> dict[str, Any]:

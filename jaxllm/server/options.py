@@ -108,6 +108,12 @@ class ServerOptions:
     response_role: str = option(
         "assistant", "The role of the messages that the server answers with."
     )
+    response_store_mb: int = option(
+        256,
+        "The MiB of memory in which `/v1/responses` keeps conversations for "
+        "`previous_response_id`. 0 keeps none.",
+        span=range(INT32_MAX + 1),
+    )
     enable_prompt_tokens_details: bool = option(
         False, "Give the number of cached tokens in the `usage` of HTTP answers."
     )

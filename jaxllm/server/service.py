@@ -68,9 +68,9 @@ class Service:
     def on_health_change(self, callback: Callable[[], object]) -> None:
         self._health_watchers.append(callback)
 
-    def check_key(self, authorization: str | None) -> None:
-        """Raise unless the Authorization header, or that gRPC metadata, has a valid key."""
-        self._keys.check(authorization)
+    def check_key(self, authorization: str | None) -> int | None:
+        """Return the index of the key in an Authorization header, or raise if it is not valid."""
+        return self._keys.check(authorization)
 
     def check_ready(self) -> None:
         """Raise UnavailableError if the server is loading, stopping or has lost its engine."""

@@ -4,7 +4,7 @@ from benchmarks.soak import soak
 
 KINDS = {
     *("completion", "chat stream", "gRPC stream", "constrained", "refused"),
-    *("HTTP disconnect", "gRPC cancel", "adapter swap"),
+    *("HTTP disconnect", "gRPC cancel", "adapter swap", "responses", "messages"),
 }
 
 

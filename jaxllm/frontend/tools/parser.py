@@ -18,6 +18,11 @@ class AnswerParser:
         self._reason_after_calls = reason_after_calls
         self._reading = _read(stages, self._reader, writer) if stages else None
 
+    @property
+    def ended_in_arguments(self) -> bool:
+        """Whether the answer has stopped before its last call was whole."""
+        return self._reader.ended_in_arguments
+
     def feed(self, text: str, finish_reason: str | None = None) -> Answer:
         """Parse more text, and return what it adds, if anything. The last has a `finish_reason`."""
         if self._reading is None:

@@ -12,7 +12,7 @@ from jaxllm.server.endpoint import Reply
 from jaxllm.server.errors import SlowClientError
 from jaxllm.server.http import errors
 from jaxllm.server.http.body import Body, BodyBudget
-from jaxllm.server.http.endpoint import REQUEST_ID, HttpEndpoint, JsonRequest
+from jaxllm.server.http.endpoint import REQUEST_ID, HttpEndpoint, JsonRequest, authorization_of
 
 MAX_BUFFERED_BYTES = 2**20  # a longer whole answer is sent as it is made, with no Content-Length
 
@@ -30,6 +30,7 @@ class HttpCall:
         self.response = web.StreamResponse()
         self._request = request
         self._body = Body(budget)
+        self._reply: Reply | None = None  # of a stream
         self._between_events = False
 
     def __enter__(self) -> Self:
@@ -40,7 +41,7 @@ class HttpCall:
 
     @property
     def authorization(self) -> str | None:
-        return self._request.headers.get("Authorization")
+        return authorization_of(self._request)
 
     @property
     def request_id(self) -> str | None:
@@ -62,8 +63,10 @@ class HttpCall:
         if not self.response.prepared:
             self.response = errors.response(error, endpoint.error)
         elif self._between_events and not isinstance(error, SlowClientError | ConnectionError):
+            assert self._reply is not None
+            events = endpoint.stream_error(self._reply, errors.describe(error))
             with suppress(ConnectionError):
-                await self.response.write_eof(endpoint.stream_error(errors.describe(error)))
+                await self.response.write_eof(events)
         elif self._request.transport is not None:
             self._request.transport.abort()
 
@@ -90,7 +93,7 @@ class HttpCall:
     async def send_stream(
         self, admitted: AdmittedRequest, reply: Reply, outputs: OutputCollector
     ) -> None:
-        response = self.response
+        response, self._reply = self.response, reply
         response.headers.update(_STREAM_HEADERS)
         await response.prepare(self._request)
         self._between_events = True

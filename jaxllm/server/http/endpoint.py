@@ -1,17 +1,24 @@
 """What an endpoint over HTTP is given, and what it adds to `Endpoint`: its format for errors."""
 
 import uuid
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from aiohttp import web
 
-from jaxllm.server.endpoint import Endpoint
+from jaxllm.server.endpoint import Endpoint, ParsedRequest, Reply
 from jaxllm.server.http.errors import Failure, HttpError
 
 REQUEST_ID = web.RequestKey("request_id", str)
+KEY_INDEX = web.RequestKey[int | None]("key_index")  # among the server's API keys
 MAX_REQUEST_ID_CHARACTERS = 256  # every chunk repeats it
 
 type Json = dict[str, Any]
+
+
+def authorization_of(request: web.BaseRequest) -> str | None:
+    """Return the Authorization header, or else Anthropic's x-api-key in that form."""
+    key = request.headers.get("x-api-key")
+    return request.headers.get("Authorization") or (key and f"Bearer {key}")
 
 
 class JsonRequest(NamedTuple):
@@ -37,5 +44,14 @@ class HttpEndpoint(Endpoint[JsonRequest], Protocol):
     def error(self, failure: Failure) -> bytes:
         """Encode the body of an error response."""
 
-    def stream_error(self, failure: Failure) -> bytes:
-        """Encode the events that end a stream with an error."""
+    def stream_error(self, reply: Reply, failure: Failure) -> bytes:
+        """Encode the events that end a reply's stream with an error."""
+
+
+@runtime_checkable
+class CountingEndpoint(HttpEndpoint, Protocol):
+    """An endpoint with a second route, which only counts the tokens of a request's prompt."""
+
+    COUNT_PATH: ClassVar[str]  # after the endpoint's own
+
+    def parse_count(self, body: JsonRequest) -> ParsedRequest[bytes]: ...

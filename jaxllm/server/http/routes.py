@@ -11,22 +11,31 @@ from aiohttp import web
 import jaxllm
 from jaxllm.server.endpoint import ParsedRequest
 from jaxllm.server.http import errors
+from jaxllm.server.http.anthropic.endpoint import MessagesEndpoint
 from jaxllm.server.http.body import BodyBudget
 from jaxllm.server.http.calls import HttpCall
-from jaxllm.server.http.endpoint import HttpEndpoint, Json, JsonRequest
+from jaxllm.server.http.endpoint import KEY_INDEX, CountingEndpoint, HttpEndpoint, Json, JsonRequest
 from jaxllm.server.http.openai import fields, models, tokens
 from jaxllm.server.http.openai.chat import ChatEndpoint
 from jaxllm.server.http.openai.completions import CompletionEndpoint
 from jaxllm.server.http.openai.endpoint import encode_error
+from jaxllm.server.http.responses.endpoint import ResponsesEndpoint
+from jaxllm.server.http.responses.store import ResponseStore
 from jaxllm.server.monitoring import metrics
 from jaxllm.server.service import Service
 
+type _Parse = Callable[[JsonRequest], ParsedRequest[bytes]]
 
-def _endpoints(service: Service, checker: fields.FieldChecker) -> dict[str, HttpEndpoint]:
+
+def _endpoints(
+    service: Service, checker: fields.FieldChecker, store: ResponseStore
+) -> dict[str, HttpEndpoint]:
     """Return the endpoint for each path that generates. A new protocol adds its line here."""
     return {
         "/v1/completions": CompletionEndpoint(service, checker),
         "/v1/chat/completions": ChatEndpoint(service, checker),
+        "/v1/responses": ResponsesEndpoint(service, checker, store),
+        "/v1/messages": MessagesEndpoint(service, checker),
     }
 
 
@@ -36,7 +45,13 @@ class Routes:
         self._budget = BodyBudget()
         self._checker = fields.FieldChecker()
         self._started = int(time.time())
-        self._endpoints = _endpoints(service, self._checker)
+        self._store = ResponseStore(service.options.response_store_mb * 2**20)
+        self._endpoints = _endpoints(service, self._checker, self._store)
+        self._counters = {
+            path + endpoint.COUNT_PATH: endpoint
+            for path, endpoint in self._endpoints.items()
+            if isinstance(endpoint, CountingEndpoint)
+        }
 
     def under(self, prefix: str) -> list[web.RouteDef]:
         return [
@@ -44,6 +59,12 @@ class Routes:
                 web.post(prefix + path, partial(self._generate, endpoint))
                 for path, endpoint in self._endpoints.items()
             ),
+            *(
+                web.post(prefix + path, partial(self._compute, endpoint.parse_count))
+                for path, endpoint in self._counters.items()
+            ),
+            web.get(f"{prefix}/v1/responses/{{id}}", self._stored_response),
+            web.delete(f"{prefix}/v1/responses/{{id}}", self._delete_response),
             web.get(f"{prefix}/v1/models", self._models),
             web.get(f"{prefix}/v1/models/{{name:.+}}", self._model),
             web.post(f"{prefix}/v1/load_lora_adapter", self._load_adapter),
@@ -60,7 +81,7 @@ class Routes:
 
     def error_response(self, request: web.Request, error: Exception) -> web.Response:
         """Return the error in the format of the route's endpoint, or else in OpenAI's."""
-        for path, endpoint in self._endpoints.items():
+        for path, endpoint in (*self._endpoints.items(), *self._counters.items()):
             if request.path.endswith(path):  # with or without --root-path
                 return errors.response(error, endpoint.error)
         return errors.response(error, encode_error)
@@ -74,10 +95,22 @@ class Routes:
             return call.response
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        return await self._compute(request, tokens.parse_tokenize)
+        return await self._compute(self._checked(tokens.parse_tokenize), request)
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        return await self._compute(request, tokens.parse_detokenize)
+        return await self._compute(self._checked(tokens.parse_detokenize), request)
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        self._service.check_ready()
+        if request.query.get("stream", "false") != "false":
+            raise errors.HttpError(400, "A stored response cannot be streamed.", param="stream")
+        stored = self._store.get(request[KEY_INDEX], request.match_info["id"], "response_id")
+        return web.Response(body=stored.response, content_type="application/json")
+
+    async def _delete_response(self, request: web.Request) -> web.Response:
+        self._service.check_ready()
+        self._store.delete(request[KEY_INDEX], request.match_info["id"])
+        return _json({"id": request.match_info["id"], "object": "response", "deleted": True})
 
     async def _models(self, request: web.Request) -> web.Response:
         self._service.check_ready()
@@ -110,13 +143,14 @@ class Routes:
         text = await self._service.metrics_text()
         return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
-    async def _compute(
-        self, request: web.Request, take: Callable[[Service, Json], ParsedRequest[bytes]]
-    ) -> web.Response:
+    def _checked(self, take: Callable[[Service, Json], ParsedRequest[bytes]]) -> _Parse:
         def parse(body: JsonRequest) -> ParsedRequest[bytes]:
             with self._checker.checking(body.document) as document:
                 return take(self._service, document)
 
+        return parse
+
+    async def _compute(self, parse: _Parse, request: web.Request) -> web.Response:
         with HttpCall(request, self._budget) as call:
             encoded = await self._service.compute(parse, call)
         return web.Response(body=encoded, content_type="application/json")

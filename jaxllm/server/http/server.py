@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from jaxllm.progress import log
 from jaxllm.server.http import errors
 from jaxllm.server.http.cors import Cors
-from jaxllm.server.http.endpoint import REQUEST_ID
+from jaxllm.server.http.endpoint import KEY_INDEX, REQUEST_ID, authorization_of
 from jaxllm.server.http.routes import Routes
 from jaxllm.server.network.address import free_addresses, join_host_port, log_listening
 from jaxllm.server.network.tls import ssl_context
@@ -101,7 +101,7 @@ class HttpServer:
             if (preflight := self._cors.preflight(request)) is not None:
                 return preflight
             if not self._routes.needs_no_key(request.match_info.handler):
-                self._service.check_key(request.headers.get("Authorization"))
+                request[KEY_INDEX] = self._service.check_key(authorization_of(request))
             return await handler(request)
         except web.HTTPMethodNotAllowed as error:
             allowed = ", ".join(sorted(error.allowed_methods))
@@ -110,7 +110,7 @@ class HttpServer:
             response.headers["Allow"] = allowed
             return response
         except web.HTTPNotFound:
-            paths = ", ".join(route.path for route in self._routes.under(""))
+            paths = ", ".join(dict.fromkeys(route.path for route in self._routes.under("")))
             message = f"There is no route {request.path!r}. This server has {paths}."
             return self._routes.error_response(request, errors.HttpError(404, message))
         except Exception as error:

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 from jaxllm.progress import log
+from tests.server.agents import PARSERS, TEMPLATE, agent_server
 from tests.server.http.support import Scorer, served
 
 
@@ -30,3 +31,17 @@ def api(shared_server, logged):
     for name in ("script", "top_logprobs", "requests"):
         setattr(shared_server.model, name, getattr(fresh, name))
     return shared_server
+
+
+@pytest.fixture(scope="module")
+def shared_agent_server(reciter_model):
+    engine = {"chat_template": TEMPLATE, "max_model_len": 4096}
+    with agent_server(reciter_model, engine, **PARSERS) as server:
+        yield server
+
+
+@pytest.fixture
+def agents(shared_agent_server, logged):
+    """A server with two keys, tool calls and reasoning."""
+    shared_agent_server.model.will_say("Hello")
+    return shared_agent_server

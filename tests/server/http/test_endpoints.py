@@ -27,7 +27,7 @@ class PlainEndpoint:
     def error(self, failure):
         return b"error %d" % failure.status
 
-    def stream_error(self, failure):
+    def stream_error(self, reply, failure):
         return b"event: error %d\n\n" % failure.status
 
 
@@ -48,7 +48,9 @@ class PlainReply:
 
 @pytest.fixture
 def api(reciter_model, monkeypatch, logged):
-    monkeypatch.setattr(routes, "_endpoints", lambda service, _: {"/plain": PlainEndpoint(service)})
+    monkeypatch.setattr(
+        routes, "_endpoints", lambda service, *_: {"/plain": PlainEndpoint(service)}
+    )
     with served(reciter_model, api_key=["key"], root_path="/llm") as server:
         yield server
 

@@ -98,11 +98,11 @@ def test_cors_allows_only_what_is_listed_and_asks_for_no_key():
 def test_while_the_model_loads_only_the_version_and_metrics_answer(logged):
     with in_process(None) as api:
         for route in Routes(api.service).under(""):
-            response = send(api, route.method, route.path, "{}")
+            response = send(api, route.method, route.path.replace("{id}", "a"), "{}")
             if route.path in ("/version", "/metrics"):
                 assert response.status == 200
             else:
-                assert "loading" in response.refused(503)["message"]
+                assert response.status == 503 and "loading" in response.json["error"]["message"]
 
 
 def test_a_wrong_path_method_or_protocol_is_told_without_a_traceback(api):

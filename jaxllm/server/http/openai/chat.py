@@ -1,8 +1,11 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+from jaxllm.frontend import Generation, Prompt
 from jaxllm.frontend.tools import Answer, AnswerParser, ToolCall
 from jaxllm.server import chats
 from jaxllm.server.endpoint import ParsedRequest, Reply
@@ -32,6 +35,54 @@ class ChatEndpoint(OpenAIEndpoint):
         )
 
 
+class StartedChat(NamedTuple):
+    generation: Generation  # not yet submitted
+    prompt: Prompt
+    new_parser: Callable[[], AnswerParser]
+
+
+def start_chat(
+    service: Service,
+    request: fields.Chat,
+    conversation: fields.Conversation,
+    *,
+    needs_room: bool = True,
+) -> StartedChat:
+    """Check, render and plan a chat. With `needs_room`, all of `max_tokens` must fit."""
+    frontend, options = service.frontend, service.options
+    service.adapter_for(request.model)  # to refuse before any image is fetched
+    checks.integer("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
+    check_max_logprobs("top_logprobs", request.top_logprobs, frontend.config.options.max_logprobs)
+    if request.top_logprobs and not request.logprobs:
+        raise HttpError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+    max_tokens = sampling.named_max_tokens(request)
+    params = sampling.sampling_params(
+        frontend,
+        request,
+        max_tokens=max_tokens,
+        logprobs=request.top_logprobs if request.logprobs else None,
+    )
+    keep_first = request.truncation_side == "right"
+    overflow = overflow_for(request.truncate_prompt_tokens, keep_first=keep_first)
+    prompt = conversations.prompt(service, conversation, overflow)
+    if conversation.reasoning_effort == "none" and chats.must_reason(options, prompt):
+        message = 'reasoning_effort cannot be "none": the chat template opens the reasoning.'
+        raise HttpError(400, message, param="reasoning_effort")
+    _, last_text = chats.final_turn(conversation.messages)
+    params, new_parser = chats.plan(
+        options,
+        params,
+        prompt,
+        tools=conversation.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        continued=last_text if conversation.continue_final_message else None,
+    )
+    fitted = sampling.fit_prompt(prompt, request, max_tokens if needs_room else 1, frontend.config)
+    generation = frontend.start(fitted, params, service.adapter_for(request.model))
+    return StartedChat(generation, replace(fitted, answer_format=prompt.answer_format), new_parser)
+
+
 class ChatReply(OpenAIReply):
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
@@ -41,39 +92,10 @@ class ChatReply(OpenAIReply):
         self, service: Service, request: fields.Chat, conversation: fields.Conversation
     ) -> None:
         frontend, options = service.frontend, service.options
-        service.adapter_for(request.model)  # to refuse before any image is fetched
-        self._top_logprobs = checks.integer("top_logprobs", request.top_logprobs, 0, MAX_LOGPROBS)
-        check_max_logprobs("top_logprobs", self._top_logprobs, frontend.config.options.max_logprobs)
-        if request.top_logprobs and not request.logprobs:
-            raise HttpError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        max_tokens = sampling.named_max_tokens(request)
-        params = sampling.sampling_params(
-            frontend,
-            request,
-            max_tokens=max_tokens,
-            logprobs=request.top_logprobs if request.logprobs else None,
-        )
-        keep_first = request.truncation_side == "right"
-        overflow = overflow_for(request.truncate_prompt_tokens, keep_first=keep_first)
-        prompt = conversations.prompt(service, conversation, overflow)
-        if conversation.reasoning_effort == "none" and chats.must_reason(options, prompt):
-            message = 'reasoning_effort cannot be "none": the chat template opens the reasoning.'
-            raise HttpError(400, message, param="reasoning_effort")
-        last_role, last_text = chats.final_turn(conversation.messages)
-        params, self._new_parser = chats.plan(
-            options,
-            params,
-            prompt,
-            tools=conversation.tools,
-            tool_choice=request.tool_choice,
-            parallel_tool_calls=request.parallel_tool_calls,
-            continued=last_text if conversation.continue_final_message else None,
-        )
-        splits_reasoning = chats.splits_reasoning(options, prompt)
-        prompt = sampling.fit_prompt(prompt, request, max_tokens, frontend.config)
-        generation = frontend.start(prompt, params, service.adapter_for(request.model))
+        generation, prompt, self._new_parser = start_chat(service, request, conversation)
         super().__init__(service, request, [generation])
-
+        self._top_logprobs = request.top_logprobs
+        last_role, last_text = chats.final_turn(conversation.messages)
         opens_turn = chats.opens_turn(
             conversation.add_generation_prompt, conversation.continue_final_message
         )
@@ -84,7 +106,9 @@ class ChatReply(OpenAIReply):
             self._prompt_fields["prompt_token_ids"] = prompt.token_ids
         if request.return_prompt_text:
             self._prompt_fields["prompt_text"] = prompt.text or frontend.decode(prompt.token_ids)
-        self._hides_reasoning = splits_reasoning and not request.include_reasoning
+        self._hides_reasoning = (
+            chats.splits_reasoning(options, prompt) and not request.include_reasoning
+        )
         if self._hides_reasoning:  # which its tokens would give away, and so would their logprobs
             self._with_token_ids = False
         self._parsers: dict[int, AnswerParser] = {}  # of the answers that have begun

@@ -43,7 +43,7 @@ class OpenAIEndpoint(ABC):
     def error(self, failure: Failure) -> bytes:
         return encode_error(failure)
 
-    def stream_error(self, failure: Failure) -> bytes:
+    def stream_error(self, reply: Reply, failure: Failure) -> bytes:
         return b"data: %b\n\n%b" % (encode_error(failure), DONE)
 
     @abstractmethod
