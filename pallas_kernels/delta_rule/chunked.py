@@ -44,9 +44,9 @@ RUNS_AT_ONCE = 4  # programs loop over the others, as most steps have few and id
 
 
 @triton.jit
-def _convolved(
+def convolved(
     x, taps, channel, recent, offsets, real, has_past, STRIDE: tl.constexpr, WIDTH: tl.constexpr,
-    DIM: tl.constexpr, TILE: tl.constexpr, TAPS: tl.constexpr,
+    DIM: tl.constexpr, TILE: tl.constexpr, TAPS: tl.constexpr, biases=None,
 ):  # fmt: skip
     """Return [BLOCK, TILE] for the tokens at `offsets` [BLOCK, 1] of the run that starts at x."""
     columns = tl.arange(0, TILE)[None, :]
@@ -58,6 +58,8 @@ def _convolved(
         inputs = tl.where(at >= 0, new, tl.load(before, inside & (at < 0) & has_past, 0.0))
         weights = tl.load(taps + (channel + columns) * TAPS + tap, columns < DIM, 0.0)
         y += inputs.to(tl.float32) * weights
+    if biases is not None:
+        y += tl.load(biases + channel + columns, columns < DIM, 0.0)
     return silu(y)
 
 
@@ -113,11 +115,11 @@ def delta_rule_blocks(
         total, since = tl.sum(logs), tl.cumsum(logs, 0)
         tl.store(decays + start * HEADS + head, tl.exp(total))
 
-        k = _convolved(run, taps, k_at, old + K, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
+        k = convolved(run, taps, k_at, old + K, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
         k *= tl.rsqrt(tl.sum(k * k, 1) + UNIT_EPS)[:, None]
         tl.store(keys + key_cells, k * tl.exp(total - since)[:, None], real)
         k = k.to(dtype)
-        q = _convolved(run, taps, q_at, old, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
+        q = convolved(run, taps, q_at, old, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
         q *= tl.rsqrt((tl.sum(q * q, 1) + UNIT_EPS) * K)[:, None]
         tl.store(queries + key_cells, q * tl.exp(since)[:, None], real)
         between = tl.where(i >= j, tl.exp(tl.minimum(since[:, None] - since[None, :], 0.0)), 0.0)
@@ -129,7 +131,7 @@ def delta_rule_blocks(
         solved *= strengths[None, :]
         w = tl.dot((solved * tl.exp(since)[None, :]).to(dtype), k, input_precision=PRECISION)
         tl.store(erased + key_cells, w, real)
-        v = _convolved(run, taps, v_at, old + 2 * K, at, real, past, STRIDE, WIDTH, V, VALUES, TAPS)
+        v = convolved(run, taps, v_at, old + 2 * K, at, real, past, STRIDE, WIDTH, V, VALUES, TAPS)
         u = tl.dot(solved.to(dtype), v.to(dtype), input_precision=PRECISION)
         tl.store(written + places * VALUES + tl.arange(0, VALUES)[None, :], u, real)
 
@@ -173,28 +175,31 @@ def delta_rule_runs(
             tl.store(kept, matrix, inside & (snapshot >= 0))
         tl.store(cells + target.to(tl.int64) * HEADS * K * V, matrix, inside)
         if part == 0:
-            _keep_run_inputs(
+            keep_run_inputs(
                 x, schedule, recent, head, first, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES
             )
 
 
 @triton.jit
-def _keep_run_inputs(
+def keep_run_inputs(
     x, schedule, recent, head, first, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    EXTRA: tl.constexpr = 0,
 ):  # fmt: skip
     """Write the convolution's inputs at each of a run's snapshots, and then at its end."""
     entry = schedule + first * COLUMNS
     source, length = tl.load(entry + SOURCE), tl.load(entry + LENGTH)
-    own = x + first.to(tl.int64) * (2 * KEY_HEADS * K + 2 * HEADS * V)
+    own = x + first.to(tl.int64) * (2 * KEY_HEADS * K + 2 * HEADS * V + EXTRA)
     for index in tl.range(tl.load(entry + NUM_SNAPSHOTS), num_stages=1):
         count = tl.load(entry + index * COLUMNS + SNAPSHOT_AFTER)
         row = tl.load(entry + (count - 1) * COLUMNS + SNAPSHOT)
         keep_inputs(
-            own, recent, head, source, row, count, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES
+            own, recent, head, source, row, count, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, EXTRA
         )
     row = tl.load(entry + TARGET)
-    keep_inputs(own, recent, head, source, row, length, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES)
+    keep_inputs(
+        own, recent, head, source, row, length, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, EXTRA
+    )
 
 
 def longer_runs(

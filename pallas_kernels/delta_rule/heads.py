@@ -41,16 +41,21 @@ def silu(x):
 
 
 @triton.jit
+def softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # 1 + small loses the digits of the slowest heads' rates, so those take the series.
+    series = small * (1 - small * (0.5 - small * (1 / 3 - small / 4)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@triton.jit
 def gates_of(gates, log_rates, step_biases, tokens, head, mask, HEADS: tl.constexpr):
     """Return how strongly tokens write, and the log of their decay. Both are zero if masked."""
     own = gates + tokens * 2 * HEADS + head
     strength = tl.sigmoid(tl.load(own, mask, 0.0).to(tl.float32))
     step = tl.load(own + HEADS, mask, 0.0).to(tl.float32) + tl.load(step_biases + head)
-    small = tl.exp(-tl.abs(step))
-    # 1 + small loses the digits of the slowest heads' rates, so those take the series.
-    series = small * (1 - small * (0.5 - small * (1 / 3 - small / 4)))
-    softplus = tl.maximum(step, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
-    log_decay = -tl.exp(tl.load(log_rates + head)) * softplus
+    step = softplus(step)
+    log_decay = -tl.exp(tl.load(log_rates + head)) * step
     return tl.where(mask, strength, 0.0), tl.where(mask, log_decay, 0.0)
 
 
@@ -73,9 +78,12 @@ def last_inputs(
 @triton.jit
 def keep_inputs(x, recent, head, source, row, count, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
                 K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr,
-                VALUES: tl.constexpr):  # fmt: skip
-    """Write to `row` what the convolution needs after the first `count` tokens of the run at x."""
-    STRIDE: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V
+                VALUES: tl.constexpr, EXTRA: tl.constexpr = 0):  # fmt: skip
+    """Write to `row` what the convolution needs after the first `count` tokens of the run at x.
+
+    A token has EXTRA more values after its z.
+    """
+    STRIDE: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V + EXTRA
     WIDTH: tl.constexpr = 2 * K + V
     ROWS: tl.constexpr = triton.next_power_of_2(TAPS - 1)
     q_at, k_at, v_at = channels_of(head, KEY_HEADS, HEADS, K, V)

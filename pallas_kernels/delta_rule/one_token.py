@@ -25,8 +25,8 @@ SLICE = 32  # of a matrix's columns. Several programs then fit in a multiprocess
 
 
 @triton.jit
-def _convolved(x, taps, channel, recent, has_past, WIDTH: tl.constexpr, DIM: tl.constexpr,
-               TILE: tl.constexpr, TAPS: tl.constexpr):  # fmt: skip
+def convolved(x, taps, channel, recent, has_past, WIDTH: tl.constexpr, DIM: tl.constexpr,
+              TILE: tl.constexpr, TAPS: tl.constexpr, biases=None):  # fmt: skip
     columns = tl.arange(0, TILE)
     inside, own = columns < DIM, taps + (channel + columns) * TAPS
     y = tl.load(x + channel + columns, inside, 0.0).to(tl.float32)
@@ -34,6 +34,8 @@ def _convolved(x, taps, channel, recent, has_past, WIDTH: tl.constexpr, DIM: tl.
     for tap in tl.static_range(TAPS - 1):
         before = tl.load(recent + tap * WIDTH + columns, inside & has_past, 0.0)
         y += before.to(tl.float32) * tl.load(own + tap, inside, 0.0)
+    if biases is not None:
+        y += tl.load(biases + channel + columns, inside, 0.0)
     return silu(y)
 
 
@@ -61,9 +63,9 @@ def delta_rule_token(
         own = x + token * (2 * KEY_HEADS * K + 2 * HEADS * V)
         old = recent + (source.to(tl.int64) * HEADS + head) * (TAPS - 1) * WIDTH
         q_at, k_at, v_at = channels_of(head, KEY_HEADS, HEADS, K, V)
-        q = _convolved(own, taps, q_at, old, past, WIDTH, K, KEYS, TAPS)
-        k = _convolved(own, taps, k_at, old + K, past, WIDTH, K, KEYS, TAPS)
-        v = _convolved(own, taps, v_at, old + 2 * K, past, WIDTH, V, VALUES, TAPS)
+        q = convolved(own, taps, q_at, old, past, WIDTH, K, KEYS, TAPS)
+        k = convolved(own, taps, k_at, old + K, past, WIDTH, K, KEYS, TAPS)
+        v = convolved(own, taps, v_at, old + 2 * K, past, WIDTH, V, VALUES, TAPS)
         z = tl.load(own + v_at + HEADS * V + values, values < V, 0.0).to(tl.float32)
         scales = tl.load(norm + values, values < V, 0.0).to(tl.float32)
         strength, log_decay = gates_of(gates, log_rates, step_biases, token, head, True, HEADS)

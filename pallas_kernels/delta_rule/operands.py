@@ -1,6 +1,6 @@
 """The weights and the state of the gated delta rule."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 
@@ -25,6 +25,11 @@ class Memory(NamedTuple):
     matrices: jax.Array  # float32 [rows, value heads, key dim, value dim]
 
 
+class Convolving(Protocol):
+    @property
+    def taps(self) -> jax.Array: ...
+
+
 class Sizes(NamedTuple):
     key_heads: int
     value_heads: int
@@ -33,6 +38,6 @@ class Sizes(NamedTuple):
     taps: int
 
     @classmethod
-    def of(cls, parameters: Parameters, memory: Memory) -> "Sizes":
+    def of(cls, parameters: Convolving, memory: Memory) -> "Sizes":
         (channels, taps), (_, heads, key_dim, dim) = parameters.taps.shape, memory.matrices.shape
         return cls((channels - heads * dim) // (2 * key_dim), heads, key_dim, dim, taps)

@@ -1,5 +1,7 @@
 """The gated delta rule in XLA, a token at a time."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -17,40 +19,60 @@ def gated_delta_rule(
     eps: float,
 ) -> tuple[jax.Array, Memory]:
     sizes, channels = Sizes.of(parameters, memory), len(parameters.taps)
-    taps, rows = _by_value_head(parameters.taps.T, sizes).swapaxes(0, 1), len(memory.matrices)
+    taps = by_value_head(parameters.taps.T, sizes).swapaxes(0, 1)
     strengths, steps = jnp.split(gates.astype(jnp.float32), 2, axis=1)
     rates = jnp.exp(parameters.log_rates) * jax.nn.softplus(steps + parameters.step_biases)
 
-    def step(
-        carried: tuple[Memory, Memory], token: tuple[jax.Array, ...]
-    ) -> tuple[tuple[Memory, Memory], jax.Array]:
-        (memory, own), (inputs, strength, decay, entry) = carried, token
-        source = entry[SOURCE]
-        own = jax.lax.cond(
-            entry[OFFSET] == 0,
-            lambda: Memory(*(jnp.where(source < 0, 0, array[source]) for array in memory)),
-            lambda: own,
-        )
+    def advance(
+        own: Memory, inputs: jax.Array, strength: jax.Array, decay: jax.Array
+    ) -> tuple[Memory, jax.Array]:
         window = jnp.concatenate([own.recent, inputs[:, None]], axis=1)
         mixed = jax.nn.silu((window * taps).sum(axis=1))
         q, k, v = jnp.split(mixed, [sizes.key_dim, 2 * sizes.key_dim], axis=1)
         q, k = _unit(q)[:, :, None] * sizes.key_dim**-0.5, _unit(k)[:, :, None]
         matrix = own.matrices * decay[:, None, None]
         matrix += k * (strength[:, None] * (v - (k * matrix).sum(axis=1)))[:, None]
-        own = Memory(window[:, 1:], matrix)
+        return Memory(window[:, 1:], matrix), (q * matrix).sum(axis=1)
+
+    tokens = by_value_head(x[:, :channels], sizes), jax.nn.sigmoid(strengths), jnp.exp(-rates)
+    heads, memory = scan_runs(advance, tokens, memory, schedule)
+    return gated_norm(heads, x, parameters, schedule[:, LENGTH] > 0, eps), memory
+
+
+def scan_runs(
+    advance: Callable[..., tuple[Memory, jax.Array]],
+    tokens: tuple[jax.Array, ...],
+    memory: Memory,
+    schedule: jax.Array,
+) -> tuple[jax.Array, Memory]:
+    """Return each token's output, and the memory with the rows written that the schedule names.
+
+    `advance` takes one sequence's state and a row of each of `tokens`, and gives its next state.
+    """
+    rows = len(memory.matrices)
+
+    def step(
+        carried: tuple[Memory, Memory], token: tuple[jax.Array, ...]
+    ) -> tuple[tuple[Memory, Memory], jax.Array]:
+        (memory, own), (entry, *inputs) = carried, token
+        source = entry[SOURCE]
+        own = jax.lax.cond(
+            entry[OFFSET] == 0,
+            lambda: Memory(*(jnp.where(source < 0, 0, array[source]) for array in memory)),
+            lambda: own,
+        )
+        own, output = advance(own, *inputs)
         is_last = entry[OFFSET] + 1 == entry[LENGTH]
         is_kept = (entry[LENGTH] > 0) & (entry[SNAPSHOT] >= 0)
         for writes, row in ((is_last, entry[TARGET]), (is_kept, entry[SNAPSHOT])):
             at = jnp.where(writes, row, rows)  # past the end, a write is dropped
             each = zip(memory, own, strict=True)
             memory = Memory(*(array.at[at].set(new, mode="drop") for array, new in each))
-        return (memory, own), (q * matrix).sum(axis=1)
+        return (memory, own), output
 
-    inputs = _by_value_head(x[:, :channels], sizes)
-    tokens = (inputs, jax.nn.sigmoid(strengths), jnp.exp(-rates), schedule)
     blank = Memory(*(jnp.zeros_like(array[0]) for array in memory))
-    (memory, _), heads = jax.lax.scan(step, (memory, blank), tokens)
-    return gated_norm(heads, x, parameters, schedule[:, LENGTH] > 0, eps), memory
+    (memory, _), outputs = jax.lax.scan(step, (memory, blank), (schedule, *tokens))
+    return outputs, memory
 
 
 def gated_norm(
@@ -62,7 +84,7 @@ def gated_norm(
     return jnp.where(is_real[:, None], y.reshape(len(x), -1), 0).astype(x.dtype)
 
 
-def _by_value_head(x: jax.Array, sizes: Sizes) -> jax.Array:
+def by_value_head(x: jax.Array, sizes: Sizes) -> jax.Array:
     """Regroup [n, all q, all k and all v] as [n, value heads, its q, k and v]."""
     width, group = sizes.key_heads * sizes.key_dim, sizes.value_heads // sizes.key_heads
     q, k, v = jnp.split(x, [width, 2 * width], axis=1)

@@ -1,6 +1,6 @@
-"""SwiGLU, its clamped form and GeGLU inside Triton kernels.
+"""SwiGLU, its clamped form, GeGLU and the squared ReLU inside Triton kernels.
 
-Each is `gate * up / damping(gate)`, of the values that `bounded` returns.
+Each gated one is `gate * up / damping(gate)`, of the values that `bounded` returns.
 """
 
 import math
@@ -32,3 +32,9 @@ def damping(gate, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "clamped":
         gate *= _SLOPE
     return 1.0 + tl.exp(-gate)
+
+
+@triton.jit
+def squared_relu(up):
+    up = tl.maximum(up, 0.0, tl.PropagateNan.ALL)
+    return up * up

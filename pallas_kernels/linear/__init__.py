@@ -6,7 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import Fp8
-from pallas_kernels.gate import Activation
+from pallas_kernels.gate import Activation, count_parts
 from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.linear import reference
@@ -38,7 +38,7 @@ def linear(
 
     Args:
         x: [tokens, in].
-        weight: [out, in]. With a `gate`, [2 * out, in] with the gate's rows first.
+        weight: [out, in]. With a `gate` of two parts, [2 * out, in] with the gate's rows first.
         norm: [in], the weight of the RMSNorm.
         bias: one value for each row of `weight`.
         residual: [tokens, out].
@@ -75,7 +75,13 @@ def linear(
 
         fused = operands.Fused(norm, eps, None, bias, gate, residual)
         return (vector if len(x) == 1 else grouped).multiply(x, weight, fused, dtype, gpu)
-    if gpu.mosaic and gate and bias is residual is None and dtype == x.dtype:
+    if (
+        gpu.mosaic
+        and gate
+        and count_parts(gate) == 2
+        and bias is residual is None
+        and dtype == x.dtype
+    ):
         from pallas_kernels.linear import mosaic
 
         if mosaic.takes(x, weight, gpu):

@@ -9,8 +9,8 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
-from pallas_kernels.gate import Activation
-from pallas_kernels.gate.triton import bounded, damping
+from pallas_kernels.gate import Activation, count_parts
+from pallas_kernels.gate.triton import bounded, damping, squared_relu
 from pallas_kernels.lora_pool import one_token, pool
 from pallas_kernels.lora_pool.adapters import Adapters
 from pallas_kernels.lora_pool.one_token import add_term, find, load_b, post
@@ -69,6 +69,7 @@ def fused_linear(
     SPAN: tl.constexpr,
     EPS: tl.constexpr,
     GATE: tl.constexpr,
+    SQUARED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -123,6 +124,8 @@ def fused_linear(
     if GATE is not None:
         y, up = bounded(y, _finish(up, scale, bias, OUT + rows, TOKENS), GATE)
         y *= up / damping(y, GATE)
+    if SQUARED:
+        y = squared_relu(y)
     offsets = (tl.program_id(1) * num_tokens + tokens[None, :]) * OUT + rows
     if residual is not None:
         y += tl.load(residual + offsets).to(tl.float32)
@@ -162,10 +165,10 @@ def linear(
         mailbox, tables = adapters.segments.mailbox, pool.operands(adapters)
         sizes, tasks = one_token.divide(adapters)
     tokens, width = x.shape
-    out = len(weight) // 2 if gate else len(weight)
+    out = len(weight) // count_parts(gate)
     if norm is not None and tokens > 1:  # every program repeating it costs more than a kernel
         x, norm = rms_norm(x, norm, eps, gpu=gpu), None
-    tiles = choose_tiles(tokens, out, width, x.dtype.itemsize, bool(gate), bool(tasks), gpu)
+    tiles = choose_tiles(tokens, out, width, x.dtype.itemsize, out < len(weight), bool(tasks), gpu)
     count, span = splits.divide(tokens, triton.cdiv(out, tiles.rows), width, tiles.columns, gpu)
     fused = Fused(norm, eps, None, bias, gate, residual)
     own, kind, out = (fused, dtype, out) if count == 1 else (Fused(), jnp.float32, len(weight))
@@ -183,7 +186,8 @@ def linear(
         OUT=out,
         SPAN=span,
         EPS=eps,
-        GATE=own.gate,
+        GATE=own.gate if count_parts(own.gate) == 2 else None,
+        SQUARED=own.gate == "relu2",
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         STAGES=tiles.stages,

@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import moe
 from pallas_kernels.fp8 import Fp8
-from pallas_kernels.gate import Activation
+from pallas_kernels.gate import Activation, count_parts
+from pallas_kernels.gate.reference import apply_gate
 from pallas_kernels.invariance import sum_in_order
 from pallas_kernels.linear import linear
 from pallas_kernels.lora import reference
@@ -126,4 +127,6 @@ def _expand(
         return reference.expand(y, low, adapters, gate)
     from pallas_kernels.lora import triton
 
+    if gate and count_parts(gate) == 1:  # the kernel adds in place, and skips tokens with no term
+        return apply_gate(triton.expand(y, low, adapters, None, gpu), gate).astype(y.dtype)
     return triton.expand(y, low, adapters, gate, gpu)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.fp8 import Fp8
-from pallas_kernels.gate import Activation
-from pallas_kernels.gate.triton import bounded, damping
+from pallas_kernels.gate import Activation, count_parts
+from pallas_kernels.gate.triton import bounded, damping, squared_relu
 
 
 class Fused(NamedTuple):
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
 
 def shape_of(shape: tuple[int, ...], gate: Activation | None) -> Shape:
     *_, out, width = shape
-    parts = 2 if gate else 1
+    parts = count_parts(gate)
     return Shape(width, out // parts, parts, gate)
 
 
@@ -95,4 +95,6 @@ def activate(y, bias, rows, SHAPE: tl.constexpr):
         activation: tl.constexpr = SHAPE.gate  # Triton cannot pass on a bare string
         gate, up = bounded(gate, up, activation)
         y = gate * up / damping(gate, activation)
+    elif SHAPE.gate is not None:
+        y = squared_relu(y)
     return y

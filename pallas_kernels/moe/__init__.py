@@ -1,4 +1,4 @@
-"""A dropless mixture of gated experts, with weights in the activations' type or in FP8."""
+"""A dropless mixture of experts, with weights in the activations' type or in FP8."""
 
 from functools import partial
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.fp8 import Fp8
-from pallas_kernels.gate import Activation
+from pallas_kernels.gate import Activation, count_parts
 from pallas_kernels.invariance import in_blocks
 from pallas_kernels.linear.reference import linear
 from pallas_kernels.matrix import Matrix
@@ -93,7 +93,7 @@ def expert_linear(
         return start + mine.sum(), out.at[jnp.where(mine, pairs, count)].set(y, mode="drop")
 
     # Made like the weight, so that it varies over the mesh as the products do.
-    shape = (count, weight.shape[1] // (2 if gate else 1))
+    shape = (count, weight.shape[1] // count_parts(gate))
     out = jnp.zeros_like(jax.tree.leaves(weight)[0], x.dtype, shape)
     _, out = jax.lax.while_loop(lambda state: state[0] < count, add_run, ((experts < 0).sum(), out))
     return out

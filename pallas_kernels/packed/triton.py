@@ -9,6 +9,7 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels import triton_launch
+from pallas_kernels.gate import count_parts
 from pallas_kernels.matmul import splits
 from pallas_kernels.matmul.operands import Fused, Shape, activate, weight_row
 from pallas_kernels.norm import rms_norm
@@ -154,7 +155,7 @@ def multiply(x: jax.Array, weight: Packed, fused: Fused, dtype: DTypeLike, gpu: 
     programs = triton.cdiv(rows, tiles.rows)
     count, span = splits.divide(tokens, programs, quarter, tiles.columns, gpu)
     own, kind = (fused, dtype) if count == 1 else (Fused(), jnp.float32)
-    parts = 2 if own.gate else 1
+    parts = count_parts(own.gate)
     (terms,) = triton_launch.launch(
         packed_linear,
         *(x, weight.words, own.norm, own.bias, own.residual, tokens),

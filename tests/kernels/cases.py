@@ -48,11 +48,13 @@ def inputs(rng, shape, dtype, parts, scale=3.0):
 
 
 def activation(parts):
+    if "relu2" in parts:
+        return "relu2"
     return "gelu_tanh" if "gelu" in parts else "clamped" if "clamped" in parts else "silu"
 
 
 def gate_options(parts):
-    return {"gate": activation(parts)} if "gated" in parts else {}
+    return {"gate": activation(parts)} if "gated" in parts or "relu2" in parts else {}
 
 
 def gate_bias(rng, shape, dtype, parts):
@@ -150,7 +152,8 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
     covered, start = hidden, None
     if "window" in parts:
         covered, start = hidden // 8 * 3, jnp.array([hidden // 8 * 5], jnp.int32)
-    shapes = [(covered, (width, width), start, None), (width, (covered,), None, start)]
+    first = (width,) if "relu2" in parts else (width, width)
+    shapes = [(covered, first, start, None), (width, (covered,), None, start)]
     sizes = [count_columns(*shape[:2]) * held // ALIGNMENT for shape in shapes]
     columns = (3 + sum(sizes)) * ALIGNMENT
     lora_pool = normal(
@@ -164,7 +167,7 @@ def experts_case(tokens, choices, held, ranks, hidden, width, dtype, parts=""):
         "x": normal(rng, (tokens, hidden), dtype, 3.0),
         "logits": jnp.asarray(logits),
         "weights": (
-            normal(rng, (held, 2 * width, hidden), dtype, hidden**-0.5),
+            normal(rng, (held, sum(first), hidden), dtype, hidden**-0.5),
             normal(rng, (held, hidden, width), dtype, width**-0.5),
         ),
         "adapters": tuple(

@@ -130,6 +130,7 @@ def clamped_swiglu(y):
 
 
 GATES = {"silu": swiglu, "gelu_tanh": geglu, "clamped": clamped_swiglu}
+GATES["relu2"] = lambda y: np.where(y > 0, y * y, 0)
 
 
 class Dense(NamedTuple):
@@ -156,7 +157,7 @@ class Dense(NamedTuple):
 
     def expected(self, rounds, x, weight, norm, bias, residual):
         y = product(normed(x, norm), weight, rounds) + (0 if bias is None else wide(bias))
-        if "gated" in self.parts:
+        if gate_options(self.parts):
             y = GATES[activation(self.parts)](y)
         return y if residual is None else y + wide(residual)
 
@@ -193,7 +194,7 @@ class Sparse(NamedTuple):
             "logits": jnp.asarray(logits),
             "positions": jnp.where(jnp.arange(tokens) < tokens - tokens // 8, 5, -1),
             "first": jnp.int32([2]) if "held" in parts else None,
-            "gate_up": matrix(rng, (held, 2 * width, hidden), dtype, parts),
+            "gate_up": matrix(rng, (held, width << ("relu2" not in parts), hidden), dtype, parts),
             "down": matrix(rng, (held, hidden, width), dtype, parts),
             "norm": normal(rng, hidden, dtype),
             "residual": normal(rng, (tokens, hidden), dtype, 0.1) if "residual" in parts else None,

@@ -73,11 +73,19 @@ def check(sizes, dtype, runs, tokens, run, gpu, edit=lambda arrays: None):
     arrays = operands(sizes, dtype, tokens) | {"schedule": jnp.asarray(plan(runs, tokens))}
     edit(arrays)
     # What a row held before, and what padding holds, must reach nothing.
-    read = np.isin(np.arange(ROWS), [UNUSED, *(each.source for each in runs)])
-    arrays["memory"] = Memory(*(each.at[~read].set(np.nan) for each in arrays["memory"]))
+    arrays["memory"] = with_stale_rows(arrays["memory"], runs)
     arrays["x"] = arrays["x"].at[sum(each.length for each in runs) :].set(np.nan)
     ours = run(partial(gated_delta_rule, gpu=gpu, eps=1e-6))(**arrays)
     expected = jax.jit(partial(gated_delta_rule, gpu=None, eps=1e-6))(**arrays)
+    assert_alike(ours, expected, dtype)
+
+
+def with_stale_rows(memory, runs):
+    read = np.isin(np.arange(ROWS), [UNUSED, *(each.source for each in runs)])
+    return Memory(*(each.at[~read].set(np.nan) for each in memory))
+
+
+def assert_alike(ours, expected, dtype):
     (y, recent, matrices), (want_y, want_recent, want_matrices) = (
         [np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(each)]
         for each in (ours, expected)
@@ -123,6 +131,14 @@ def test_kernels_fit_each_gpu_at_real_shapes(capability, tokens):
     check_fit(launches_on(capability, gated_delta_rule, arrays, eps=1e-6))
 
 
+def run_interpreted(file):
+    """Triton chooses its interpreter when it is imported, so that takes another process."""
+    command = [sys.executable, "-m", "pytest", "-q", file, "-k", "interpreted"]
+    variables = os.environ | {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
 if INTERPRETED:
     from tests.kernels import interpreter
 
@@ -142,8 +158,4 @@ else:
 
     @pytest.mark.slow
     def test_kernels_match_the_reference_in_the_interpreter():
-        """Triton chooses its interpreter when it is imported, so that takes another process."""
-        command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "interpreted"]
-        variables = os.environ | {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
-        result = subprocess.run(command, env=variables, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout[-4000:]
+        run_interpreted(__file__)

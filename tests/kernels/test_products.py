@@ -46,6 +46,12 @@ SMALL = [
     Sparse(16, 8, 2, 72, 40, "float32", "rigged held residual"),
     Sparse(30, 6, 2, 96, 64, "float32", "ragged held"),
     Sparse(200, 3, 2, 256, 128, "float32", "block"),
+    Dense(1, 72, 40, "float32", "channel norm relu2"),
+    Dense(20, 96, 72, "float32", "nvfp4/16 norm relu2"),
+    Sparse(1, 6, 3, 72, 40, "float32", "relu2 residual"),
+    Sparse(1, 6, 3, 160, 96, "float32", "nvfp4/16 relu2 held"),
+    Sparse(17, 6, 2, 72, 40, "float32", "channel static relu2 residual"),
+    Sparse(17, 3, 2, 256, 128, "float32", "block relu2"),
     Dense(1, 72, 40, "float32", "channel norm bias gated clamped"),
     Sparse(1, 6, 3, 72, 40, "float32", "bias clamped residual"),
     Sparse(1, 6, 2, 72, 40, "float32", "channel bias clamped held"),
@@ -94,6 +100,11 @@ REAL = [
         Sparse(tokens, 8, 4, 2880, width, "bfloat16", f"bias clamped {parts}")
         for tokens in (1, 32, 1024)
         for width, parts in [(2880, "residual"), (960, "channel"), (360, "held")]
+    ),
+    *(  # Nemotron 3 Nano, with fewer experts
+        Sparse(tokens, 8, 6, 2688, 1856, "bfloat16", f"relu2 {parts}")
+        for tokens in (1, 32, 1024)
+        for parts in ("residual", "channel static", "nvfp4/16")
     ),
     *(  # Qwen3-8B
         Dense(tokens, width, out, dtype, f"{coding} {parts}")

@@ -155,6 +155,13 @@ SMALL_GPT_OSS = [
     (linear, linear_case, 1, 72, 40, "float32", "norm bias gated clamped"),
     (linear, linear_case, 5, 900, 37, "float32", "norm bias gated clamped"),
     (packed_linear, linear_case, 3, 512, 70, "bfloat16", "bias gated clamped"),
+    (linear, linear_case, 1, 72, 40, "float32", "norm relu2"),
+    (linear, linear_case, 5, 72, 37, "float32", "norm relu2"),
+    (linear, linear_case, 5, 900, 37, "float32", "norm relu2"),
+    (packed_linear, linear_case, 3, 512, 70, "bfloat16", "norm relu2"),
+    (adapted_linear, lora_case, 1, [3], 72, (40,), "float32", "norm relu2"),
+    (adapted_linear, lora_case, 9, [3, 17], 72, (40,), "float32", "norm relu2"),
+    (routed_experts, experts_case, 20, 2, 2, [3], 72, 40, "float32", "relu2"),
 ]
 REAL_GPT_OSS = [
     *(
