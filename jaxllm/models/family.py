@@ -5,7 +5,7 @@ fail only after loading. The tests compare the two.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxllm.config.declaring import INT32_MAX
@@ -131,6 +131,36 @@ def read_moe(
         expert_width=config.count(size_key, most=MAX_WIDTH),
         router=router,
     )
+
+
+def read_grouped_moe(
+    config: Settings, scoring: Literal["softmax", "sigmoid"] = "sigmoid"
+) -> MoE | None:
+    """Return experts that are chosen from the best groups, beside shared ones, as in DeepSeek."""
+    groups = config.count("n_group", most=MAX_COUNT)
+    router = Router(
+        scoring=scoring,
+        renormalize=config.flag("norm_topk_prob"),
+        scale=config.positive("routed_scaling_factor"),
+        choice_bias=scoring == "sigmoid",
+        groups=groups,
+        chosen_groups=config.count("topk_group", most=groups),
+    )
+    moe = read_moe(config, router, size_key="moe_intermediate_size", count_key="n_routed_experts")
+    if moe is None:
+        return None
+    in_a_group, rest = divmod(moe.num_experts, groups)
+    if rest or (groups > 1 and in_a_group < 2):
+        raise config.invalid("n_group", f"a divisor of the {moe.num_experts} experts, up to half")
+    config.count("num_experts_per_tok", most=router.chosen_groups * in_a_group)
+    shared = config.count("n_shared_experts", least=0, most=MAX_COUNT)
+    return replace(moe, shared_width=shared * moe.expert_width or None)
+
+
+def draft_layer_prefixes(config: Settings) -> tuple[str, ...]:
+    """Return the multi-token prediction layers, which are stored after the last one."""
+    count = config.count("num_nextn_predict_layers", 0, least=0, most=MAX_COUNT)
+    return tuple(f"model.layers.{read_num_layers(config) + index}." for index in range(count))
 
 
 def read_window(config: Settings) -> AttentionWindow | None:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from jaxllm.config.layers import MoE, Router
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names
 from jaxllm.config.settings import Settings
@@ -10,9 +9,10 @@ from jaxllm.models.families.llama import llama_like
 from jaxllm.models.family import (
     MAX_COUNT,
     Family,
+    draft_layer_prefixes,
     read_attention,
+    read_grouped_moe,
     read_mlp,
-    read_moe,
     read_norm,
     read_num_layers,
 )
@@ -24,36 +24,11 @@ def parse(config: Settings) -> ModelConfig:
         qkv_bias=config.flag("attention_bias"),
         qk_norm=read_norm(config) if config.flag("use_qk_norm") else None,
     )
-    count, dense, moe = read_num_layers(config), read_mlp(config), _moe(config)
+    count, dense, moe = read_num_layers(config), read_mlp(config), read_grouped_moe(config)
     first_sparse = config.count("first_k_dense_replace", least=0, most=MAX_COUNT)
     mlps = [moe if moe and index >= first_sparse else dense for index in range(count)]
-    # The multi-token prediction layers are stored after the last one, and only draft tokens.
-    unused = range(count, count + config.count("num_nextn_predict_layers", least=0, most=MAX_COUNT))
-    return replace(
-        llama_like(config, [attention] * count, mlps),
-        skipped_prefixes=tuple(f"model.layers.{index}." for index in unused),
-    )
-
-
-def _moe(config: Settings) -> MoE | None:
-    groups = config.count("n_group", most=MAX_COUNT)
-    router = Router(
-        scoring="sigmoid",
-        renormalize=config.flag("norm_topk_prob"),
-        scale=config.positive("routed_scaling_factor"),
-        choice_bias=True,
-        groups=groups,
-        chosen_groups=config.count("topk_group", most=groups),
-    )
-    moe = read_moe(config, router, size_key="moe_intermediate_size", count_key="n_routed_experts")
-    if moe is None:
-        return None
-    in_a_group, rest = divmod(moe.num_experts, groups)
-    if rest or (groups > 1 and in_a_group < 2):
-        raise config.invalid("n_group", f"a divisor of the {moe.num_experts} experts, up to half")
-    config.count("num_experts_per_tok", most=router.chosen_groups * in_a_group)
-    shared = config.count("n_shared_experts", least=0, most=MAX_COUNT)
-    return replace(moe, shared_width=shared * moe.expert_width or None)
+    model = llama_like(config, [attention] * count, mlps)
+    return replace(model, skipped_prefixes=draft_layer_prefixes(config))
 
 
 FAMILIES = {
