@@ -37,7 +37,7 @@ def route(
         choice_bias: float32 [all experts]. It is added to a sigmoid's scores for the choice alone.
         expert_scales: float32 [all experts], which multiply their weights.
     """
-    assert routing.gate == "sigmoid" or (choice_bias is None and routing.groups == 1)
+    assert routing.gate == "sigmoid" or choice_bias is None
     if gpu is None:
         return reference.route(logits, positions, routing, first, choice_bias, expert_scales)
     from pallas_kernels.moe import triton

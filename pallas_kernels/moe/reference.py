@@ -26,8 +26,8 @@ def route(
 ) -> Routes:
     if routing.logit_scale != 1:
         logits *= routing.logit_scale
-    if choice_bias is None and routing.groups == 1:
-        best, experts = jax.lax.top_k(logits, routing.choices)
+    if choice_bias is None and (routing.groups == 1 or routing.gate != "sigmoid"):
+        best, experts = jax.lax.top_k(_in_best_groups(logits, routing), routing.choices)
     else:
         scores = in_blocks(jax.nn.sigmoid, logits)
         scores = scores if choice_bias is None else scores + choice_bias
@@ -58,7 +58,8 @@ def _in_best_groups(scores: jax.Array, routing: Routing) -> jax.Array:
     if routing.chosen_groups == routing.groups:
         return scores
     grouped = scores.reshape(len(scores), routing.groups, -1)
-    _, chosen = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=2), routing.chosen_groups)
+    best, _ = jax.lax.top_k(grouped, 2 if routing.gate == "sigmoid" else 1)
+    _, chosen = jax.lax.top_k(best.sum(axis=2), routing.chosen_groups)
     is_chosen = (chosen[:, :, None] == jnp.arange(routing.groups)).any(axis=1)
     return jnp.where(is_chosen[:, :, None], grouped, -jnp.inf).reshape(scores.shape)
 

@@ -12,11 +12,11 @@ class Routing(NamedTuple):
     # A pair's weight comes from a softmax over all experts or over the chosen ones, or a sigmoid.
     gate: Literal["softmax", "chosen_softmax", "sigmoid"]
     gates_input: bool  # the weight multiplies the expert's input, not its output
-    # These three are for a sigmoid. Experts are chosen only from the best groups, and a group's
-    # score is the sum of its best two.
+    # Experts are chosen only from the best groups. A group's score is the sum of its best two
+    # sigmoids, or under a softmax its best logit.
     groups: int = 1
     chosen_groups: int = 1
-    renormalize: bool = False  # a token's weights are divided by their sum
+    renormalize: bool = False  # a token's sigmoids are divided by their sum
     scale: float = 1.0  # multiplies every weight, last
     logit_scale: float = 1.0  # multiplies the logits first. It is for a softmax.
 

@@ -26,9 +26,9 @@ def _in_best_groups(scores, lanes, ROUTING: tl.constexpr, EXPERTS: tl.constexpr)
     for group in tl.static_range(count):
         own = tl.where(groups == group, scores, -float("inf"))
         best, at = tl.max(own, 0, return_indices=True)
-        totals = tl.where(
-            groups == group, best + tl.max(tl.where(lanes == at, -float("inf"), own)), totals
-        )
+        if ROUTING.gate == "sigmoid":
+            best += tl.max(tl.where(lanes == at, -float("inf"), own))
+        totals = tl.where(groups == group, best, totals)
     is_chosen = lanes < 0
     chosen: tl.constexpr = ROUTING.chosen_groups
     for _ in tl.static_range(chosen):
@@ -57,14 +57,17 @@ def choose_experts(
     if ROUTING.logit_scale != 1:
         scores *= ROUTING.logit_scale
     live = tl.load(positions + token) >= 0
-    CHOOSES_APART: tl.constexpr = choice_bias is not None or ROUTING.groups > 1
+    CHOOSES_APART: tl.constexpr = ROUTING.gate == "sigmoid" and (
+        choice_bias is not None or ROUTING.groups > 1
+    )
+    everyones = scores
     if CHOOSES_APART:
         scores = tl.sigmoid(scores)
         if choice_bias is not None:
             scores += tl.load(choice_bias + lanes, lanes < EXPERTS, 0.0)
         scores = tl.where(lanes < EXPERTS, scores, -float("inf"))
-        if ROUTING.chosen_groups < ROUTING.groups:
-            scores = _in_best_groups(scores, lanes, ROUTING, EXPERTS)
+    if ROUTING.chosen_groups < ROUTING.groups:
+        scores = _in_best_groups(scores, lanes, ROUTING, EXPERTS)
     # As integers in the same order, whose maximum across a warp is one instruction.
     bits = (scores + 0.0).to(tl.int32, bitcast=True)
     keys = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
@@ -84,7 +87,7 @@ def choose_experts(
     if ROUTING.gate == "sigmoid":
         weights = tl.sigmoid(top)
     else:
-        rivals = scores if ROUTING.gate == "softmax" else tl.where(wanted, top, -float("inf"))
+        rivals = everyones if ROUTING.gate == "softmax" else tl.where(wanted, top, -float("inf"))
         peak = tl.max(rivals)
         weights = tl.exp(top - peak) / tl.sum(tl.exp(rivals - peak))
     if ROUTING.renormalize:

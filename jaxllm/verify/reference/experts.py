@@ -24,12 +24,13 @@ class Choice(NamedTuple):
 def choose(logits: np.ndarray, moe: MoE, bias: np.ndarray | None = None) -> Choice:
     """Return each token's choice of experts, from logits [lanes, tokens, experts]."""
     router, scores = moe.router, logits
-    if bias is not None or router.groups > 1:
+    if router.scoring == "sigmoid" and (bias is not None or router.groups > 1):
         scores = sigmoid(logits) + (0 if bias is None else bias)
     allowed = _ANY
     if router.chosen_groups < router.groups:
         grouped = np.sort(scores.reshape(*scores.shape[:2], router.groups, -1))
-        groups = _best(grouped[..., -2:].sum(axis=-1), router.chosen_groups, _ANY)
+        counted = 2 if router.scoring == "sigmoid" else 1
+        groups = _best(grouped[..., -counted:].sum(axis=-1), router.chosen_groups, _ANY)
         allowed = Choice(*(mask.repeat(grouped.shape[-1], axis=-1) for mask in groups))
     return _best(scores, moe.experts_per_token, allowed)
 
