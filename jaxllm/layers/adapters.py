@@ -74,6 +74,7 @@ def regions(model: Any, layout: Layout) -> tuple[list[Region], int]:
         if names & wanted:
             # Under expert parallelism, an expert's matrices are on only one device already.
             windowed = layout.lora.fully_sharded and not (layer.stacked and layout.expert_parallel)
+            windowed &= Axis.HIDDEN in (layer.inputs, *(axis for _, axis in layer.outputs))
             inputs = width(layer.inputs, windowed)
             outputs = tuple(width(axis, windowed) for _, axis in layer.outputs)
             experts = width(Axis.EXPERTS, False) if layer.stacked else 1

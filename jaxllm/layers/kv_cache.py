@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxllm.config.latent import PagedLatent
 from jaxllm.config.layers import PagedKV
 from jaxllm.layers.groups import Group, group_layers
 from jaxllm.parallel.sharding import Axis, Layout
@@ -76,11 +77,12 @@ def abstract_cache(layout: Layout, num_pages: int, page_size: int) -> jax.ShapeD
     """Return one array of the cache: [pages, kv_heads, 2, tokens, head_dim], sharded by heads.
 
     Those are the sizes of the first layer, in rows of `page_size` tokens. A layer with other heads
-    views the same bytes in its own shape.
+    views the same bytes in its own shape. A latent takes the place of both a key and a value.
     """
     first = layout.model.paged_layers[0]
     state, tokens = _state(layout, first), page_size // pieces_by_layer(layout)[first]
-    shape = num_pages, local_heads(layout, state), 2, tokens, state.head_dim
+    parts = 1 if isinstance(state, PagedLatent) else 2
+    shape = num_pages, local_heads(layout, state), parts, tokens, state.head_dim
     return layout.array(shape, layout.cache_dtype, split=1)
 
 

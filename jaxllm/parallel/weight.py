@@ -44,6 +44,10 @@ class Weight(nnx.Param):
         return cls(array, sources=sources, is_scale=is_scale, offset=offset)
 
 
+class SlicedWeight(Weight):
+    """A matrix that kernels read a few rows at a time, so that it can have no packed copy."""
+
+
 def cache_scales(layout: Layout) -> Weight:
     """Return the float32 [2] weight by which an FP8 cache's keys and values are divided."""
     array = layout.array((2,), jnp.float32)

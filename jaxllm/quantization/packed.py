@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 
 from jaxllm.config.names import TOWER
 from jaxllm.parallel.sharding import Axis, Layout
-from jaxllm.parallel.weight import named_weights
+from jaxllm.parallel.weight import SlicedWeight, named_weights
 from jaxllm.quantization.formats.dense import DENSE
 from jaxllm.quantization.registry import format_of
 from pallas_kernels.packed import Packed, pack, words_for
@@ -29,6 +29,7 @@ def abstract_packed(model: Any, layout: Layout) -> dict[int, Packed]:
         name, axes, value = names[0], weight.sources[0].axes, weight.get_value()
         is_looked_up = Axis.VOCAB in axes and name not in heads
         unread = name.startswith(TOWER) or is_looked_up
+        unread |= isinstance(weight, SlicedWeight)
         is_matrix = len(axes) == 2 and format_of(weight, names, layout) is DENSE
         if is_matrix and value.dtype == jnp.bfloat16 and not unread and Axis.ROUTES not in axes:
             out, inputs = value.sharding.shard_shape(value.shape)
