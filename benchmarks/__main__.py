@@ -13,7 +13,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks import processes
+from benchmarks import conversations, processes
 from benchmarks.adapters import write_adapter
 from benchmarks.measure import STARTS, Job
 from benchmarks.processes import Side
@@ -22,11 +22,13 @@ from benchmarks.table import Record, tables
 from benchmarks.tokenizer import write_tokenizer
 from benchmarks.workloads import ADAPTERS, CONFIG_ONLY, LORA_SETTINGS, SETTINGS, WORKLOADS, shrunk
 from jaxllm.config.engine import EngineConfig
+from jaxllm.config.layers import PagedKV
 from jaxllm.config.options import EngineOptions
 from jaxllm.models.resolve import resolve
 
 SUITES = {"basic": [*WORKLOADS, "restart", "lora"], "real": ["coldstart", *REAL_WORK]}
 GROUPS = [list(WORKLOADS), ["restart"], ["lora"], SUITES["real"]]  # each shares an engine
+GROUPS += [[case] for case in conversations.CASES]
 CASES = [case for group in GROUPS for case in group]
 
 
@@ -35,7 +37,8 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", type=Path, help="a folder with a config.json")
     suites = "; ".join(f"{name} is {', '.join(cases)}" for name, cases in SUITES.items())
-    add("cases", nargs="*", metavar="case", help=f"a case or a suite (both): {suites}")
+    apart = f". Only if named: {', '.join(conversations.CASES)}"
+    add("cases", nargs="*", metavar="case", help=f"a case or a suite (both): {suites}{apart}")
     add("--engine", type=json.loads, default={}, metavar="JSON", help="more arguments of each LLM")
     add("--ours", type=json.loads, default={}, metavar="JSON", help="the same, not for the peers")
     add("--vllm", metavar="PYTHON", help="also run the vLLM that this interpreter has")
@@ -76,6 +79,9 @@ def impossible_cases(config: EngineConfig, shrink: int) -> dict[str, str]:
         reasons["lora"] = "the adapters of the lora case are for a model without experts"
     if config.max_model_len < (length := shrunk(LONG_MODEL_LEN, shrink)):
         reasons["long"] = f"the long case needs a model of {length:,} positions"
+    if config.max_model_len <= (length := conversations.longest(shrink)):
+        reason = f"the conversations need a model of over {length:,} positions"
+        reasons |= dict.fromkeys(conversations.CASES, reason)
     return reasons
 
 
@@ -103,6 +109,11 @@ def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], 
         del settings["enable_prefix_caching"]
     length = LONG_MODEL_LEN if "long" in cases else settings["max_model_len"]
     settings["max_model_len"] = shrunk(length, args.shrink)
+    if cases[0] in conversations.CASES:
+        states = [mixer.state for block in model.layers if (mixer := block.mixer)]
+        values = sum(2 * s.num_heads * s.head_dim for s in states if isinstance(s, PagedKV))
+        size = 4 if args.shrink > 1 else 2  # a smoke test may run on a CPU, in float32
+        settings |= conversations.settings(cases[0], values * size, args.shrink)
     if "lora" in cases:
         settings |= LORA_SETTINGS
         adapters = [write_adapter(root, n, model).lora_path for n in range(1, ADAPTERS + 1)]
@@ -126,7 +137,9 @@ def launches(
         start = job.cases[0].replace("restart", "startup")  # which finds what that one left
         cache = scratch / f"{side.name}-{start}-{repeat}" if start in STARTS else None
         yield side, job._replace(engine=side.engine, settings=job.settings | side.settings), cache
-    has_floor = [case for case in CASES if case in cases - {*STARTS, "capacity"}]
+    has_floor = [
+        case for case in CASES if case in cases - {*STARTS, "capacity", *conversations.CASES}
+    ]
     if has_floor and not args.peer_only:
         side = every_side[0]._replace(name="floor", module="benchmarks.floor")
         settings = jobs[-1].settings | side.settings

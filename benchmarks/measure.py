@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from benchmarks import conversations
 from benchmarks.engines import ENGINES, Engine
 from benchmarks.figures import figures
 from benchmarks.real_work import REAL_WORK, Client, Figures
@@ -56,6 +57,8 @@ def report(case: str, values: dict[str, Any]) -> None:
 def case_figures(case: str, engine: Engine, job: Job) -> Figures:
     if case in REAL_WORK:
         yield from REAL_WORK[case](Client(engine, case, job.vocab_size, job.shrink))
+    elif case in conversations.CASES:
+        yield from conversations.take_turns(Client(engine, "turns", job.vocab_size, job.shrink))
     else:
         seconds = partial(timed, partial(run_workload, engine, job.vocab_size))
         yield from figures(case, seconds, job.shrink).items()

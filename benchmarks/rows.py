@@ -42,9 +42,18 @@ ROWS = [
     Row("capacity", "held_tokens", "tokens, when filled"),
     Row("capacity", "ms_per_token", "ms per token, when filled"),
     Row("capacity", "later_ms_per_token", "ms per token, 1,000 steps later"),
+    *(
+        row
+        for case in ("recompute", "offload")
+        for row in (
+            Row(case, "seconds", "s for a round of 16 turns"),
+            Row(case, "cached_tokens", "tokens of a turn that were cached"),
+        )
+    ),
 ]
 
 CHECKOUT_TARGET = 0.98  # a change may cost a row 2%
+OFFLOAD_TARGET = 2.5  # over jaxllm's own speed with no offload, for Llama-3.1-8B
 
 _LLAMA_8B_FP8 = {"long.prefill_ms": 1, "long.turn_of_64_ms": 1.3, "long.beside_31_ms": 1.15}
 
@@ -71,6 +80,7 @@ TARGETS: dict[tuple[str, bool], dict[str, float]] = {
         "scoring.seconds": 1.05,
         "capacity.stated_tokens": 0.96,
         "capacity.held_tokens": 0.96,
+        "offload.seconds": 1.1,
     },
     ("llama-3.1-8b", True): _LLAMA_8B_FP8,
     ("llama-3.1-8b-fp8-dynamic", True): _LLAMA_8B_FP8,

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks.rows import CHECKOUT_TARGET, ROWS, TARGETS, Row
+from benchmarks.rows import CHECKOUT_TARGET, OFFLOAD_TARGET, ROWS, TARGETS, Row
 
 type Record = dict[str, Any]  # engine, model, options, case, and then figures
 type Values = dict[tuple[str, str, str], list[Any]]  # by engine, case and key
@@ -45,6 +45,10 @@ def _notes(values: Values) -> Iterator[str]:
             yield f"- {engine} is version {found[-1]}, from {values[engine, case, 'path'][-1]}."
         elif key == "compiled":
             yield f"- Programs that {engine} compiled after a start: {max(found)}."
+        elif (case, key) == ("offload", "seconds") and (engine, "recompute", key) in values:
+            gain = statistics.median(values[engine, "recompute", key]) / statistics.median(found)
+            target = f" The target is {OFFLOAD_TARGET}x." * (engine == "jaxllm")
+            yield f"- With offload, {engine} has {gain:.2f}x its own speed without.{target}"
         elif key == "device":
             read, flops = (values[engine, case, f"{each}_per_s"][-1] for each in ("bytes", "flops"))
             yield f"- The {found[-1]} reached {read / 1e12:.2f} TB/s, {flops / 1e12:.1f} TFLOP/s."

@@ -142,10 +142,24 @@ def test_vllm_runs_every_case_in_four_engines_and_goes_on_after_a_failure(
         "failed in scoring: ValueError('The stand-in scores nothing.')"
     ], run.stderr
     [table] = parse_tables(run.stdout)
-    assert list(table) == [(row.case, row.unit) for row in ROWS if row.case != "scoring"]
+    left_out = ("scoring", "recompute", "offload")
+    assert list(table) == [(row.case, row.unit) for row in ROWS if row.case not in left_out]
     assert table["capacity", "tokens, when filled"][1] == "1,024"
     # startup, restart, lora with the user's own cache, and coldstart
     assert re.findall(r"compile cache is (\w+)", run.stderr) == ["cold", "warm", "cold", "cold"]
+
+
+@pytest.mark.slow
+def test_conversations_are_found_again_only_with_offload(tiny, tmp_path, with_vllm):
+    ours = json.dumps({"max_num_seqs": 8, "max_num_batched_tokens": 64})
+    model = tiny(max_position_embeddings=512)
+    run = bench(tmp_path, model, "recompute", "offload", *with_vllm, "--ours", ours)
+    assert run.returncode == 0, run.stderr
+    [table] = parse_tables(run.stdout)
+    unit = "tokens of a turn that were cached"
+    assert float(table["recompute", unit][0]) == 0 and float(table["offload", unit][0]) >= 176
+    assert table["offload", "s for a round of 16 turns"][1]
+    assert "With offload, jaxllm has" in run.stdout
 
 
 @pytest.mark.slow

@@ -149,3 +149,17 @@ def test_an_address_where_no_cluster_listens_is_refused(tiny, monkeypatch):
         monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{ours.getsockname()[1]}")
         with pytest.raises(ConfigError, match=r"Cannot join a Ray cluster.*ray start --head"):
             LLM(tiny(), **ON_RAY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [TWO_STAGES, ON_RAY | {"tensor_parallel_size": 4}])
+def test_each_host_offloads_its_own_part_of_a_page(two_small_nodes, tiny, split):
+    limits = {"max_model_len": 64, "num_gpu_blocks_override": 5, "max_num_batched_tokens": 16}
+    prompts = [random_prompt(50, seed) for seed in range(3)]
+    with LLM(tiny(), **split | limits, kv_offloading_size=0.01) as llm:
+        outputs = llm.generate(prompts * 2, scored(4))
+        assert llm._client.stats().offload.loads.num_bytes
+    assert [output.num_cached_tokens for output in outputs] == [0] * 3 + [48] * 3
+    for output in outputs:
+        assert_matches(output, reference_model(tiny()))
+    wait_until_nothing_is_left(two_small_nodes)
