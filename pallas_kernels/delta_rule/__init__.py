@@ -5,6 +5,7 @@ import jax
 from pallas_kernels.delta_rule import reference
 from pallas_kernels.delta_rule.operands import Memory, Parameters
 from pallas_kernels.delta_rule.schedule import LENGTH
+from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.target import Gpu
 
 __all__ = ["Memory", "Parameters", "gated_delta_rule"]
@@ -36,8 +37,12 @@ def gated_delta_rule(
     """
     if gpu is None:
         return reference.gated_delta_rule(x, gates, parameters, memory, schedule, eps)
-    from pallas_kernels.delta_rule import chunked, one_token
+    from pallas_kernels.delta_rule import chunked, in_order, one_token
 
+    if batch_invariant.value:
+        both = reference.strengths_and_decays(gates, parameters)
+        heads, memory = in_order.all_runs(x, both, parameters, memory, schedule, gpu, delta=True)
+        return reference.gated_norm(heads, x, parameters, schedule[:, LENGTH] > 0, eps, gpu), memory
     y = None
     if len(x) > 1:
         heads, memory = chunked.longer_runs(x, gates, parameters, memory, schedule, gpu)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.delta_rule.operands import UNIT_EPS, Memory, Parameters, Sizes
 from pallas_kernels.delta_rule.schedule import LENGTH, OFFSET, SNAPSHOT, SOURCE, TARGET
-from pallas_kernels.norm.reference import rms_norm
+from pallas_kernels.invariance import in_blocks
+from pallas_kernels.norm import rms_norm
+from pallas_kernels.target import Gpu
 
 
 def gated_delta_rule(
@@ -20,12 +22,9 @@ def gated_delta_rule(
 ) -> tuple[jax.Array, Memory]:
     sizes, channels = Sizes.of(parameters, memory), len(parameters.taps)
     taps = by_value_head(parameters.taps.T, sizes).swapaxes(0, 1)
-    strengths, steps = jnp.split(gates.astype(jnp.float32), 2, axis=1)
-    rates = jnp.exp(parameters.log_rates) * jax.nn.softplus(steps + parameters.step_biases)
 
-    def advance(
-        own: Memory, inputs: jax.Array, strength: jax.Array, decay: jax.Array
-    ) -> tuple[Memory, jax.Array]:
+    def advance(own: Memory, inputs: jax.Array, gates: jax.Array) -> tuple[Memory, jax.Array]:
+        strength, decay = strengths_and_decays(gates, parameters)
         window = jnp.concatenate([own.recent, inputs[:, None]], axis=1)
         mixed = jax.nn.silu((window * taps).sum(axis=1))
         q, k, v = jnp.split(mixed, [sizes.key_dim, 2 * sizes.key_dim], axis=1)
@@ -34,9 +33,16 @@ def gated_delta_rule(
         matrix += k * (strength[:, None] * (v - (k * matrix).sum(axis=1)))[:, None]
         return Memory(window[:, 1:], matrix), (q * matrix).sum(axis=1)
 
-    tokens = by_value_head(x[:, :channels], sizes), jax.nn.sigmoid(strengths), jnp.exp(-rates)
+    tokens = by_value_head(x[:, :channels], sizes), gates
     heads, memory = scan_runs(advance, tokens, memory, schedule)
     return gated_norm(heads, x, parameters, schedule[:, LENGTH] > 0, eps), memory
+
+
+def strengths_and_decays(gates: jax.Array, parameters: Parameters) -> tuple[jax.Array, jax.Array]:
+    """Return both as float32 [..., value heads], from gates [..., all b and all a]."""
+    strengths, steps = jnp.split(gates.astype(jnp.float32), 2, axis=-1)
+    rates = jnp.exp(parameters.log_rates) * jax.nn.softplus(steps + parameters.step_biases)
+    return jax.nn.sigmoid(strengths), jnp.exp(-rates)
 
 
 def scan_runs(
@@ -76,11 +82,17 @@ def scan_runs(
 
 
 def gated_norm(
-    heads: jax.Array, x: jax.Array, parameters: Parameters, is_real: jax.Array, eps: float
+    heads: jax.Array,
+    x: jax.Array,
+    parameters: Parameters,
+    is_real: jax.Array,
+    eps: float,
+    gpu: Gpu | None = None,
 ) -> jax.Array:
     """Return rms_norm(heads) * silu(z) from heads [tokens, heads, dim], or zero if not real."""
     z = x[:, len(parameters.taps) :].reshape(heads.shape).astype(jnp.float32)
-    y = rms_norm(heads.astype(jnp.float32), parameters.norm, eps) * jax.nn.silu(z)
+    y = rms_norm(heads.astype(jnp.float32), parameters.norm, eps, gpu=gpu)
+    y *= jax.nn.silu(z) if gpu else in_blocks(jax.nn.silu, z)
     return jnp.where(is_real[:, None], y.reshape(len(x), -1), 0).astype(x.dtype)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.delta_rule.operands import Memory, Sizes
 from pallas_kernels.delta_rule.schedule import LENGTH
+from pallas_kernels.invariance import batch_invariant, in_blocks
 from pallas_kernels.mamba import reference
 from pallas_kernels.mamba.operands import Parameters, StepLimits
 from pallas_kernels.target import Gpu
@@ -39,8 +40,20 @@ def selective_scan(
         schedule: from `delta_rule.schedule.plan`. Padding gives zeros.
     """
     operands = inputs, parameters, memory, schedule
+    heads = Sizes.of(parameters, memory).value_heads
     if gpu is None:
         y, memory = reference.selective_scan(*operands, limits)
+    elif batch_invariant.value:
+        from pallas_kernels.delta_rule.in_order import all_runs
+
+        gates = reference.steps_and_decays(inputs[:, -heads:], parameters, limits)
+        y, memory = all_runs(
+            *(inputs, gates, parameters, memory, schedule, gpu),
+            delta=False,
+            biases=parameters.biases,
+            skips=parameters.skips,
+        )
+        y = y.reshape(len(y), -1)
     else:
         from pallas_kernels.mamba import chunked, one_token
 
@@ -51,6 +64,6 @@ def selective_scan(
             inputs, parameters, memory, schedule, longer, limits, gpu
         )
     # XLA fuses this into the norm that follows.
-    z = inputs[:, len(parameters.taps) : -Sizes.of(parameters, memory).value_heads]
-    gated = y.astype(jnp.float32) * jax.nn.silu(z.astype(jnp.float32))
+    z = inputs[:, len(parameters.taps) : -heads].astype(jnp.float32)
+    gated = y.astype(jnp.float32) * (jax.nn.silu(z) if gpu else in_blocks(jax.nn.silu, z))
     return jnp.where(schedule[:, LENGTH, None] > 0, gated, 0), memory

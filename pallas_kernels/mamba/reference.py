@@ -19,13 +19,9 @@ def selective_scan(
     sizes, channels = Sizes.of(parameters, memory), len(parameters.taps)
     taps = by_value_head(parameters.taps.T, sizes).swapaxes(0, 1)
     biases = 0 if parameters.biases is None else by_value_head(parameters.biases[None], sizes)[0]
-    steps = inputs[:, -sizes.value_heads :].astype(jnp.float32) + parameters.step_biases
-    steps = jnp.clip(jax.nn.softplus(steps), *limits)
-    decays = jnp.exp(-jnp.exp(parameters.log_rates) * steps)
 
-    def advance(
-        own: Memory, new: jax.Array, step: jax.Array, decay: jax.Array
-    ) -> tuple[Memory, jax.Array]:
+    def advance(own: Memory, new: jax.Array, dt: jax.Array) -> tuple[Memory, jax.Array]:
+        step, decay = steps_and_decays(dt, parameters, limits)
         window = jnp.concatenate([own.recent, new[:, None]], axis=1)
         mixed = jax.nn.silu((window * taps).sum(axis=1) + biases)
         c, b, x = jnp.split(mixed, [sizes.key_dim, 2 * sizes.key_dim], axis=1)
@@ -33,5 +29,13 @@ def selective_scan(
         y = (c[:, :, None] * matrix).sum(axis=1) + parameters.skips[:, None] * x
         return Memory(window[:, 1:], matrix), y.ravel()
 
-    tokens = by_value_head(inputs[:, :channels], sizes), steps, decays
+    tokens = by_value_head(inputs[:, :channels], sizes), inputs[:, -sizes.value_heads :]
     return scan_runs(advance, tokens, memory, schedule)
+
+
+def steps_and_decays(
+    dt: jax.Array, parameters: Parameters, limits: StepLimits
+) -> tuple[jax.Array, jax.Array]:
+    """Return both as float32 [..., heads], from dt [..., heads]."""
+    steps = jnp.clip(jax.nn.softplus(dt.astype(jnp.float32) + parameters.step_biases), *limits)
+    return steps, jnp.exp(-jnp.exp(parameters.log_rates) * steps)

@@ -16,6 +16,7 @@ import pytest
 from pallas_kernels.delta_rule import Memory, Parameters, gated_delta_rule
 from pallas_kernels.delta_rule.operands import Sizes
 from pallas_kernels.delta_rule.schedule import NO_ROW, Run, plan
+from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.target import Gpu
 from tests.gpu_targets import TARGETS
 
@@ -115,6 +116,40 @@ def test_kernels_match_the_reference_on_the_gpu(name, gpu):
     check(*(SMALL | REAL)[name], jax.jit, gpu)
 
 
+def assert_cuts_change_no_bit(recur, by_token, memory):
+    """`recur(by_token, memory, schedule)` takes 70 tokens at once, and then in four steps."""
+
+    def in_steps(lengths):
+        state, outputs, start = memory, [], 0
+        for length in lengths:
+            rows = np.arange(start, start + length + 3) % 70  # with padding
+            schedule = jnp.asarray(plan([Run(length, 0, 0)], len(rows)))
+            with batch_invariant(True):
+                y, state = recur([each[rows] for each in by_token], state, schedule)
+            outputs.append(y[:length])
+            start += length
+        return [np.asarray(each, np.float32) for each in (jnp.vstack(outputs), *state)]
+
+    for whole, cut in zip(in_steps([70]), in_steps([1, 2, 66, 1]), strict=True):
+        np.testing.assert_array_equal(whole, cut)
+
+
+def check_invariant(sizes, dtype, run, gpu):
+    with batch_invariant(True):
+        check(sizes, dtype, SINGLES + LONGER, 240, run, gpu)
+    x, gates, parameters, memory = operands(sizes, dtype, 70, rows=2).values()
+
+    def recur(by_token, *state):
+        return gated_delta_rule(*by_token, parameters, *state, gpu=gpu, eps=1e-6)
+
+    assert_cuts_change_no_bit(run(recur), [x, gates], memory)
+
+
+@pytest.mark.gpu
+def test_the_invariant_kernel_is_right_however_a_run_is_cut_on_the_gpu(gpu):
+    check_invariant(QWEN, "bfloat16", jax.jit, gpu)
+
+
 @pytest.mark.gpu
 def test_the_state_does_not_drift_over_32768_tokens(gpu):
     check(QWEN, "bfloat16", [Run(32768, NO_ROW, 0, [(16000, 1)])], 32768, jax.jit, gpu)
@@ -129,6 +164,9 @@ def test_kernels_fit_each_gpu_at_real_shapes(capability, tokens):
     arrays = jax.eval_shape(partial(operands, QWEN, "bfloat16", tokens, rows=2))
     arrays["schedule"] = array("int32", *plan([], tokens).shape)
     check_fit(launches_on(capability, gated_delta_rule, arrays, eps=1e-6))
+    if tokens > 1:
+        with batch_invariant(True):
+            check_fit(launches_on(capability, gated_delta_rule, arrays, eps=1e-6))
 
 
 def run_interpreted(file):
@@ -150,6 +188,9 @@ if INTERPRETED:
     @pytest.mark.parametrize("name", SMALL)
     def test_interpreted_kernels_match_the_reference(name, interpreted):
         check(*SMALL[name], *interpreted)
+
+    def test_the_interpreted_invariant_kernel_is_right_however_a_run_is_cut(interpreted):
+        check_invariant(AWKWARD, "float32", *interpreted)
 
     def test_interpreted_kernels_stay_accurate_when_a_token_repeats(interpreted):
         check(AWKWARD, "float32", [Run(128, NO_ROW, 0)], 128, *interpreted, repeat_one_token)

@@ -13,6 +13,7 @@ import pytest
 
 from pallas_kernels.delta_rule.operands import Sizes
 from pallas_kernels.delta_rule.schedule import NO_ROW, Run, plan
+from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.mamba import Parameters, selective_scan
 from tests.gpu_targets import TARGETS
 from tests.kernels import test_delta_rule as delta_rule
@@ -61,6 +62,22 @@ def test_kernels_match_the_reference_on_the_gpu(name, gpu):
     check(*(SMALL | REAL)[name], jax.jit, gpu)
 
 
+def check_invariant(sizes, dtype, run, gpu):
+    with batch_invariant(True):
+        check(sizes, dtype, *SMALL["mixed"][2:], run, gpu)
+    arrays = operands(sizes, dtype, 70, rows=2)
+
+    def recur(by_token, *state):
+        return selective_scan(*by_token, arrays["parameters"], *state, gpu=gpu, limits=FREE)
+
+    delta_rule.assert_cuts_change_no_bit(run(recur), [arrays["inputs"]], arrays["memory"])
+
+
+@pytest.mark.gpu
+def test_the_invariant_kernel_is_right_however_a_run_is_cut_on_the_gpu(gpu):
+    check_invariant(NEMOTRON, "bfloat16", jax.jit, gpu)
+
+
 @pytest.mark.gpu
 def test_the_state_does_not_drift_over_32768_tokens(gpu):
     check(NEMOTRON, "bfloat16", [Run(32768, NO_ROW, 0, [(16000, 1)])], 32768, jax.jit, gpu)
@@ -83,6 +100,9 @@ if delta_rule.INTERPRETED:
     @pytest.mark.parametrize("name", SMALL)
     def test_interpreted_kernels_match_the_reference(name, interpreted):
         check(*SMALL[name], *interpreted)
+
+    def test_the_interpreted_invariant_kernel_is_right_however_a_run_is_cut(interpreted):
+        check_invariant(*SMALL["mixed"][:2], *interpreted)
 
     def test_interpreted_kernels_limit_their_steps_and_need_no_biases(interpreted):
         check(*SMALL["mixed"], *interpreted, limits=(0.01, 0.9), biased=False)
