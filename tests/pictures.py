@@ -2,11 +2,13 @@
 
 import base64
 import io
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
 PLACEHOLDERS = {"gemma3": "<start_of_image>", "llama4_vision": "<|image|>"}
+_NOT_PASSED = ("input_ids", "attention_mask", "video_metadata", "num_soft_tokens_per_image")
 
 
 def noise(width, height, seed=0):
@@ -17,6 +19,20 @@ def noise(width, height, seed=0):
 def saved(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
+    return file.getvalue()
+
+
+def movie(count, width=34, height=22, rate=8, codec="libx264", format="mp4", **options):
+    """A video file's bytes. Every frame is other noise."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format, options) as container:
+        stream = container.add_stream(codec, rate, width=width, height=height)
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else stream.codec.video_formats[0].name
+        for index in range(count):
+            container.mux(stream.encode(av.VideoFrame.from_image(noise(width, height, index))))
+        container.mux(stream.encode())
     return file.getvalue()
 
 
@@ -60,6 +76,26 @@ def resize_with_pillow(image, size, resample, **_):
     return torch.from_numpy(np.stack(each))
 
 
+def pillow_processor(folder):
+    """transformers' processor for a tower of any shape, resizing frames with Pillow as well."""
+    import torch
+    from transformers import AutoImageProcessor, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(folder)
+    processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor.tokenizer.pad_token = processor.tokenizer.eos_token  # Gemma 4's wants one
+    if videos := getattr(processor, "video_processor", None):
+
+        def resize(given=None, *arguments, **options):
+            given = options.pop("videos", given)
+            height, width = with_torchvision(given, *arguments, **options).shape[-2:]
+            size = SimpleNamespace(height=height, width=width)
+            return torch.stack([resize_with_pillow(one, size, videos.resample) for one in given])
+
+        with_torchvision, videos.resize = videos.resize, resize
+    return processor
+
+
 class Seeing:
     """A model that is given the same images with any longer list of tokens."""
 
@@ -71,13 +107,12 @@ class Seeing:
     def __call__(self, ids):
         import torch
 
-        extras = {}
-        if "pixel_values" in self.inputs:
-            extras["pixel_values"] = self.inputs["pixel_values"].float()
-        if (kinds := self.inputs.get("token_type_ids")) is not None:
-            extras["token_type_ids"] = torch.nn.functional.pad(
-                kinds, (0, ids.numel() - kinds.numel())
-            )
+        extras = {k: v for k, v in self.inputs.items() if k not in _NOT_PASSED}
+        for key, value in extras.items():
+            if key.startswith("pixel_values"):
+                extras[key] = value.float()
+            elif key.endswith("token_type_ids"):
+                extras[key] = torch.nn.functional.pad(value, (0, ids.numel() - value.numel()))
         return self.model(ids, **extras)
 
 

@@ -6,6 +6,8 @@ sees images has `IMAGE_TOKENS` after those, and transformers' processor files.
 
 import copy
 
+from tests import tiny_towers
+
 BOS, EOS, TURN = 0, 1, 2
 SPECIAL_TOKENS = ("<s>", "</s>", "<|turn|>")
 
@@ -288,6 +290,37 @@ FAMILIES["scout"] = (
     _LLAMA4 | FAMILIES["llama"] | {"model_type": "llama4_text", "num_local_experts": 6}
 )
 
+# These have towers for any shape, and the tokens of `tiny_towers`.
+_MROPE = {"rope_type": "default", "rope_theta": 50.0}
+_QWEN3_VL = {"vocab_size": 263, "num_hidden_layers": 3}
+_QWEN3_VL |= {"rope_parameters": _MROPE | {"mrope_section": [7, 3, 2], "mrope_interleaved": True}}
+# The queries' scale rises within a short prompt.
+FAMILIES["ministral3"] = {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 32.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 8,
+        "llama_4_scaling_beta": 0.3,
+    }
+}
+FAMILIES |= {
+    "qwen2_5_vl": {"vocab_size": 263, "head_dim": 12}
+    | {"rope_parameters": _MROPE | {"mrope_section": [1, 3, 2]}},
+    "qwen3_vl": _QWEN3_VL | {"num_hidden_layers": 4},
+    "qwen3_vl_moe": FAMILIES["qwen3_moe"] | _QWEN3_VL,
+    "qwen3_5_vision": _QWEN3_5 | {"model_type": "qwen3_5", "vocab_size": 263},
+    "mistral3": {"vocab_size": 262, "sliding_window": None},
+    "ministral3_vision": FAMILIES["ministral3"] | {"model_type": "mistral3", "vocab_size": 262},
+    "gemma4_vision": FAMILIES["gemma4"]
+    | {"model_type": "gemma4", "vocab_size": 266, "use_bidirectional_attention": "vision"},
+    "gemma4_clipped": FAMILIES["gemma4_text"]
+    | {"model_type": "gemma4", "vocab_size": 266, "vocab_size_per_layer_input": 266},
+}
+_OUTER |= tiny_towers.OUTER
+
 
 def byte_token(byte):
     return len(SPECIAL_TOKENS) + byte
@@ -302,6 +335,8 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
     model_type = settings.pop("model_type")
     if family in _OUTER:
         tied = {"tie_word_embeddings": settings["tie_word_embeddings"]}
+        if model_type == "mistral3":  # which takes several text models
+            settings["model_type"] = "mistral" if family == "mistral3" else "ministral3"
         settings = {"text_config": settings} | tied | copy.deepcopy(_OUTER[family])
     config = AutoConfig.for_model(model_type, **settings)
     model = _auto_class(config).from_config(config)
@@ -309,9 +344,10 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if "norm" in name and not name.endswith("bias"):
+            if ("norm" in name or ".ln_" in name) and not name.endswith("bias"):
                 adds_one = family.startswith("gemma3") and "vision_tower" not in name
                 adds_one |= "linear_num_key_heads" in FAMILIES[family] and "attn.norm" not in name
+                adds_one &= ".visual." not in name
                 weight.copy_((not adds_one) + 0.3 * noise)
             elif name.endswith((".router.scale", "per_expert_scale")):
                 weight.copy_(3 + noise)
@@ -327,17 +363,21 @@ def write_checkpoint(folder, family="llama", *, edit=None, **overrides):
                 inputs = weight.shape[-2 if "feed_forward.experts" in name else -1]
                 if family == "gpt_oss" and ".experts." in name:  # and its gate's outputs are large
                     inputs = weight.shape[-2] * (64 if name.endswith("down_proj") else 1)
-                inputs = weight[0].numel() if weight.ndim == 4 else inputs  # a convolution
+                inputs = weight[0].numel() if weight.ndim >= 4 else inputs  # a convolution
                 weight.copy_(1.5 * noise / inputs**0.5)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
             elif name.endswith("layer_scalar"):
                 buffer.copy_(0.5 + 0.5 * torch.rand(1, generator=generator))
+            else:
+                tiny_towers.fill_buffer(name, buffer, generator)
         if edit:
             edit(model)
     model.save_pretrained(folder)
-    tokenizer = write_tokenizer(folder, IMAGE_TOKENS.get(family, {}))
+    tokenizer = write_tokenizer(folder, (IMAGE_TOKENS | tiny_towers.TOKENS).get(family, {}))
+    if family in tiny_towers.TOKENS:
+        tiny_towers.processor(family, tokenizer, CHAT_TEMPLATE).save_pretrained(folder)
     if family in IMAGE_TOKENS:
         _processor(family, tokenizer).save_pretrained(folder)
     return folder

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllm.checkpoints.experts import STACKED, gate_first, unstack_experts
+from jaxllm.checkpoints.experts import STACKED, are_inputs_first, gate_first, unstack_experts
 from jaxllm.checkpoints.orbax.read import OrbaxTensor, converted_tensors
 from jaxllm.checkpoints.safetensors import Checkpoint
-from jaxllm.checkpoints.views import Column, Flat, stack, unstack
+from jaxllm.checkpoints.views import Column, Reshaped, flat, stack, unstack
 from jaxllm.config.files import QUANTIZER_CONFIGS, list_folder
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import TOWER, Names
@@ -34,6 +34,7 @@ _PROJECTION_OF_CACHE_SCALE = re.compile(r"(?<=\.)[qkv]+_proj\.(?=[kv]_scale$)")
 _NEEDLESS = (".inv_freq", ".self_attn.q_scale", ".self_attn.prob_scale")
 _LAYER_BEFORE_A_MODULE = re.compile(r"(?<=\.layers\.)[0-9]+(?=\.)")
 _PATCH_EMBEDDING = f"{TOWER}patch_embedding.weight"
+_AXIAL_POSITIONS = f"{TOWER}axial_positions.weight"
 
 type ByExpert = dict[int | None, Tensor]  # None is the key of what belongs to no expert
 
@@ -75,6 +76,7 @@ class ModelCheckpoint(Checkpoint):
     def _renamed(self) -> Iterator[tuple[str, int | None, Tensor]]:
         """Yield each tensor that the model may use, with its canonical name and its expert."""
         skipped: Counter[str] = Counter()  # by what they belong to, and why
+        inputs_first = are_inputs_first(self.tensors.items(), self.model)
         for stored, tensor in self.tensors.items():
             names = Names() if isinstance(tensor, OrbaxTensor) else self.model.names
             name, expert = names.canonical(stored)
@@ -86,11 +88,17 @@ class ModelCheckpoint(Checkpoint):
             elif (name == _PATCH_EMBEDDING and self._is_convolution(tensor)) or (
                 name.endswith(".conv1d.weight") and tensor.shape[1:-1] == (1,)
             ):
-                yield name, None, Flat(tensor)
+                yield name, None, flat(tensor)
+            elif name == _AXIAL_POSITIONS and len(tensor.shape) == 3 and tensor.shape[0] == 2:
+                yield name, None, Reshaped(tensor, (2 * tensor.shape[1], tensor.shape[2]))
+            elif name.startswith(TOWER) and name.endswith(("_min", "_max")) and not tensor.shape:
+                yield name, None, Reshaped(tensor, (1,))
             elif not stored.endswith(_NEEDLESS):
                 name = _PROJECTION_OF_CACHE_SCALE.sub("", name)
                 if self.model.moe and expert is None and (stacked := STACKED.fullmatch(name)):
-                    for each in unstack_experts(stacked, tensor, self.model):
+                    for each in unstack_experts(
+                        stacked, tensor, self.model, inputs_first=inputs_first
+                    ):
                         yield from self._unfused(*each)
                 else:
                     yield from self._unfused(name, expert, tensor)
@@ -117,8 +125,10 @@ class ModelCheckpoint(Checkpoint):
 
     def _is_convolution(self, tensor: Tensor) -> bool:
         """Whether it is a patch convolution with channels first. Others are refused by shape."""
-        vision = self.model.vision
-        return vision is not None and tensor.shape[1:] == (3, vision.patch_size, vision.patch_size)
+        if (vision := self.model.vision) is None:
+            return False
+        side = vision.patch_size
+        return tensor.shape[1:] in ((3, side, side), (3, vision.frames, side, side))
 
     def _take_cache_scales(self) -> None:
         lacking = []

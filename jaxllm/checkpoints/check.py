@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxllm.checkpoints.canonical import MISMATCH, ModelCheckpoint
 from jaxllm.checkpoints.views import unstack
+from jaxllm.config.names import TOWER
 from jaxllm.config.quantization import OTHER_CHECKPOINT
 from jaxllm.models.purpose import EAGLE_WAY_OUT
 from jaxllm.parallel.sharding import Layout
@@ -19,6 +20,7 @@ from jaxllm.types.errors import ConfigError
 from jaxllm.types.tensor import FLOAT_TYPES, Tensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_NO_TOWER = "It has no vision tower: pass --language-model-only to serve text."
 _EAGLE_INPUTS = ("fc.weight", "model.fc.weight")
 
 
@@ -42,7 +44,9 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
         stored.setdefault(EMBEDDING, stored[HEAD])  # some tools keep this one of the tied pair
     if missing := shapes.keys() - stored.keys():
         names = map(checkpoint.stored_name, missing)
-        raise ConfigError(f"The checkpoint lacks {_listed(names)}. {MISMATCH}")
+        is_text_only = not any(name.startswith(TOWER) for name in stored)
+        advice = _NO_TOWER if is_text_only and min(missing).startswith(TOWER) else MISMATCH
+        raise ConfigError(f"The checkpoint lacks {_listed(names)}. {advice}")
     for name, shape in shapes.items():
         for tensor in unstack(stored[name]):
             _check_tensor(tensor, shape[-2:])

@@ -1,7 +1,7 @@
 """Cuts a tensor that stacks a layer's experts into a tensor for each expert."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
 
@@ -15,8 +15,21 @@ STACKED = re.compile(r"(?P<module>.*\.experts\.(?:gate_up|down)_proj)(?:[._](?P<
 _OUTPUTS_FIRST = ("blocks", "scales")  # MXFP4's tensors, however the family stores its weights
 
 
+def are_inputs_first(tensors: Iterable[tuple[str, Tensor]], model: ModelConfig) -> bool:
+    """Whether a checkpoint's stacks are [experts, in, out]. Where it varies, their shapes tell."""
+    if (moe := model.moe) is None or not moe.stored_either_way:
+        return moe is not None and moe.stored_inputs_first
+    width, hidden = moe.expert_width, model.hidden_size
+    turned = {"gate_up_proj": (hidden, 2 * width), "down_proj": (width, hidden)}
+    return any(
+        tensor.shape[1:] == shape != shape[::-1]
+        for name, tensor in tensors
+        if (shape := turned.get(name.rpartition(".experts.")[2]))
+    )
+
+
 def unstack_experts(
-    stacked: re.Match[str], tensor: Tensor, model: ModelConfig
+    stacked: re.Match[str], tensor: Tensor, model: ModelConfig, *, inputs_first: bool
 ) -> Iterator[tuple[str, int, Tensor]]:
     """Yield each expert's canonical name, number and view, with its outputs first."""
     moe, module, kind = model.moe, stacked["module"], stacked["kind"] or "weight"
@@ -26,7 +39,7 @@ def unstack_experts(
     if kind in ("weight", "bias") and tensor.dtype.name != "uint8":  # those are two to a byte
         width, hidden = moe.expert_width, model.hidden_size
         matrix = [hidden, width] if module.endswith("down_proj") else [2 * width, hidden]
-        each = matrix[:1] if kind == "bias" else matrix[::-1] if moe.stored_inputs_first else matrix
+        each = matrix[:1] if kind == "bias" else matrix[::-1] if inputs_first else matrix
         expected = [moe.num_experts, *each]
         if list(tensor.shape) != expected:
             raise misshapen(tensor, f"config.json implies {expected}")
@@ -35,7 +48,7 @@ def unstack_experts(
 
     # As a stack has no `.weight` in its name, `weight_scale` is just `scale`.
     name = f"{module}.weight_{kind}" if kind in ("scale", "scale_inv") else f"{module}.{kind}"
-    transposed = moe.stored_inputs_first and len(tensor.shape) == 3 and kind not in _OUTPUTS_FIRST
+    transposed = inputs_first and len(tensor.shape) == 3 and kind not in _OUTPUTS_FIRST
     for expert in range(moe.num_experts):
         own = tensor if prod(tensor.shape) == 1 else entry(tensor, expert)
         yield name, expert, Transposed(own) if transposed else own

@@ -36,15 +36,21 @@ class Column(View):
         return self.stored.read(index[:1])[:, None][:, *index[1:]]
 
 
-class Flat(View):
-    """A convolution's kernel as a matrix, with a row for each output."""
+@dataclass(frozen=True)
+class Reshaped(View):
+    new_shape: tuple[int, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[0], prod(self.stored.shape[1:])
+        return self.new_shape
 
     def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         return self.stored.read().reshape(self.shape)[index]
+
+
+def flat(kernel: Tensor) -> Reshaped:
+    """Return a convolution's kernel as a matrix, with a row for each output."""
+    return Reshaped(kernel, (kernel.shape[0], prod(kernel.shape[1:])))
 
 
 @dataclass(frozen=True)

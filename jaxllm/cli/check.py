@@ -28,6 +28,7 @@ _CHECKED = frozenset(
         *("gpu_memory_utilization", "block_size", "num_gpu_blocks_override"),
         *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
         *("enable_expert_parallel", "distributed_executor_backend", "limit_mm_per_prompt"),
+        "language_model_only",
         *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "fully_sharded_loras"),
         *("lora_modules", "lora_target_modules", "batch_invariant", "packed_weights"),
         "trust_remote_code",  # with no effect

@@ -33,6 +33,7 @@ _CHECKED = frozenset(
         *("tensor_parallel_size", "enable_expert_parallel", "skip_tokenizer_init"),
         *("pipeline_parallel_size", "data_parallel_size"),
         *("quantization", "kv_cache_dtype", "hf_overrides", "limit_mm_per_prompt"),
+        *("language_model_only", "mm_processor_kwargs", "media_io_kwargs"),
         *("trust_remote_code", "disable_log_stats", "enable_log_requests"),  # with no effect
         *("enable_lora", "max_loras", "max_lora_rank", "fully_sharded_loras"),
         *("lora_target_modules", "speculative_config", "batch_invariant", "packed_weights"),

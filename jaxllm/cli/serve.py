@@ -16,13 +16,6 @@ USAGE = "[MODEL] [flags]"
 
 SHORTHANDS = [
     flags.Flag(
-        name="language_model_only",
-        help="The same as `--limit-mm-per-prompt image=0`.",
-        default=False,
-        value=None,
-        parse=bool,
-    ),
-    flags.Flag(
         name="hf_token",
         help="The same as `HF_TOKEN`, which other users cannot see in the process list.",
         default=None,
@@ -200,7 +193,5 @@ def _apply_shorthands(args: Namespace) -> None:
                 "--data-parallel-backend ray puts all of each replica on Ray, but "
                 f"--distributed-executor-backend is {backend}. Leave one of them out."
             )
-    if getattr(args, "language_model_only", False):
-        args.limit_mm_per_prompt = {"image": 0}
     if token := getattr(args, "hf_token", None):
         os.environ["HF_TOKEN"] = token  # where the hub's client looks, in the engine's process too

@@ -266,9 +266,8 @@ GROUPS = [
         values="default_mm_loras",
     ),
     _refused(
-        "Images are decoded, and placed in a prompt, in one way.",
+        "Images are placed in a prompt in one way.",
         switches="interleave_mm_strings",
-        values="media_io_kwargs",
     ),
     _refused(
         "llguidance makes all structured output, and --reasoning-parser alone sets up reasoning.",

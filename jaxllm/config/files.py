@@ -13,6 +13,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 QUANTIZER_CONFIGS = ("quantize_config.json", "quant_config.json")
 PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+VIDEO_PROCESSOR_CONFIG = "video_preprocessor_config.json"
 SENTENCE_TRANSFORMERS_MODULES = "modules.json"
 CONFIG_FILES = (
     "config.json",
@@ -21,6 +22,7 @@ CONFIG_FILES = (
     *QUANTIZER_CONFIGS,
     PROCESSOR_CONFIG,
     IMAGE_PROCESSOR_CONFIG,
+    VIDEO_PROCESSOR_CONFIG,
     SENTENCE_TRANSFORMERS_MODULES,
 )
 SINGLE_WEIGHT_FILE = "model.safetensors"

@@ -1,10 +1,11 @@
-"""Checks of the options about images that need no model."""
+"""Checks of the options about images and videos that need no model."""
 
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxllm.config.processors import MAX_FRAMES
 from jaxllm.types.errors import ConfigError
 
 DEFAULT_IMAGE_LIMIT = 999  # vLLM's
@@ -16,17 +17,32 @@ _HINTS = ("width", "height", "num_frames", "length")
 _HOST = re.compile(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", re.ASCII | re.IGNORECASE)
 
 
-def image_limit(limits: Mapping[str, Any] | None) -> int:
-    """Return the most images in a prompt, from `limit_mm_per_prompt`."""
+def media_limits(limits: Mapping[str, Any] | None, text_only: bool = False) -> tuple[int, int]:
+    """Return the most images and the most videos in a prompt, from `limit_mm_per_prompt`."""
     counts = {name: _count(name, limit) for name, limit in (limits or {}).items()}
-    return counts.get("image", DEFAULT_IMAGE_LIMIT)
+    images = counts.get("image", DEFAULT_IMAGE_LIMIT)
+    videos = counts.get("video", DEFAULT_IMAGE_LIMIT if images else 0)
+    return (0, 0) if text_only else (images, videos)
 
 
-def idle_limits(limits: Mapping[str, Any] | None) -> list[str]:
+def video_sampling(media_io_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return what `media_io_kwargs` says, in the keys of `mm_processor_kwargs`."""
+    given = dict(media_io_kwargs or {})
+    video = given.pop("video", {})
+    if given or not isinstance(video, dict) or video.keys() - {"num_frames", "fps"}:
+        raise ConfigError(
+            "media_io_kwargs (--media-io-kwargs) takes only a video's num_frames and fps, as "
+            f'{{"video": {{"num_frames": 64, "fps": 1}}}}; got {reprlib.repr(media_io_kwargs)}.'
+        )
+    most, fps = video.get("num_frames"), video.get("fps")  # -1 sets no bound
+    return {"max_frames": MAX_FRAMES if most == -1 else most, "fps": None if fps == -1 else fps}
+
+
+def idle_limits(limits: Mapping[str, Any] | None, *, takes_videos: bool) -> list[str]:
     """Return the entries of `limit_mm_per_prompt` that have no effect here."""
     idle = []
     for name, limit in (limits or {}).items():
-        if name != "image" and _count(name, limit):
+        if name not in _MODALITIES[: 1 + takes_videos] and _count(name, limit):
             idle.append(name)
         elif isinstance(limit, dict):
             idle += [f"{name}.{hint}" for hint in _HINTS if hint in limit]

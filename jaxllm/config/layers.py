@@ -140,10 +140,11 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class QueryTemperature:
-    """Multiplies the query at position p by 1 + scale * ln(1 + (p + 1) // period)."""
+    """Multiplies the query at position p by 1 + scale * ln(1 + (p + first) // period)."""
 
     scale: float
     period: int
+    first: Literal[0, 1] = 1  # what the first position counts as
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,6 +294,7 @@ class MoE(FeedForward):
     shared_width: int | None = None  # of an expert that every token also takes
     stored_inputs_first: bool = False  # stacked tensors are [experts, in, out] in the checkpoint
     stored_interleaved: bool = False  # the outputs of `gate_up_proj` alternate, a gate's first
+    stored_either_way: bool = False  # checkpoints differ in that, and their shapes tell
     peft_knows_order: bool = False  # transformers marks its inputs-first stacks `is_transposed`
 
     @property

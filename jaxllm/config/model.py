@@ -33,6 +33,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap), before the scale
     layer_inputs: LayerInputs | None = None
+    # Under M-RoPE: whether a token's time (0), row (1) or column (2) turns each pair of a head.
+    rope_axes: tuple[int, ...] = ()
     vision: VisionConfig | None = None  # None also if images are turned off
     quantization: Quantization | None = None
     fp8_cache: bool = False  # whether keys and values are kept in FP8
@@ -68,6 +70,7 @@ class ModelConfig:
         """The blocks at which a stage of a pipeline may start."""
         shared = self.kv_sources.items()
         inside = {index for reader, source in shared for index in range(source + 1, reader + 1)}
+        inside.update(range(1, self.vision.deep_stack if self.vision else 0))  # beside the tower
         return [index for index in range(self.num_layers) if index not in inside]
 
     @property

@@ -151,21 +151,30 @@ class EngineOptions:
     )
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None,
-        'The most images in one prompt, as `{"image": 4}`. By default 999. With 0 the vision tower '
-        "is not loaded.",
+        'The most images and videos in one prompt, as `{"image": 4, "video": 1}`. By default 999 '
+        "of each. With 0 images and no count of videos, the vision tower is not loaded.",
+    )
+    language_model_only: bool = option(
+        False, "Serve text only, and leave the vision tower out of memory."
     )
     mm_processor_kwargs: dict[str, Any] | None = option(
         None,
-        'How images are cut into tiles, such as `{"do_pan_and_scan": true}`. A request\'s own '
+        'How images and videos are resized, such as `{"max_pixels": 1003520}`. A request\'s own '
         "settings override these.",
     )
+    media_io_kwargs: dict[str, Any] | None = option(
+        None,
+        'The most frames that are taken from a video, and how many a second, as `{"video": '
+        '{"num_frames": 128, "fps": 1}}`.',
+    )
     allowed_local_media_path: str | None = option(
-        None, "A folder whose images requests may name in `file://` URLs. By default none."
+        None,
+        "A folder whose images and videos requests may name in `file://` URLs. By default none.",
     )
     allowed_media_domains: list[str] | None = option(
         None,
-        "The hosts that images may be downloaded from; `*` is all. By default none for a server, "
-        "and otherwise all.",
+        "The hosts that images and videos may be downloaded from; `*` is all. By default none for "
+        "a server, and otherwise all.",
     )
     max_logprobs: int | None = option(
         None,
@@ -256,7 +265,8 @@ class EngineOptions:
                 f"{with_flag('enable_prefix_caching')} on, or do not offload."
             )
         _ = self.speculative  # which checks it
-        image_options.image_limit(self.limit_mm_per_prompt)
+        image_options.media_limits(self.limit_mm_per_prompt)
+        image_options.video_sampling(self.media_io_kwargs)
         image_options.check_domains(self.allowed_media_domains)
         for name in ("tokenizer", "tokenizer_revision", "chat_template"):
             if self.skip_tokenizer_init and getattr(self, name) is not None:

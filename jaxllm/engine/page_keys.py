@@ -31,7 +31,7 @@ class PageKeys:
         marks: dict[int, bytes] = {}  # by the offset in `data` of the page where the tiles start
         for tile in tiles:
             offset = (tile.start - position) // self.page_size * step
-            marks[offset] = marks.get(offset, b"") + _TILE_MARK + tile.start.to_bytes(4) + tile.key
+            marks[offset] = marks.get(offset, b"") + _TILE_MARK + tile.identity
         update, digest, append = self._hash.update, self._hash.digest, self.keys.append
         for offset in range(0, len(data) - step + 1, step):
             if offset in marks:

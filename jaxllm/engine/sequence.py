@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from dataclasses import dataclass
+from operator import attrgetter
 
 from jaxllm.engine.grammar_matcher import GrammarMatcher
 from jaxllm.engine.page_keys import PageKeys, PromptKeys
@@ -56,11 +57,11 @@ class Sequence:
         raw += TokenIds.of(self.tokens(len(raw) // ID_BYTES, self.length)).data
         return raw
 
-    def tiles_in(self, start: int, end: int, length: int = 1) -> list[Tile]:
-        """Return the tiles that have any of their first `length` tokens in `[start, end)`."""
+    def tiles_in(self, start: int, end: int) -> list[Tile]:
+        """Return the tiles that have any of their tokens in `[start, end)`."""
         tiles = self.request.tiles
-        first = bisect_left(tiles, start - length + 1, key=_start_of)
-        return tiles[first : bisect_left(tiles, end, key=_start_of)]
+        first = bisect_left(tiles, start + 1, key=attrgetter("end"))
+        return tiles[first : bisect_left(tiles, end, key=attrgetter("start"))]
 
     def page_keys(self, first: int, end: int) -> list[bytes]:
         """Return the prefix cache's keys for its full pages in `[first, end)`."""
@@ -72,7 +73,8 @@ class Sequence:
         later = self._later_keys = self._later_keys or shared.continued()
         if (known := count + len(later.keys)) < end:
             start, stop = known * later.page_size, end * later.page_size
-            later.add(TokenIds.of(self.tokens(start, stop)), self.tiles_in(start, stop), start)
+            begun = [tile for tile in self.tiles_in(start, stop) if tile.start >= start]
+            later.add(TokenIds.of(self.tokens(start, stop)), begun, start)
         return shared.keys[first:] + later.keys[max(0, first - count) : end - count]
 
     def append(self, token_id: int, logprobs: PackedLogprobs | None) -> EngineOutput:
@@ -99,10 +101,6 @@ class Sequence:
 
     def error(self, message: str) -> EngineOutput:
         return EngineOutput(self.request.id, [], "error", error=message)
-
-
-def _start_of(tile: Tile) -> int:
-    return tile.start
 
 
 @dataclass(slots=True, eq=False)

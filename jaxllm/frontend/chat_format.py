@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from jaxllm.frontend.chat.messages import Message
+from jaxllm.frontend.media import Kind
 from jaxllm.frontend.tools import AnswerParser
 from jaxllm.types.sampling import SamplingParams
 
@@ -42,7 +43,7 @@ class ChatFormat(Protocol):
         self,
         conversation: list[Message],
         *,
-        placeholder: Callable[[], str],
+        placeholder: Callable[[Kind], str],
         template: str | None,
         content_format: str,
         arguments: dict[str, Any],

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.image_options import image_limit
+from jaxllm.config.image_options import media_limits
 from jaxllm.frontend import cache_scope
 from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.chat_format import ChatFormat
@@ -25,7 +25,7 @@ from jaxllm.frontend.prompt import (
     Prompt,
     StartedPrompt,
     checked_token_ids,
-    images_of,
+    media_of,
     packed_token_ids,
     split_prompt,
 )
@@ -142,7 +142,7 @@ class Frontend:
         """Tokenize any of vLLM's prompt forms. Its own `mm_processor_kwargs` take precedence."""
         text, token_ids = split_prompt(prompt)
         extras = prompt if isinstance(prompt, Mapping) else {}
-        images = images_of(extras.get("multi_modal_data"))
+        images = media_of(extras.get("multi_modal_data"))
         if extras.get("mm_processor_kwargs") is not None:
             mm_processor_kwargs = extras["mm_processor_kwargs"]
         if token_ids is None:
@@ -160,15 +160,18 @@ class Frontend:
         add_special_tokens: bool = True,
         overflow: Overflow = Overflow.REFUSE,
     ) -> Prompt:
-        """Tokenize a text with its images: PIL images, arrays, files' bytes, `Path`s or URLs."""
+        """Tokenize a text with its images: PIL images, arrays, files' bytes, `Path`s or URLs.
+
+        Any that is a `Video` is a video.
+        """
         _needed_for("A text prompt", self._tokenizer)
         if images and overflow is not Overflow.KEEP_ALL:  # a prompt with images is never cut
             overflow = Overflow.REFUSE
         encode = partial(self.encode, add_special_tokens=add_special_tokens, overflow=overflow)
         if self._images is None and not images and not mm_processor_kwargs:
             return Prompt(encode(text), text)
-        prompts = self._image_prompts(len(images))
-        return prompts.from_text(text, images, prompts.cutting(mm_processor_kwargs), encode)
+        prompts = self._image_prompts(images)
+        return prompts.from_text(text, images, prompts.settings(mm_processor_kwargs), encode)
 
     def from_token_ids(
         self, prompt: Prompt, images: Sequence[Any], mm_processor_kwargs: Any
@@ -176,13 +179,13 @@ class Frontend:
         """Add images to a tokenized prompt. With none, an image token is an ordinary token."""
         if not images and not mm_processor_kwargs:
             return prompt
-        prompts = self._image_prompts(len(images))
-        cutting = prompts.cutting(mm_processor_kwargs)
-        return prompts.from_token_ids(prompt, images, cutting) if images else prompt
+        prompts = self._image_prompts(images)
+        settings = prompts.settings(mm_processor_kwargs)
+        return prompts.from_token_ids(prompt, images, settings) if images else prompt
 
     def read_images(self, sources: Sequence[str | Path]) -> list[bytes]:
         """Read the files at these URLs and paths, for a caller that will use them repeatedly."""
-        return [self._image_prompts(len(sources)).urls.read(source) for source in sources]
+        return [self._image_prompts(sources).urls.read(source) for source in sources]
 
     def render_chat(
         self,
@@ -201,10 +204,10 @@ class Frontend:
         chat = _needed_for("Chat", self._chat)
         conversation, images = checked_messages(messages)
         if images:
-            self._image_prompts(len(images))  # a template for text would fail less clearly
+            self._image_prompts(images)  # a template for text would fail less clearly
         rendered = chat.render(
             conversation,
-            placeholder=lambda: self._image_prompts(len(images)).placeholder(),
+            placeholder=lambda kind: self._image_prompts(images).placeholder(kind),
             template=chat_template,
             content_format=chat_template_content_format,
             arguments={
@@ -308,19 +311,23 @@ class Frontend:
             params.structured_outputs, params.n, sorted(ignored) if params.ignore_eos else []
         )
 
-    def _image_prompts(self, count: int) -> ImagePrompts:
-        """Return the image processor, or refuse a request that may not have `count` images."""
+    def _image_prompts(self, media: Sequence[Any]) -> ImagePrompts:
+        """Return the image processor, or refuse a request that may not have these media."""
         if self._images is None:
             options = self.config.options
-            if image_limit(options.limit_mm_per_prompt) == 0:
+            if not media_limits(options.limit_mm_per_prompt, options.language_model_only)[0]:
+                flag = (
+                    "language-model-only" if options.language_model_only else "limit-mm-per-prompt"
+                )
                 raise RequestError(
-                    "Images are turned off by --limit-mm-per-prompt. Send text only, or raise it."
+                    f"Images and videos are turned off by --{flag}. Send text only, or start "
+                    "without it."
                 )
             raise RequestError(
                 f"{options.model!r} has no vision tower that jaxllm runs, so it takes text only: "
                 "no images and no mm_processor_kwargs. Use a model such as google/gemma-3-4b-it."
             )
-        self._images.check_count(count)
+        self._images.check_counts(media)
         return self._images
 
     def _engine_token_ids(self, prompt: Prompt, num_samples: int) -> TokenIds:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.frontend.chat_format import AnswerFormat
+from jaxllm.frontend.media import Video, has_metadata
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import Tile
@@ -58,7 +59,8 @@ def split_prompt(prompt: Any) -> tuple[str | None, list[Any] | None]:
     )
 
 
-def images_of(multi_modal_data: Any) -> list[Any]:
+def media_of(multi_modal_data: Any) -> list[Any]:
+    """Return a prompt's images, and then its videos."""
     if multi_modal_data is None:
         return []
     if not isinstance(multi_modal_data, Mapping):
@@ -66,11 +68,21 @@ def images_of(multi_modal_data: Any) -> list[Any]:
             f'multi_modal_data must be {{"image": ...}}; got {reprlib.repr(multi_modal_data)}.'
         )
     for modality, items in multi_modal_data.items():
-        if modality != "image" and _items(items):
+        if modality not in ("image", "video") and _items(items):
             raise RequestError(
-                f'multi_modal_data has {reprlib.repr(modality)}, but only "image" is supported.'
+                f"multi_modal_data has {reprlib.repr(modality)}, but jaxllm takes only "
+                '"image" and "video".'
             )
-    return _items(multi_modal_data.get("image"))
+    videos = _videos(multi_modal_data.get("video"))
+    return [*_items(multi_modal_data.get("image")), *map(Video, videos)]
+
+
+def _videos(given: Any) -> list[Any]:
+    """Tell a list of videos from one video that is a list of frames, or has its metadata."""
+    if not isinstance(given, list | tuple):
+        return [] if given is None else [given]
+    are_frames = given and (hasattr(given[0], "getpixel") or getattr(given[0], "ndim", 0) in (2, 3))
+    return [given] if are_frames or has_metadata(given) else list(given)
 
 
 def _items(given: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Self-attention over a paged KV cache."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.config import layers as specs
@@ -37,6 +38,8 @@ class Attention(nnx.Module):
         )
         self.cache_scales = cache_scales(layout) if layout.model.fp8_cache else None
         self.spec, self.gpu = spec, layout.gpu
+        vision = layout.model.vision
+        self.sees_ahead = vision is not None and vision.sees_ahead(is_local=bool(spec.window))
         self.kv_heads = layout.local_size(keys) // spec.head_dim
 
     def __call__(
@@ -57,6 +60,12 @@ class Attention(nnx.Module):
         """Return the input of `o_proj` and the new cache, from what `project` returned."""
         spec, window, temperature = self.spec, self.spec.window, self.spec.temperature
         assert batch.paging is not None
+        # The kernel counts positions from one.
+        counted = (
+            jnp.maximum(batch.positions - 1, -1)
+            if temperature and not temperature.first
+            else batch.positions
+        )
         queries, cache = rotate_and_cache(
             x.reshape(len(x), -1, spec.head_dim),
             batch.cos_sin,
@@ -68,7 +77,7 @@ class Attention(nnx.Module):
             key_norm=self.k_norm.weight.get_value() if spec.qk_norm and self.k_norm else None,
             unit_norm=spec.unit_norm_eps is not None,
             eps=spec.qk_norm.eps if spec.qk_norm else spec.unit_norm_eps or 0.0,
-            positions=batch.positions if temperature else None,
+            positions=counted if temperature else None,
             temperature=(temperature.scale, temperature.period) if temperature else None,
             cache_scales=value_of(self.cache_scales),
             parts=self.parts,
@@ -77,7 +86,7 @@ class Attention(nnx.Module):
         heads = paged_attention(
             queries,
             cache,
-            batch.paging.ragged,
+            batch.paging.ragged if self.sees_ahead else batch.paging.ragged._replace(horizons=None),
             gpu=self.gpu,
             scale=spec.scale,
             window=window.size if window else None,

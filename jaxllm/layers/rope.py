@@ -5,16 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.config.layers import Rope
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.vision import SquareTower
 
 
-def cos_sin(positions: jax.Array, rope: Rope) -> jax.Array:
-    """Return float32 [tokens, rotary dim] for positions [tokens]: cosines, then sines."""
-    angles = positions[:, None].astype(jnp.float32) * jnp.array(rope.frequencies, jnp.float32)
+def cos_sin(positions: jax.Array, rope: Rope, axes: tuple[int, ...] = ()) -> jax.Array:
+    """Return float32 [tokens, rotary dim] for positions [tokens]: cosines, then sines.
+
+    Under M-RoPE, positions are [tokens, 3], and `axes` says which of them turns each pair.
+    """
+    by_pair = positions[:, None] if positions.ndim == 1 else positions[:, np.array(axes)]
+    angles = by_pair.astype(jnp.float32) * jnp.array(rope.frequencies, jnp.float32)
     return rope.magnitude * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
 
 
-def grid_angles(vision: VisionConfig) -> jax.Array:
+def grid_angles(vision: SquareTower) -> jax.Array:
     """Return [patches, head_dim / 2]: half by a patch's column and half by its row, from one."""
     assert vision.rope_base is not None
     count = vision.head_dim // 4

@@ -1,4 +1,4 @@
-"""The parts of a vision tower: a transformer with no mask, no cache and no adapters.
+"""The parts of a vision tower for square tiles: a transformer with no mask, cache or adapters.
 
 Every function here takes and returns [tiles, patches, width], unless it says otherwise.
 """
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.vision import SquareTower
 from jaxllm.layers import rope
 from jaxllm.layers.linear import Affine, Outputs
 from jaxllm.parallel import mesh
@@ -27,7 +27,7 @@ class TowerAxes(NamedTuple):
     mlp: Axis
 
 
-def tower_axes(vision: VisionConfig) -> TowerAxes:
+def tower_axes(vision: SquareTower) -> TowerAxes:
     return TowerAxes(
         pixels=Axis(3 * vision.patch_size**2),
         hidden=Axis(vision.hidden_size),
@@ -52,11 +52,11 @@ class Dense(Affine):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, layout: Layout, vision: VisionConfig) -> None:
-        source = Source((tower_axes(vision).hidden,))
+    def __init__(self, layout: Layout, width: int, eps: float) -> None:
+        source = Source((Axis(width),))
         self.weight = Weight.abstract(layout, source, is_scale=True)
         self.bias = Weight.abstract(layout, source)
-        self.eps = vision.eps
+        self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
@@ -81,7 +81,7 @@ class MLP(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, layout: Layout, vision: VisionConfig) -> None:
+    def __init__(self, layout: Layout, vision: SquareTower) -> None:
         axes = tower_axes(vision)
         parts = [(name, axes.heads) for name in ("q_proj", "k_proj", "v_proj")]
         self.qkv_proj = Dense(layout, axes.hidden, parts)
@@ -99,10 +99,10 @@ class Attention(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, layout: Layout, vision: VisionConfig) -> None:
-        self.input_layernorm = LayerNorm(layout, vision)
+    def __init__(self, layout: Layout, vision: SquareTower) -> None:
+        self.input_layernorm = LayerNorm(layout, vision.hidden_size, vision.eps)
         self.self_attn = Attention(layout, vision)
-        self.post_attention_layernorm = LayerNorm(layout, vision)
+        self.post_attention_layernorm = LayerNorm(layout, vision.hidden_size, vision.eps)
         _, hidden, _, inner = tower_axes(vision)
         self.mlp = MLP(layout, (hidden, inner, hidden), exact_gelu=vision.exact_gelu, bias=True)
 

@@ -25,7 +25,7 @@ from jaxllm.layers.recurrent import Memories
 from jaxllm.layers.scale import Scale
 from jaxllm.layers.shared_kv_attention import SharedKVAttention
 from jaxllm.layers.vocabulary import Embedding, Head
-from jaxllm.models.vision import Tower
+from jaxllm.models.vision import build_tower
 from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.registry import quantize
 
@@ -87,8 +87,9 @@ class Model(nnx.Module):
         self.model = Decoder(layout)
         self.lm_head = Head(layout) if layout.is_last else None
         vision = layout.model.vision
-        self.vision = Tower(layout, vision) if vision and layout.is_first else None
+        self.vision = build_tower(layout, vision) if vision and layout.is_first else None
         self.ropes = tuple(block.mixer.rope for block in layout.model.layers)
+        self.rope_axes = layout.model.rope_axes
         sources, count = layout.model.kv_sources, layout.model.num_layers
         self.kv_layers = tuple(sources.get(index, index) for index in range(count))
         self.possible_stage_starts = tuple(layout.model.possible_stage_starts)
@@ -115,14 +116,18 @@ class Model(nnx.Module):
         memories: Memories | None = None,
         *,
         finished: bool = True,
+        rope_positions: jax.Array | None = None,
+        deep_stack: Sequence[jax.Array] = (),
     ) -> list[jax.Array]:
         """Return the hidden states of x [tokens, stream width], and then each block's output.
 
         The tokens are added to `caches`, and to `memories` if there are recurrent layers. Unless
-        `finished`, the last block's feed-forward half is left to `finish`.
+        `finished`, the last block's feed-forward half is left to `finish`. `rope_positions`
+        [tokens, 3] are M-RoPE's, and `deep_stack` has what is added to the first blocks' outputs.
         """
+        rope_positions = positions if rope_positions is None else rope_positions
         cos_sins = {
-            kind: rope.cos_sin(positions, kind) if kind else None
+            kind: rope.cos_sin(rope_positions, kind, self.rope_axes) if kind else None
             for kind in dict.fromkeys(self.ropes)
         }
         x, inputs = self._split(x)
@@ -141,6 +146,8 @@ class Model(nnx.Module):
                     caches.put(self.kv_layers[index], state)
                 if finished or block is not self.model.layers[-1]:
                     x = block.feed_forward(x, Batch(positions, layer_input=inputs[index]))
+                if index < len(deep_stack):
+                    x += deep_stack[index]
             stream.append(x)
         return stream
 

@@ -10,8 +10,8 @@ from typing import Any
 from jaxllm import environment
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.files import GENERATION_CONFIG, MODELOPT_CONFIG, QUANTIZER_CONFIGS
-from jaxllm.config.image_options import idle_limits, image_limit
-from jaxllm.config.images import resolve_images
+from jaxllm.config.image_options import idle_limits, media_limits
+from jaxllm.config.images import ImageConfig, resolve_images
 from jaxllm.config.layers import Attention
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
@@ -84,18 +84,24 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
             f"--pipeline-parallel-size is {options.pipeline_parallel_size}, but {options.model!r} "
             f"has only {model.num_layers} layers, and each stage needs one. Lower it."
         )
+    vision, images = resolve_images(model.vision, folder, options, length or model.max_length)
+    model = replace(model, vision=vision)
+    if vision and vision.deep_stack >= model.num_layers:
+        raise ConfigError(
+            f"{options.model!r} adds features of images after {vision.deep_stack} layers, but has "
+            f"only {model.num_layers}. Raise num_hidden_layers, or pass --language-model-only."
+        )
     if options.pipeline_parallel_size > (most := len(model.possible_stage_starts)):
+        which = "share keys and values" if model.kv_sources else "take features of images"
         raise ConfigError(
             f"--pipeline-parallel-size is {options.pipeline_parallel_size}, but the layers of "
-            f"{options.model!r} that share keys and values need one stage. Use at most {most}."
+            f"{options.model!r} that {which} need one stage. Use at most {most}."
         )
     if main_length is not None:
         _refuse_uneven_draft(options, model)
     if model.recurrent_layers:
         _refuse_for_recurrent_state(options, is_draft=main_length is not None)
-    vision, images = resolve_images(model.vision, folder, options)
-    model = replace(model, vision=vision)
-    _check_image_options(options, takes_images=images is not None)
+    _check_image_options(options, images)
     generation = read_generation_config(options, folder)
     eos = generation.token_ids("eos_token_id") if generation else ()
     eos = eos or Settings.read_optional(folder / GENERATION_CONFIG).token_ids("eos_token_id")
@@ -175,21 +181,24 @@ def _log_caveats(options: EngineOptions) -> None:
             log.warning("%s has no effect without enable_lora (--enable-lora).", name)
 
 
-def _check_image_options(options: EngineOptions, *, takes_images: bool) -> None:
+def _check_image_options(options: EngineOptions, images: ImageConfig | None) -> None:
     folder = options.allowed_local_media_path
     if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
         raise ConfigError(
             f"--allowed-local-media-path {folder!r} is not a folder. Name the one that holds the "
             "images, or leave it out."
         )
-    for entry in idle_limits(options.limit_mm_per_prompt):
-        log.info("%s in limit_mm_per_prompt has no effect: only the count of images does.", entry)
+    takes_videos = images is not None and images.sampling is not None
+    for entry in idle_limits(options.limit_mm_per_prompt, takes_videos=takes_videos):
+        log.info("%s in limit_mm_per_prompt has no effect on this engine.", entry)
     unused = ["mm_processor_kwargs", "allowed_local_media_path", "allowed_media_domains"]
-    if image_limit(options.limit_mm_per_prompt):
+    if any(media_limits(options.limit_mm_per_prompt)):
         unused.append("limit_mm_per_prompt")
-    for name in () if takes_images else unused:
+    for name in () if images else unused:
         if getattr(options, name):
             log.warning("%s has no effect: this engine takes no images.", name)
+    if options.media_io_kwargs and not takes_videos:
+        log.warning("media_io_kwargs has no effect: this engine takes no videos.")
 
 
 def _max_model_len(options: EngineOptions, model: ModelConfig) -> int:

@@ -1,7 +1,7 @@
 """From the pixels of a tile to the features that stand for it in a prompt.
 
-Gemma 3's SigLIP and Llama 4's tower differ only in their config. Attributes have the canonical
-names of `config.names`.
+Gemma 3's SigLIP and Llama 4's tower take square tiles, and differ only in their config. Other
+families wire their own towers. Attributes have the canonical names of `config.names`.
 """
 
 import jax
@@ -9,17 +9,40 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.config import layers as specs
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.vision import PackedTower, SquareTower, VisionConfig
 from jaxllm.layers import rope
 from jaxllm.layers.norm import RMSNorm
+from jaxllm.layers.packed_tower import Patches, Wired
 from jaxllm.layers.tower import MLP, Block, Dense, LayerNorm, tower_axes
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight
 from pallas_kernels.linear import linear
 
 
+def build_tower(layout: Layout, vision: VisionConfig) -> "Tower | WiredTower":
+    if isinstance(vision, SquareTower):
+        return Tower(layout, vision)
+    assert isinstance(vision, PackedTower)
+    return WiredTower(layout, vision)
+
+
+class WiredTower(Wired):
+    def __init__(self, layout: Layout, vision: PackedTower) -> None:
+        super().__init__(layout, vision.encoder)
+        self.config = vision
+
+    @jax.named_scope("vision")
+    def encode(self, pixels: jax.Array, patches: Patches) -> jax.Array:
+        """Encode uint8 [tokens, frames, side, side * 3] to [tokens, (1 + deep_stack) * hidden]."""
+        merged, side = self.config.merged, self.config.patch_size
+        cut = pixels.reshape(*pixels.shape[:2], merged, side, merged, side, 3)
+        cut = cut.transpose(0, 2, 4, 1, 3, 5, 6).reshape(len(pixels) * merged**2, -1, 3)
+        levels = jnp.array(self.config.pixel_levels, jnp.float32)[jnp.arange(3), cut]
+        return jnp.hstack(self(levels, patches))
+
+
 class AveragingProjector(nnx.Module):
-    def __init__(self, layout: Layout, vision: VisionConfig) -> None:
+    def __init__(self, layout: Layout, vision: SquareTower) -> None:
         width = tower_axes(vision).hidden
         self.norm = RMSNorm(layout, specs.RMSNorm(eps=vision.eps, offset=1.0), width)
         self.weight = Weight.abstract(layout, Source((width, Axis.HIDDEN)))
@@ -30,7 +53,7 @@ class AveragingProjector(nnx.Module):
 
 
 class ShufflingProjector(nnx.Module):
-    def __init__(self, layout: Layout, vision: VisionConfig) -> None:
+    def __init__(self, layout: Layout, vision: SquareTower) -> None:
         assert vision.shuffle is not None
         merged = Axis(vision.merged**2 * vision.hidden_size)  # a token's patches, side by side
         outputs = Axis(vision.shuffle.output_width)
@@ -44,16 +67,18 @@ class ShufflingProjector(nnx.Module):
 
 
 class Tower(nnx.Module):
-    def __init__(self, layout: Layout, vision: VisionConfig) -> None:
+    def __init__(self, layout: Layout, vision: SquareTower) -> None:
         pixels, width, *_ = tower_axes(vision)
         patches = Axis(vision.num_patches)
         has_class = vision.class_token  # and with it, a first norm in place of a first bias
         self.patch_embedding = Dense(layout, pixels, width, bias=not has_class)
         self.class_embedding = Weight.abstract(layout, Source((width,))) if has_class else None
         self.position_embedding = Weight.abstract(layout, Source((patches, width)))
-        self.pre_layernorm = LayerNorm(layout, vision) if has_class else None
+        self.pre_layernorm = (
+            LayerNorm(layout, vision.hidden_size, vision.eps) if has_class else None
+        )
         self.layers = nnx.List([Block(layout, vision) for _ in range(vision.num_layers)])
-        self.post_layernorm = LayerNorm(layout, vision)
+        self.post_layernorm = LayerNorm(layout, vision.hidden_size, vision.eps)
         projector = ShufflingProjector if vision.shuffle else AveragingProjector
         self.projector = projector(layout, vision)
         self.config, self.dtype = vision, layout.dtype

@@ -46,7 +46,10 @@ class AttentionPlanner:
         if self._may_share:
             common = np.minimum(self._prefixes.common_tokens(slots.tolist()), starts)
             common[1:] = np.minimum(common[1:], starts[:-1])
-        self._words = self._schedules.plan(bucket, Runs(slots, starts, counts, common))
+        lookahead = 0
+        if "horizon" in (tokens.dtype.names or ()):
+            lookahead = int((tokens["horizon"] - tokens["position"]).max())
+        self._words = self._schedules.plan(bucket, Runs(slots, starts, counts, common), lookahead)
         self._on_devices.clear()
         for chunk in placed.chunks[placed.num_decodes :]:
             self._prefixes.record(chunk)

@@ -20,6 +20,7 @@ from jaxllm.runtime.heads.sampling import SamplingHead
 from jaxllm.runtime.offload.mover import Mover, all_of
 from jaxllm.runtime.stage import Stage
 from jaxllm.runtime.step import batching, metadata
+from jaxllm.runtime.step.tile_positions import TilePositions
 from jaxllm.runtime.transfer import PipelineTransfer
 from jaxllm.speculation import DraftModel, create_proposer
 from jaxllm.types.errors import EngineError, RequestError
@@ -61,6 +62,7 @@ class DeviceExecutor:
         first, last = self.stages[0], self.stages[-1]
         self.capacity, self._token_buckets = first.programs.capacity, first.programs.token_buckets
         self._slots = batching.SlotSettings(self.capacity)
+        self._tiles = TilePositions(self.capacity.max_num_seqs) if self.capacity.tiles else None
         schedules = first.programs.schedules
         self._attention = schedules and AttentionPlanner(schedules, self.capacity)
         altered = adapters.alters_head if adapters else {}
@@ -188,7 +190,10 @@ class DeviceExecutor:
         placed = attention.place(chunks) if attention else batching.place(chunks)
         if placed.chunks:  # or the step only draws samples that were deferred
             bucket = bucket_for(placed.ends[-1], self._token_buckets)
-            tokens = batching.token_metadata(placed, self._slots.adapters, self.capacity, bucket)
+            adapters, record = self._slots.adapters, first.programs.token_record
+            tokens = batching.token_metadata(placed, adapters, self.capacity, record, bucket)
+            if self._tiles:
+                self._tiles.fill(placed, tokens)
             if plan.states:
                 tokens["recurrence"] = batching.recurrence(placed, plan.states, bucket)
             adapted = (tokens["adapter"] != NO_ADAPTER).any()
@@ -217,6 +222,8 @@ class DeviceExecutor:
 
     def _admit(self, admission: Admission) -> None:
         self._slots.admit(admission)
+        if self._tiles:
+            self._tiles.admit(admission.slot, admission.request.tiles)
         if self._attention:
             self._attention.admit(admission)
         if cached := admission.cached_pages:

@@ -1,6 +1,6 @@
 """What the frontend and the engine send each other. Token ids only: the engine sees no text."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -42,11 +42,44 @@ class AdapterRef(Struct, frozen=True, kw_only=True):
 
 
 class Tile(Struct, frozen=True, kw_only=True):
-    """A square of an image, whose features replace a run of tokens in a prompt."""
+    """What a vision tower sees at once: an image, a square cut from one, or a video's next frames.
 
-    start: int  # the position of its first token. All tiles of a model have equally many.
-    key: bytes  # a hash of the pixels
-    pixels: bytes  # uint8 [tile_size, tile_size, 3]
+    Its features, row by row, replace tokens of a prompt.
+    """
+
+    start: int  # the position of its first token
+    key: bytes  # a hash of the pixels and their shape
+    pixels: bytes  # uint8 [frames, height, width, 3]
+    rows: int = 1  # of tokens
+    columns: int = 1
+    row_gap: int = 0  # the tokens of text between two rows
+    # For M-RoPE, if it continues the video of the tile before: its time after that video's first.
+    time: int | None = None
+
+    @property
+    def num_features(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        """The position after its last token."""
+        return self.start + self.num_features + (self.rows - 1) * self.row_gap
+
+    @property
+    def identity(self) -> bytes:
+        """All by which it alters the keys and values of a prompt."""
+        return (
+            self.start.to_bytes(4)
+            + (0 if self.time is None else self.time + 1).to_bytes(4)
+            + self.key
+        )
+
+    def features_in(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """Yield the position and the index of each of its features in `[start, end)`."""
+        for position in range(max(start, self.start), min(end, self.end)):
+            row, column = divmod(position - self.start, self.columns + self.row_gap)
+            if column < self.columns:
+                yield position, row * self.columns + column
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
@@ -74,7 +107,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     @property
     def prompt_identity(self) -> Hashable:
         """A key that is equal for requests whose prompts fill the same cached pages."""
-        tiles = tuple((tile.start, tile.key) for tile in self.tiles)
+        tiles = tuple(tile.identity for tile in self.tiles)
         return self.prompt_token_ids, tiles, self.adapter, self.cache_scope
 
     def child_request(self, request_id: int, sample_index: int) -> Self:

@@ -38,10 +38,11 @@ def mask_size(vocab_size: int) -> int:
 class TileCapacity(Struct, frozen=True, kw_only=True):
     """The size of the encoder cache, which holds the features of image tiles."""
 
-    slots: int  # numbered from 0
-    tokens: int  # of each tile
-    per_step: int  # how many one step may encode
-    whole: bool  # a tile's tokens see each other, so they must share a step
+    slots: int  # numbered from 0. A tile takes as many as its features need, anywhere.
+    tokens: int  # the features in each slot
+    per_step: int  # how many features one step may encode, unless they are of one tile
+    # If a tile's tokens see each other, and so must share a step: the most that one has.
+    whole: int = 0
 
 
 class Speculation(Struct, frozen=True):
@@ -129,7 +130,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     def pages_for(self, length: int) -> int:
         """Return the most pages that a sequence needs at once on its way to `length` tokens."""
         rows = -(-length // self.page_size)
-        ahead = self.tiles.tokens - 1 if self.tiles and self.tiles.whole else 0
+        ahead = self.tiles.whole - 1 if self.tiles and self.tiles.whole else 0
         return sum(
             min(rows, window.most_pages(self.page_size, ahead)) if window else rows
             for window in self.windows
@@ -173,12 +174,19 @@ class Chunk(Struct, gc=False):
     num_draft_tokens: int = 0
 
 
+class Encoding(NamedTuple):
+    """A tile to run the vision tower on, and the slots that its features fill, in order."""
+
+    tile: Tile
+    slots: list[int]
+
+
 class StepPlan(Struct):
     """The work of one step. A slot has at most one chunk, and every admission has one."""
 
     admissions: list[Admission]
     chunks: list[Chunk]
-    tiles: dict[int, Tile] = {}  # to encode first, by the slot that their features go to
+    tiles: list[Encoding] = []  # to encode first
     constrained: list[int] = []  # the slots whose samples need grammar masks
     copy_is_gone: bool = False  # the packed weights are evicted, so every step reads plain ones
     states: dict[int, StateRows] | None = None  # by slot, if the model has recurrent state

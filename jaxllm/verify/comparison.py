@@ -15,7 +15,7 @@ from jaxllm.types.requests import TokenLogprobs
 from jaxllm.verify.deployment import Answer, Trace
 from jaxllm.verify.reference.decoder import Decoder
 from jaxllm.verify.reference.layers import Text
-from jaxllm.verify.reference.tower import Tower
+from jaxllm.verify.reference.tower import encode
 from jaxllm.verify.reference.weights import Weights
 from jaxllm.verify.verdicts import Distances, Label, Part, Verdict, judge, of_logprobs, of_stream
 
@@ -44,6 +44,7 @@ class Comparison:
         self._traces, self._stage_starts = traces, stage_starts
         self._tokens = [_Token(t, position) for t in traces for position in range(len(t.residuals))]
         self._labels = [token.label for token in self._tokens]
+        self._deep_stack = np.zeros((0, 3, 0, 0), np.float32)  # [layers, lanes, tokens, hidden]
         self.decoder = Decoder(weights, [*map(_text_of, traces)])
 
     def verdicts(self) -> Iterator[Verdict]:
@@ -51,7 +52,9 @@ class Comparison:
         free = yield from self._inputs()
         for index in range(self._model.num_layers):
             given, observed = self._stream(index), self._stream(index + 1)
-            lanes = self.decoder.layer(index, np.stack([given, given, free]), hint=observed)
+            added = self._deep_stack[index] if index < len(self._deep_stack) else np.zeros(1, "f4")
+            lanes = self.decoder.layer(index, np.stack([given, given, free]), observed - added[0])
+            lanes = self._weights.round(lanes + added) if added.any() else lanes
             part = Part("layer", index, bisect_right(self._stage_starts, index) - 1)
             yield judge(part, of_stream(given, observed, lanes, self._weights.bits), self._labels)
             free = lanes[2]
@@ -67,6 +70,8 @@ class Comparison:
         observed, vision = self._stream(0), self._model.vision
         lanes = self._weights.round(np.stack([self.decoder.embed()] * 2))
         is_feature = np.zeros(len(observed), bool)
+        depth = vision.deep_stack if vision else 0
+        self._deep_stack = np.zeros((depth, 3, *observed.shape), np.float32)
 
         def verdict(part: Part, chosen: np.ndarray) -> Verdict:
             ours = observed[chosen]
@@ -76,11 +81,11 @@ class Comparison:
 
         for trace, rows in zip(self._traces, self.decoder.rows, strict=True):
             for tile in trace.probe.tiles:
-                assert vision is not None
-                own = slice(tile.start, min(tile.start + vision.tokens_per_tile, len(trace.kinds)))
-                features = Tower(self._weights, vision).features(tile.pixels)
-                lanes[:, rows][:, own] = features[:, : max(0, own.stop - own.start)]
-                is_feature[rows][own] = True
+                own = [rows.start + at for at, _ in tile.features_in(0, len(trace.kinds))]
+                features, *deep = (each[:, : len(own)] for each in encode(self._weights, tile))
+                lanes[:, own], is_feature[own] = features, True
+                for added, each in zip(self._deep_stack, deep, strict=True):
+                    added[:, own] = each[[0, 1, 1]]
         yield verdict(Part("embedding", stage=0), ~is_feature)
         if is_feature.any():
             yield verdict(Part("tower", stage=0), is_feature)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxllm.config.engine import EngineConfig
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.vision import SquareTower, VisionConfig
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.requests import AdapterRef, Tile
 from jaxllm.types.step import Capacity
@@ -15,6 +15,7 @@ from jaxllm.types.step import Capacity
 MIN_PROMPT, SHORT_PROMPT, LONG_PROMPT = 4, 24, 96
 # The last prompt of a batch outlasts the others, since a step of one token has kernels of its own.
 NEW_TOKENS, MORE_ALONE = 5, 4
+IMAGE_GRID = 5, 7  # in tokens, for a tower that takes any shape: its windows are then ragged
 
 # Real text brings out what a trained model does, such as its few huge activations.
 PROSE = (
@@ -83,9 +84,9 @@ def make_probes(
         adapted = [Probe(f"the adapter {each.name!r}", mixed, adapter=each) for each in adapters]
         batches.append([Probe("the prompt beside the adapters", mixed[::-2]), *adapted])
     step_tokens = 2 * length // 3
-    if vision and vision.tokens_per_tile + 2 * len(words := text[:MIN_PROMPT]) <= room:
-        batches.append([_with_image(words, vision, rng)])
-        step_tokens = max(step_tokens, vision.tokens_per_tile * vision.bidirectional)
+    if vision and len((image := _with_image(text[:MIN_PROMPT], vision, rng)).token_ids) <= room:
+        batches.append([image])
+        step_tokens = max(step_tokens, image.tiles[0].num_features * bool(vision.bidirectional))
     for batch in batches:
         batch[-1] = batch[-1]._replace(new_tokens=NEW_TOKENS + MORE_ALONE)
     return batches, min(step_tokens, capacity.max_num_batched_tokens)
@@ -93,10 +94,19 @@ def make_probes(
 
 def _with_image(words: list[int], vision: VisionConfig, rng: np.random.Generator) -> Probe:
     """Return a prompt with one tile of noisy gradients, so that no two patches are alike."""
-    side = vision.tile_size
-    down, across = np.mgrid[:side, :side] / side
+    rows, columns = IMAGE_GRID
+    while rows * columns > vision.max_tile_tokens:
+        rows, columns = max(1, rows - 1), columns - 1
+    height, width = rows * vision.token_side, columns * vision.token_side
+    if isinstance(vision, SquareTower):
+        rows = columns = vision.grid // vision.merged
+        height = width = vision.tile_size
+    down, across = np.mgrid[:height, :width] / max(height, width)
     gradients = np.stack([down, across, (1 - down) * across], axis=-1)
     pixels = (190 * gradients + rng.integers(64, size=gradients.shape)).astype(np.uint8).tobytes()
-    tile = Tile(start=len(words), key=hashlib.sha256(pixels).digest(), pixels=pixels)
-    token_ids = [*words, *[0] * vision.tokens_per_tile, *words]
+    shape = {"rows": rows, "columns": columns, "row_gap": vision.row_gap}
+    tile = Tile(
+        start=len(words), key=hashlib.sha256(pixels).digest(), pixels=pixels, time=None, **shape
+    )
+    token_ids = [*words, *[0] * (tile.end - tile.start), *words]
     return Probe("the prompt with an image", token_ids, tiles=[tile])

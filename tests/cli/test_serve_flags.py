@@ -119,7 +119,7 @@ def test_server_flags_become_server_options(line, expected):
         ("--max-model-len auto", {"max_model_len": -1}),
         ("--max-model-len -1", {"max_model_len": -1}),
         ("--quantization None --revision ''", {}),
-        ("--language-model-only", {"limit_mm_per_prompt": {"image": 0}}),
+        ("--language-model-only", {"language_model_only": True}),
         ("--hf-overrides.a+ x --hf-overrides.a+=y,z", {"hf_overrides": {"a": ["x", "y", "z"]}}),
         # --quantization-config and --max-num-scheduled-tokens do not get in the way.
         ("--quant fp8 --max-num-s 4", {"quantization": "fp8", "max_num_seqs": 4}),

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from jaxllm.config.images import Tiling
 from jaxllm.config.options import EngineOptions
+from jaxllm.config.processors import Tiling
 from jaxllm.models.resolve import resolve
 from jaxllm.types.errors import ConfigError
 

@@ -105,12 +105,21 @@ class Answer:
         )
 
 
-def solo(request, windows=FULL, tile_length=0, version=0):
+def _with_features(token_ids, tile):
+    """A tile's tokens, in which each row's are features and the text after them stays."""
+    places = (divmod(offset, tile.columns + tile.row_gap) for offset in range(len(token_ids)))
+    return [
+        (*tile.key, row * tile.columns + column) if column < tile.columns else token_id
+        for token_id, (row, column) in zip(token_ids, places, strict=True)
+    ]
+
+
+def solo(request, windows=FULL, version=0):
     """The right answer to a request, with no pages and no scheduler."""
     prompt = request.prompt_token_ids
     inputs = list(prompt)
     for tile in request.tiles:
-        inputs[tile.start : tile.start + tile_length] = [(*tile.key, n) for n in range(tile_length)]
+        inputs[tile.start : tile.end] = _with_features(inputs[tile.start : tile.end], tile)
     caches, generated, logprobs = [[] for _ in windows], [], []
     outputs = [extend(caches, windows, each, request.adapter, version) for each in inputs]
     # A local model forgets a NaN that is far enough back.
@@ -191,7 +200,7 @@ class SimulatedExecutor:
         self.copies = {}  # those under way, each with its future and the writes that it has left
         self.states = [None] * state_rows
         self.copy_is_gone = False
-        self.features = {}  # the key of the tile in each slot
+        self.features = {}  # for each slot, its tile's key and the index of its first feature
         self.pages = [[0] * page_size for _ in range(num_pages)]
         self.slots = {}
         self.unread = Counter()  # steps by slot
@@ -218,10 +227,12 @@ class SimulatedExecutor:
         assert all(0 <= slot < self.capacity.max_num_seqs for slot in slots)
         num_tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
         assert num_tokens <= self.capacity.max_num_batched_tokens
-        for slot, tile in plan.tiles.items():
-            assert 0 <= slot < self.capacity.tiles.slots
-            assert len(plan.tiles) <= self.capacity.tiles.per_step
-            self.features[slot] = tile.key
+        for tile, own in plan.tiles:
+            room, encoded = self.capacity.tiles, sum(each.num_features for each, _ in plan.tiles)
+            assert len(plan.tiles) == 1 or encoded <= room.per_step
+            for slot, first in zip(own, range(0, tile.num_features, room.tokens), strict=True):
+                assert 0 <= slot < room.slots
+                self.features[slot] = tile.key, first
         for admission in plan.admissions:
             assert admission.slot in slots
             assert not self.unread[admission.slot], "a slot was reused before its steps returned"
@@ -348,12 +359,15 @@ class SimulatedExecutor:
         if token_id > FIRST_FEATURE:
             return slot.last_sampled if token_id == LAST_SAMPLED else token_id
         tile, offset = divmod(FIRST_FEATURE - token_id, self.capacity.tiles.tokens)
-        return (*self.features[tile], offset)
+        key, first = self.features[tile]
+        return (*key, first + offset)
 
     def _recur(self, plan, chunks):
         for admission in plan.admissions:
             slot, request = self.slots[admission.slot], admission.request
             known, length = [*request.prompt_token_ids, *admission.output_token_ids], slot.length
+            for tile in request.tiles:
+                known[tile.start : tile.end] = _with_features(known[tile.start : tile.end], tile)
             slot.inputs = (request.adapter, self.version, *known[:length])
         users = Counter()
         for chunk in chunks:
@@ -393,7 +407,7 @@ class SimulatedExecutor:
         assert NO_PAGE not in used
         if (tiles := self.capacity.tiles) and tiles.whole:
             for tile in slot.request.tiles:
-                assert not {start, end} & {*range(tile.start + 1, tile.start + tiles.tokens)}
+                assert not {start, end} & {*range(tile.start + 1, tile.end)}
         token_ids = [self._input(slot, each) for each in chunk.token_ids]
         outputs = [extend(caches, windows, each, adapter, self.version) for each in token_ids]
         for table, entries in zip(slot.tables, caches, strict=True):

@@ -25,14 +25,14 @@ def test_a_request_waits_only_for_a_prefix_of_its_own_scope(scope, sizes):
 
 @pytest.mark.parametrize("together", [False, True])
 def test_an_image_is_encoded_once_for_each_scope(together):
-    rig = Rig(tiles=TileCapacity(slots=4, tokens=2, per_step=4, whole=False))
-    tiles = [Tile(start=1, key=b"image", pixels=b"")]
+    rig = Rig(tiles=TileCapacity(slots=4, tokens=2, per_step=4))
+    tiles = [Tile(start=1, key=b"image", pixels=b"", columns=2)]
     scopes = [b"a", b"b", b"a", b"b"]
     requests = [scoped(scope, [first, 0, 0, 5], tiles=tiles) for first, scope in enumerate(scopes)]
     for batch in [requests] if together else zip(requests):
         rig.finish(*batch)
     assert sum(len(plan.tiles) for plan in rig.executor.plans) == 2
-    assert all(rig.answer(each) == solo(each, tile_length=2) for each in requests)
+    assert all(rig.answer(each) == solo(each) for each in requests)
 
 
 @pytest.mark.parametrize(("scope", "follows"), [(b"a", True), (b"b", False)])

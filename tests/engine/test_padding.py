@@ -70,8 +70,8 @@ def test_only_a_steps_last_chunk_is_cut():
 
 
 def test_a_tile_whose_tokens_see_each_other_is_not_cut():
-    scheduler = scheduler_of(tiles=TileCapacity(slots=4, tokens=64, per_step=4, whole=True))
-    tiles = [Tile(start=4070, key=b"", pixels=b"")]
+    scheduler = scheduler_of(tiles=TileCapacity(slots=4, tokens=64, per_step=256, whole=64))
+    tiles = [Tile(start=4070, key=b"", pixels=b"", columns=64)]
     assert step_sizes(scheduler, request(0, 4140, tiles=tiles)) == [4070, 70]
 
 

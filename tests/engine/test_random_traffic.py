@@ -22,10 +22,14 @@ def random_tiles(rng, prompt, length):
     """Place tiles by the prompt's tokens, so that equal prompts often differ only in images."""
     tiles, start = [], 0
     while length and start + length <= len(prompt):
-        if is_tile := prompt[start] % 4 == 0:
+        if prompt[start] % 4 == 0:
             key = rng.randrange(6) if rng.random() < 0.1 else start
-            tiles.append(Tile(start=start, key=bytes([key]), pixels=b""))
-        start += length if is_tile else 1
+            # Up to `length` tokens, in one row or in two with a token of text between them.
+            shape = {"columns": 1 + key % length}
+            if key % 3 == 0 and length >= 3:
+                shape = {"rows": 2, "columns": length // 2, "row_gap": 1}
+            tiles.append(Tile(start=start, key=bytes([key]), pixels=b"", **shape))
+        start = max(start + 1, tiles[-1].end if tiles else 0)
     return tiles
 
 
@@ -85,8 +89,10 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
     load_speed = rng.choice([0.1, 0.5, 1])
     tiles, length = None, 0
     if images:
-        length, slots, per_step = rng.choice([1, 3, 5]), rng.choice([1, 2, 8]), rng.choice([1, 4])
-        tiles = TileCapacity(slots=slots, tokens=length, per_step=per_step, whole=seed % 3 > 0)
+        length, size, per_step = rng.choice([1, 3, 5]), rng.choice([1, 2, 5]), rng.choice([1, 12])
+        slots = -(-length // size) + rng.choice([0, 1, 8])
+        whole = length * (seed % 3 > 0 and not recurrent)
+        tiles = TileCapacity(slots=slots, tokens=size, per_step=per_step, whole=whole)
     host = {}
     if offload:
         speed = rng.choice([0.3, 0.8, 1])
@@ -153,9 +159,9 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
             versions.append(version)
             rig.add(request)
             if speculation:
-                ANSWERS[request.id] = solo(request, windows, length, version).token_ids
+                ANSWERS[request.id] = solo(request, windows, version).token_ids
             if rng.random() < 0.3:  # a later turn of the same conversation
-                answer = solo(request, windows, length, version).token_ids
+                answer = solo(request, windows, version).token_ids
                 stems.append(request.prompt_token_ids[:] + answer)
         if requests and rng.random() < 0.1:
             victim = rng.choice(requests).id
@@ -184,7 +190,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
     changes = Counter(pairwise(plan.copy_is_gone for plan in rig.executor.plans))
     seen["evicted"], seen["restored"] = changes[False, True], changes[True, False]
     for request, version in zip(requests, versions, strict=True):
-        expected, outputs = solo(request, windows, length, version), rig.outputs[request.id]
+        expected, outputs = solo(request, windows, version), rig.outputs[request.id]
         if request.id in num_outputs_at_abort:
             assert len(outputs) == num_outputs_at_abort[request.id]
             tokens = [token_id for output in outputs for token_id in output.token_ids]
@@ -319,6 +325,11 @@ def test_requests_end_as_if_alone_with_offload_and_weight_updates(monkeypatch, c
         *("aborts during loads", "updates during copies", "resets during loads"),
     ):
         assert seen[kind] >= count // 8, f"the scenarios hardly cover {kind}"
+
+
+def test_requests_with_images_end_as_if_alone_with_recurrent_state():
+    seen = run_scenarios(range(30), local=False, images=True, grammars=False, recurrent=True)
+    assert min(seen["hits"], seen["preemptions"]) >= 10
 
 
 def run_scenarios(

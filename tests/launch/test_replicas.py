@@ -95,14 +95,14 @@ def test_answers_are_right_and_aborts_reach_their_replica(folder):
 
 
 def test_every_replica_gets_the_pixels_that_samples_share(folder):
-    tiles = TileCapacity(slots=2, tokens=2, per_step=1, whole=False)
+    tiles = TileCapacity(slots=2, tokens=2, per_step=1)
     executors = [SimulatedExecutor(tiles=tiles) for _ in range(2)]
     with launch_with(folder, executors) as client:
         generation = start(client, n=2)
         tile = Tile(start=0, key=b"cat", pixels=b"fur")
         generation.requests[:] = [replace(one, tiles=[tile]) for one in generation.requests]
         run(client, generation)
-    assert [executor.plans[0].tiles for executor in executors] == [{0: tile}] * 2
+    assert [executor.plans[0].tiles for executor in executors] == [[(tile, [0])]] * 2
 
 
 def test_a_prompt_finds_its_cache_until_that_is_reset(folder):

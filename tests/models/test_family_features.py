@@ -15,6 +15,7 @@ from jaxllm.checkpoints.convert import convert
 from jaxllm.cli import main
 from jaxllm.config.options import EngineOptions
 from jaxllm.runtime import start  # noqa: F401 (so that no module imports `one_bucket`'s patches)
+from tests import tiny_towers
 from tests.conftest import ON_GPU
 from tests.layouts import config_of
 from tests.llm.training import trained
@@ -41,8 +42,8 @@ LIMITS = {
     "num_gpu_blocks_override": 64,
 }
 PROJECTIONS = (
-    r".*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate|router\.proj"
-    r"|per_layer_(input_gate|projection|model_projection))"
+    r"(?!.*vis).*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate"
+    r"|router\.proj|per_layer_(input_gate|projection|model_projection))"
 )
 
 
@@ -56,6 +57,7 @@ def one_bucket(monkeypatch):
 
 # qwen3_next has the same layers, and test_qwen3_5.py a quick test of these checkpoints.
 SLOW = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe"}
+SLOW |= tiny_towers.OUTER.keys()  # test_own_resolution.py has their quick test
 
 
 @pytest.fixture(
@@ -143,7 +145,7 @@ def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     # With `keep_vars`, a tied head is the embedding's own object, so the set counts it once.
     stored = reference_model(folder).state_dict(keep_vars=True)
-    tensors = {tensor for name, tensor in stored.items() if not name.startswith("model.visual.")}
+    tensors = set(stored.values())
     capsys.readouterr()
     assert main(["plan", str(folder), "--gpu=H100", "--dtype=float32", "--json"]) == 0
     weights = json.loads(capsys.readouterr().out)["device_bytes"]["weights"]

@@ -8,7 +8,7 @@ import pytest
 
 from jaxllm.config.layers import Attention
 from jaxllm.runtime.attention_planner import AttentionPlanner
-from jaxllm.runtime.step import batching
+from jaxllm.runtime.step import batching, metadata
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.requests import EngineRequest
 from jaxllm.types.token_ids import TokenIds
@@ -50,13 +50,14 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
     rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, windows=windows, depth=1, **limits)
     executor, stage, borrowed = rig.executor, Stage(), set()
     (planner, form), dispatch = planner_for(executor.capacity), executor.dispatch
+    record = metadata.token(SimpleNamespace(vision=None, recurrent_layers={}), len(windows))
 
     def checked(plan):
         result = dispatch(plan)()
         for admission in plan.admissions:
             planner.admit(admission)
         placed = planner.place(plan.chunks)
-        tokens = batching.token_metadata(placed, [-1] * 6, executor.capacity, BUCKET)
+        tokens = batching.token_metadata(placed, [-1] * 6, executor.capacity, record, BUCKET)
         planner.plan(placed, tokens)
         for group, (window, words) in enumerate(
             zip(windows, planner.words_for(stage), strict=True)

@@ -43,7 +43,7 @@ def test_weights_that_a_cpu_widens_fit_the_activation_memory(configs, model, pro
         max_num_seqs=32,
         max_num_batched_tokens=256,
         max_loras=layout.lora.slots if layout.lora else 0,
-        tiles=TileCapacity(slots=1, tokens=256, per_step=1, whole=True),
+        tiles=TileCapacity(slots=1, tokens=256, per_step=256, whole=256),
     )
     lowered = Programs(Model(layout), layout, capacity, 512).trace(program).lower()
     used = compile_program(lowered, xla_options(on_gpu=False)).memory_analysis().temp_size_in_bytes

@@ -15,11 +15,14 @@ from jaxllm.verify.reference import experts
 from jaxllm.verify.reference.decoder import Decoder
 from jaxllm.verify.reference.layers import Text
 from jaxllm.verify.reference.rounding import BITS, to_bits
-from jaxllm.verify.reference.tower import Tower
+from jaxllm.verify.reference.tower import encode
 from jaxllm.verify.reference.weights import Weights
 from jaxllm.verify.sources import open_adapter, open_weights
+from tests import tiny_towers
+from tests.frontend.support import frontend_of
 from tests.matching import TOLERANCE, log_softmax, random_prompt, reference_logits
 from tests.models.test_against_transformers import VARIANTS
+from tests.pictures import Seeing, noise, pillow_processor, with_images
 from tests.tiny_adapters import ATTENTION, LINEARS, STACKS, reference_with_adapter, write_adapter
 from tests.tiny_models import FAMILIES, IMAGE_TOKENS, reference_model
 
@@ -40,12 +43,14 @@ def logprobs_of(folder, texts, adapter=None):
         weights = Weights(stored, adapters, BITS["float32"], threads)
         decoder = Decoder(weights, texts)
         x = decoder.embed()
+        deep = np.zeros((model.num_layers, *x.shape), np.float32)
         for text, rows in zip(texts, decoder.rows, strict=True):
             for tile in text.tiles:
-                features = Tower(weights, model.vision).features(tile.pixels)[0]
-                x[rows][tile.start : tile.start + len(features)] = features
+                own = [rows.start + at for at, _ in tile.features_in(0, len(x))]
+                for target, features in zip([x, *deep], encode(weights, tile), strict=False):
+                    target[own] = features[0]
         for index in range(model.num_layers):
-            x = decoder.layer(index, np.stack([x, x]), np.full_like(x, np.nan))[0]
+            x = decoder.layer(index, np.stack([x, x]), np.full_like(x, np.nan))[0] + deep[index]
         exact = decoder.logprobs(np.stack([x, x]), np.arange(len(x)))[0]
     return [exact[rows] for rows in decoder.rows]
 
@@ -66,6 +71,17 @@ def test_text_matches_transformers(tiny, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", tiny_towers.OUTER)
+def test_images_at_their_own_resolution_match_transformers(tiny, family):
+    folder, images = tiny(family), [noise(30, 17), noise(9, 13)]
+    text = "See {0} and {0} here.".format(tiny_towers.MARKS[family]["image"])
+    prompt = frontend_of(folder).prompt(with_images(text, images))
+    [ours] = logprobs_of(folder, [whole := Text(prompt.token_ids, tiles=prompt.tiles)])
+    inputs = pillow_processor(folder)(text=text, images=images, return_tensors="pt")
+    assert_same(ours, whole, Seeing(reference_model(folder), inputs))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", IMAGE_TOKENS)
 def test_an_image_matches_transformers(tiny, family):
     import torch
@@ -74,7 +90,8 @@ def test_an_image_matches_transformers(tiny, family):
     vision = resolve(EngineOptions(model=folder)).model.vision
     image = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
     ids = [9, 8, 7, *[vision.token_id] * vision.tokens_per_tile, *range(20, 40)]
-    [ours] = logprobs_of(folder, [Text(ids, tiles=[Tile(start=3, key=b"", pixels=image.data)])])
+    tile = Tile(start=3, key=b"", pixels=image.data, columns=vision.tokens_per_tile)
+    [ours] = logprobs_of(folder, [Text(ids, tiles=[tile])])
     tokens = torch.tensor([ids])
     pixels = torch.tensor(image).permute(2, 0, 1)[None] / 127.5 - 1
     if family == "gemma3":

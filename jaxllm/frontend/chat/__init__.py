@@ -27,6 +27,7 @@ from jaxllm.frontend.chat.template_probe import (
     probed_shapes,
     whole_tool,
 )
+from jaxllm.frontend.media import Kind
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.progress import log
 from jaxllm.types import checks
@@ -72,7 +73,7 @@ class ChatTemplate:
         self,
         conversation: list[Message],
         *,
-        placeholder: Callable[[], str],
+        placeholder: Callable[[Kind], str],
         template: str | None,
         content_format: str,
         arguments: dict[str, Any],
@@ -172,7 +173,7 @@ def _overridden(shapes: Shapes, content_format: str) -> Shapes:
 
 
 def _shaped(
-    conversation: list[Message], shapes: Shapes, placeholder: Callable[[], str]
+    conversation: list[Message], shapes: Shapes, placeholder: Callable[[Kind], str]
 ) -> list[Message]:
     shaped = []
     for message in conversation:

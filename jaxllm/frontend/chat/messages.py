@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from jaxllm.frontend.chat.call_ids import as_mistral_id
+from jaxllm.frontend.media import Kind, Video
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
 
@@ -15,7 +16,9 @@ MAX_MESSAGES = 65536
 # The key that holds the text, for each type of content part that has some.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_KEYS = {"image_url": "image_url", "input_image": "image_url", "image_pil": "image_pil"}
-_IMAGE_KEYS["image"] = "image"  # as transformers has it
+_IMAGE_KEYS |= {"image": "image", "video": "video"}  # as transformers has them
+_IMAGE_KEYS["video_url"] = "video_url"
+_AUDIO_TYPES = ("audio", "audio_url", "input_audio")
 _REASONING_KEYS = ("reasoning", "reasoning_content")  # clients and templates use either
 _UNPARSED_KEY = "unparsed_arguments"
 
@@ -23,7 +26,7 @@ type Message = dict[str, Any]
 
 
 def checked_messages(messages: Any) -> tuple[list[Message], list[Any]]:
-    """Return checked copies of the messages, with lists of parts as content, and their images."""
+    """Return checked copies of the messages, with lists of parts as content, and their media."""
     if not _list("messages", messages):
         raise RequestError("messages is empty: a conversation needs at least one message.")
     if len(messages) > MAX_MESSAGES:
@@ -31,13 +34,13 @@ def checked_messages(messages: Any) -> tuple[list[Message], list[Any]]:
             f"messages may have at most {MAX_MESSAGES} entries; got {len(messages)}."
         )
     copies = [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
-    # A template sees only that there is an image.
+    # A template sees only that there is an image or a video.
     parts = (part for message in copies for part in message["content"])
     return copies, [part.pop("image") for part in parts if "image" in part]
 
 
 def image_key(part: Any) -> str | None:
-    """Return the key that holds a content part's image, or None for any other value."""
+    """Return the key that holds a content part's image or video, or None for any other value."""
     if not isinstance(part, Mapping):
         return None
     kind = part.get("type")
@@ -46,12 +49,13 @@ def image_key(part: Any) -> str | None:
     return _IMAGE_KEYS.get(kind) if isinstance(kind, str) else None
 
 
-def joined(parts: list[dict[str, str]], placeholder: Callable[[], str]) -> str:
-    """Join parts into one string. As in vLLM, images that the text does not place go first."""
+def joined(parts: list[dict[str, str]], placeholder: Callable[[Kind], str]) -> str:
+    """Join parts into one string. As in vLLM, media that the text does not place go first."""
     texts = [part["text"] for part in parts if "text" in part]
-    if images := len(parts) - len(texts):
-        mark = placeholder()
-        texts[:0] = [mark] * (images - sum(text.count(mark) for text in texts))
+    for kind in ("video", "image"):
+        if count := sum(part["type"] == kind for part in parts):
+            mark = placeholder(kind)
+            texts[:0] = [mark] * (count - sum(text.count(mark) for text in texts))
     return "\n".join(texts)
 
 
@@ -132,10 +136,16 @@ def _part(name: str, part: Any) -> dict[str, Any]:
     if kind in ("thinking", "reasoning"):
         return {"thought": _thought(f"{name}.{kind}", part.get(kind, part.get("text")))}
     if key := image_key(part):
-        return {"type": "image", "image": _image(name, key, part.get(key))}
+        given = _image(name, key, part.get(key))
+        if key.startswith("video"):
+            return {"type": "video", "image": Video(given)}
+        return {"type": "image", "image": given}
+    if kind in _AUDIO_TYPES:
+        raise RequestError(f"{name} is audio, which jaxllm runs on no model. Send its transcript.")
     raise RequestError(
-        f"{name} has type {reprlib.repr(kind)}, but jaxllm takes only text and images. Send parts "
-        'like {"type": "text", "text": ...} and {"type": "image_url", "image_url": {"url": ...}}.'
+        f"{name} has type {reprlib.repr(kind)}, but jaxllm takes only text, images and videos. "
+        'Send parts like {"type": "text", "text": ...} and '
+        '{"type": "image_url", "image_url": {"url": ...}}.'
     )
 
 
@@ -146,7 +156,7 @@ def _thought(name: str, given: Any) -> str:
 
 
 def _image(name: str, key: str, given: Any) -> Any:
-    if key in ("image_pil", "image"):
+    if key in ("image_pil", "image", "video"):
         if given is None:
             raise RequestError(
                 f"{name} holds no image. Put one in {key}, or send an image_url part."

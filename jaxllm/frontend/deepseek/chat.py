@@ -9,6 +9,7 @@ from jaxllm.config.options import EngineOptions
 from jaxllm.frontend.chat import ChatTemplate, check_arguments
 from jaxllm.frontend.chat.messages import Message, parse_arguments
 from jaxllm.frontend.deepseek import prompts
+from jaxllm.frontend.media import Kind
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.frontend.tools.described import described_tools
 from jaxllm.progress import log
@@ -60,7 +61,7 @@ class DeepSeekChat:
         self,
         conversation: list[Message],
         *,
-        placeholder: Callable[[], str],
+        placeholder: Callable[[Kind], str],
         template: str | None,
         content_format: str,
         arguments: dict[str, Any],

@@ -22,6 +22,7 @@ from jaxllm.frontend.harmony.tokens import (
     RETURN,
     START,
 )
+from jaxllm.frontend.media import Kind
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.frontend.tools.described import described_tools
 from jaxllm.progress import log
@@ -78,7 +79,7 @@ class HarmonyChat:
         content_format: str,
         arguments: dict[str, Any],
         extras: Mapping[str, Any] | None,
-        placeholder: Callable[[], str],
+        placeholder: Callable[[Kind], str],
     ) -> str | list[str | int]:
         if template is not None or self._template.is_users:
             return self._template.render(

@@ -1,4 +1,4 @@
-"""Downloads an image from an allowed host, with bounds on its time, size and redirects."""
+"""Downloads a file from an allowed host, with bounds on its time, size and redirects."""
 
 import reprlib
 import ssl
@@ -23,11 +23,11 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _loading_certificates = threading.Lock()
 
 
-def download(url: str, domains: Collection[str]) -> bytes:
-    """Download `url`, whose host must be among `domains`, which are in lower case."""
+def download(url: str, domains: Collection[str], most: int) -> bytes:
+    """Download up to `most` bytes from a host among `domains`, which are in lower case."""
     deadline = time.monotonic() + MAX_SECONDS
     try:
-        return within(MAX_SECONDS, partial(_follow, url, domains, deadline))
+        return within(MAX_SECONDS, partial(_follow, url, domains, most, deadline))
     except RequestError:
         raise
     except (OSError, HTTPException, ValueError) as error:
@@ -39,7 +39,7 @@ def download(url: str, domains: Collection[str]) -> bytes:
         raise _failed(cause) from None
 
 
-def _follow(url: str, domains: Collection[str], deadline: float) -> bytes:
+def _follow(url: str, domains: Collection[str], most: int, deadline: float) -> bytes:
     # Unlike urllib's default opener, this follows no redirect and knows no other scheme.
     opener = request.OpenerDirector()
     opener.addheaders = [("User-Agent", "jaxllm")]
@@ -50,7 +50,7 @@ def _follow(url: str, domains: Collection[str], deadline: float) -> bytes:
     for _ in range(MAX_REDIRECTS + 1):
         with opener.open(_allowed(url, domains), timeout=_time_left(deadline)) as response:
             if response.status == 200:
-                return _body(response, deadline)
+                return _body(response, most, deadline)
             if response.status not in _REDIRECTS or "Location" not in response.headers:
                 raise _failed(f"HTTP status {response.status}")
             # http.client reads a header's bytes as Latin-1.
@@ -84,12 +84,12 @@ def _quoted(text: bytes) -> str:
     return quote(text, safe=string.punctuation)
 
 
-def _body(response: HTTPResponse, deadline: float) -> bytes:
-    check_bytes(response.length or 0)
+def _body(response: HTTPResponse, most: int, deadline: float) -> bytes:
+    check_bytes(response.length or 0, most)
     body = bytearray()
     while chunk := response.read1(1 << 20):
         body += chunk
-        check_bytes(len(body))
+        check_bytes(len(body), most)
         _time_left(deadline)
     if response.length:
         raise _failed("the connection closed early")

@@ -1,36 +1,61 @@
-"""Cuts a picture into the square tiles that a vision tower takes."""
+"""Turns a picture into the tiles that a vision tower takes."""
 
+import hashlib
+from collections.abc import Sequence
 from math import floor
 from typing import NamedTuple
 
 from PIL import Image
 
-from jaxllm.config.images import Cutting, PanAndScan, Tiling
+from jaxllm.config.images import ImageConfig
+from jaxllm.config.processors import PanAndScan, Tiling
+from jaxllm.config.vision import PackedTower, SquareTower, VisionConfig
 from jaxllm.frontend.images.limits import MAX_PIXELS
+from jaxllm.frontend.images.sizes import Size, image_size
+from jaxllm.types.requests import Tile
 
-type Size = tuple[int, int]  # width, height
 type Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 class TiledImage(NamedTuple):
-    tiles: list[bytes]  # each uint8 [side, side, 3], in the prompt's order
+    """An image or a video."""
+
+    tiles: list[Tile]  # in the prompt's order, but with no place in it yet
     columns: int = 1  # of Llama 4's grid
+    seconds: Sequence[float] = ()  # when each tile of a video is, if the prompt says so
 
 
-def tile_image(image: Image.Image, cutting: Cutting, side: int, resample: int) -> TiledImage:
-    def squeezed(part: Image.Image) -> bytes:
-        return _resized(part, (side, side), resample).tobytes()
+def tile_of(frames: Sequence[Image.Image], vision: VisionConfig, time: int | None = None) -> Tile:
+    pixels = b"".join(frame.tobytes() for frame in frames)
+    key = hashlib.sha256(repr(frames[0].size).encode())
+    key.update(pixels)
+    columns, rows = (side // vision.token_side for side in frames[0].size)
+    shape = {"rows": rows, "columns": columns, "row_gap": vision.row_gap}
+    return Tile(start=0, key=key.digest(), pixels=pixels, time=time, **shape)
+
+
+def tile_image(image: Image.Image, settings: ImageConfig, vision: VisionConfig) -> TiledImage:
+    cutting, resample = settings.cutting, settings.resample
+    if isinstance(vision, PackedTower):
+        size = image_size(image.size, settings, vision)
+        return TiledImage([tile_of([_resized(image, size, resample)], vision)])
+    assert isinstance(vision, SquareTower)
+    side = vision.tile_size
+
+    def squeezed(part: Image.Image) -> Tile:
+        return tile_of([_resized(part, (side, side), resample)], vision)
 
     if isinstance(cutting, PanAndScan):
         crops = [squeezed(image.crop(box)) for box in _crops(image.size, cutting)]
         return TiledImage([squeezed(image), *crops])
+    assert isinstance(cutting, Tiling)
     width, height = canvas = _canvas(image.size, cutting, side)
     if not cutting.resize_to_max_canvas:  # a picture grows only until it fills one tile
         canvas = min(max(image.width, side), width), min(max(image.height, side), height)
     fitted = _resized(image, _fitted(image.size, canvas), resample)
     # Beyond the picture, a crop is black.
     tiles = [
-        fitted.crop((left, top, left + side, top + side)).tobytes()
+        tile_of([fitted.crop((left, top, left + side, top + side))], vision)
         for top in range(0, height, side)
         for left in range(0, width, side)
     ]

@@ -1,4 +1,4 @@
-"""Reads the image at a URL, if the operator allows that source."""
+"""Reads the image or video at a URL, if the operator allows that source."""
 
 import binascii
 import io
@@ -27,17 +27,18 @@ class Urls:
         folder = options.allowed_local_media_path
         self._folder = None if folder is None else os.path.realpath(os.path.expanduser(folder))
 
-    def read(self, url: str | os.PathLike[str]) -> bytes:
+    def read(self, url: str | os.PathLike[str], most: int = MAX_BYTES) -> bytes:
+        """Return a file of at most `most` bytes."""
         if isinstance(url, os.PathLike):  # no client can send one of these
-            return _read_file(url)
+            return _read_file(url, most)
         start = url[:8].lower()
         if start.startswith("data:"):
-            return _data(url)
+            return _data(url, most)
         if len(url) <= MAX_URL_CHARACTERS:
             if start.startswith(("http://", "https://")):
-                return download(url, self._domains)
+                return download(url, self._domains, most)
             if start.startswith("file:"):
-                return _read_file(self._allowed_path(url))
+                return _read_file(self._allowed_path(url), most)
         raise RequestError(
             f"{reprlib.repr(url)} is not a URL that can be read. Use data:image/png;base64,..., "
             "https://... or file:///... In Python, a file can also be given as a pathlib.Path."
@@ -72,21 +73,23 @@ def host_of(url: str) -> str | None:
     return None
 
 
-def _read_file(path: os.PathLike[str]) -> bytes:
+def _read_file(path: os.PathLike[str], most: int) -> bytes:
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(most + 1)
     except OSError as error:
         raise RequestError(f"Cannot read {os.fspath(path)[:300]!r}: {error.strerror}.") from None
-    check_bytes(len(data))
+    check_bytes(len(data), most)
     return data
 
 
-def _data(url: str) -> bytes:
+def _data(url: str, most: int) -> bytes:
     comma = url.find(",", 0, 1024)
     if comma < 0 or not url[:comma].lower().endswith(";base64"):
         raise RequestError("A data URL must have the form data:image/png;base64,...")
-    check_bytes((len(url) - comma) // 2)  # at once, if no amount of line breaks can explain it
+    check_bytes(
+        (len(url) - comma) // 2, most
+    )  # at once, if no amount of line breaks can explain it
     decoded, rest = io.BytesIO(), b""
     try:
         if "%" in url:
@@ -102,4 +105,5 @@ def _data(url: str) -> bytes:
         raise RequestError(
             "The data URL is not valid base64. In Python, use base64.b64encode(data).decode()."
         ) from None
+    check_bytes(decoded.tell(), most)
     return decoded.getvalue()

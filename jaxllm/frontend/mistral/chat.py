@@ -9,6 +9,7 @@ from jaxllm.config.options import EngineOptions
 from jaxllm.config.settings import Settings
 from jaxllm.frontend.chat import ChatTemplate, check_arguments
 from jaxllm.frontend.chat.messages import Message, use_mistral_ids
+from jaxllm.frontend.media import Kind
 from jaxllm.frontend.mistral.prompts import VERSIONS, PromptWriter
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.frontend.tools.described import described_tools
@@ -51,7 +52,7 @@ class MistralChat:
         self,
         conversation: list[Message],
         *,
-        placeholder: Callable[[], str],
+        placeholder: Callable[[Kind], str],
         template: str | None,
         content_format: str,
         arguments: dict[str, Any],
@@ -59,8 +60,6 @@ class MistralChat:
     ) -> list[str | int]:
         if template is not None or self._template.is_users:
             raise RequestError(f"This model's chats are written with no template. {_WAY_OUT}")
-        if any("text" not in part for message in conversation for part in message["content"]):
-            raise RequestError(f"Chats take no images with {_MODE}. {_WAY_OUT}")
         variables = arguments | self.checked_extras(extras)
         check_arguments(variables, content_format)
         use_mistral_ids(conversation)

@@ -30,6 +30,9 @@ class PromptWriter:
     ) -> Parts:
         """With `continued`, the last message is left unfinished."""
         turns = [(role, list(each)) for role, each in groupby(conversation, lambda m: m["role"])]
+        others = (part for m in conversation if m["role"] != "user" for part in m["content"])
+        if any("text" not in part for part in others):
+            raise RequestError("In this model's format, only a user's message may hold an image.")
         if continued and turns[-1][0] != "assistant":
             raise RequestError("continue_final_message needs the assistant's message last.")
         instructions = ""
@@ -49,7 +52,7 @@ class PromptWriter:
                 if tools and index == users[0 if self.version >= 13 else -1]:
                     parts += self._between("AVAILABLE_TOOLS", _json(list(map(_tool, tools))))
                 lead = f"{instructions}\n\n" if instructions and index == users[-1] else ""
-                parts += self._between("INST", lead + _text(messages))
+                parts += self._between("INST", *self._content(messages, lead))
             elif role == "assistant":
                 calls = [call for each in messages for call in each.get("tool_calls", ())]
                 parts += [*self._said(messages), *self._calls(calls), self.token("</s>")]
@@ -67,6 +70,21 @@ class PromptWriter:
 
     def _between(self, name: str, *inside: str | int) -> Parts:
         return [self.token(f"[{name}]"), *inside, self.token(f"[/{name}]")]
+
+    def _content(self, messages: list[Message], lead: str) -> Parts:
+        """Return a user's texts and images. A lone image after a text goes before it."""
+        given = (part for message in messages for part in message["content"])
+        parts: Parts = []
+        for is_text, run in groupby(
+            (p for p in given if p.get("text") != ""), lambda p: "text" in p
+        ):
+            if is_text:
+                parts.append("\n\n".join(part["text"] for part in run))
+            else:
+                parts += [self.token("[IMG]") for _ in run]
+        if all(isinstance(part, str) for part in parts):
+            return [lead + _text(messages)]
+        return [lead, *(parts[::-1] if len(parts) == 2 and isinstance(parts[0], str) else parts)]
 
     def _said(self, messages: list[Message]) -> Parts:
         if not any(message.get("reasoning") for message in messages):

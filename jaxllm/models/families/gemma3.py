@@ -8,6 +8,7 @@ from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.layers import Array, Attention, Batch, Block, GatedMLP, RMSNorm, State
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names, Spelling
+from jaxllm.config.processors import PanAndScan, Processor
 from jaxllm.config.settings import Settings
 from jaxllm.models.families.llama import with_logit_scale
 from jaxllm.models.family import (
@@ -106,13 +107,14 @@ def parse_tower(config: Settings) -> vision.VisionConfig:
     tokens = config.count("mm_tokens_per_image", 256, most=vision.MAX_WIDTH)
     if isqrt(tokens) ** 2 != tokens or grid % isqrt(tokens):
         raise config.invalid("mm_tokens_per_image", f"the square of a divisor of {grid}")
-    return vision.VisionConfig(
+    return vision.SquareTower(
         **sizes,  # type: ignore[arg-type]
         merged=grid // isqrt(tokens),
         eps=tower.positive("layer_norm_eps", 1e-6),
         token_id=vision.read_token_id(config, 262144),
         exact_gelu=activation == "gelu",
-        bidirectional=True,
+        bidirectional="all",
+        processor=Processor(cutting=PanAndScan(), resample=2),
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from jaxllm.config import processors, tower, vision
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.layers import (
     Array,
@@ -59,10 +60,21 @@ _DEFAULTS = {
         },
     },
 }
+_TOWER_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 12,
+    "head_dim": 64,
+    "patch_size": 16,
+    "pooling_kernel_size": 3,
+    "position_embedding_size": 10240,
+}
 _PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 # Published files have these in layers that read another's keys and values too.
 _KEY_AND_VALUE_TENSORS = ("k_proj.", "v_proj.", "k_norm.", "k_scale", "v_scale")
-_OTHER_INPUTS = ("vision_tower", "embed_vision", "audio_tower", "embed_audio")
+_AUDIO_MODULES = ("audio_tower", "embed_audio")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +99,53 @@ class Gemma4Block(Gemma3Block):
         if self.layer_input is not None:
             x = self.layer_input(x, batch, post_norm=self.post_per_layer_input_norm, residual=x)
         return self.output_scale(x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerAttention(tower.Wiring):
+    q_proj: tower.Linear
+    k_proj: tower.Linear
+    v_proj: tower.Linear
+    q_norm: tower.RMSNorm
+    k_norm: tower.RMSNorm
+    v_norm: tower.RMSNorm
+    attend: tower.Attend
+    o_proj: tower.Linear
+
+    def __call__(self, x: Array, patches: tower.Patches) -> Array:
+        q, k = self.q_norm(self.q_proj(x)), self.k_norm(self.k_proj(x))
+        return self.o_proj(self.attend(q, k, self.v_norm(self.v_proj(x)), patches))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerBlock(tower.Wiring):
+    input_layernorm: tower.RMSNorm
+    self_attn: TowerAttention
+    post_attention_layernorm: tower.RMSNorm
+    pre_feedforward_layernorm: tower.RMSNorm
+    mlp: tower.GatedMLP
+    post_feedforward_layernorm: tower.RMSNorm
+
+    def __call__(self, x: Array, patches: tower.Patches) -> Array:
+        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), patches))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tower(tower.Wiring):
+    patch_embedding: tower.Linear
+    axial_positions: tower.AxialPositions
+    layers: tuple[TowerBlock, ...]
+    pool: tower.Pool
+    norm: tower.RMSNorm
+    projection: tower.Linear
+
+    def __call__(self, pixels: Array, patches: tower.Patches) -> list[Array]:
+        x = self.patch_embedding(2 * pixels.reshape(*pixels.shape[:-2], -1) - 1)
+        x = x + self.axial_positions(patches)
+        for block in self.layers:
+            x = block(x, patches)
+        return [self.projection(self.norm(self.pool(x)))]
 
 
 def parse(config: Settings) -> ModelConfig:
@@ -116,7 +175,7 @@ def parse(config: Settings) -> ModelConfig:
     )
     model, cap = read_model(config, blocks, norm), "final_logit_softcapping"
     unused = [f"layers.{n}.self_attn.{t}" for n in model.kv_sources for t in _KEY_AND_VALUE_TENSORS]
-    unused += [f"{module}." for module in _OTHER_INPUTS]
+    unused += [f"{module}." for module in _AUDIO_MODULES]
     return replace(
         model,
         embedding_scale=model.hidden_size**0.5,
@@ -194,6 +253,79 @@ def _layer_inputs(config: Settings) -> LayerInputs | None:
     return LayerInputs(width=width, norm=read_norm(config), feature_token_id=pad)
 
 
+def parse_tower(config: Settings) -> vision.VisionConfig:
+    keys, text = vision.tower_settings(config, _TOWER_DEFAULTS), config.section("text_config")
+    width, inner, positions = (
+        keys.count(key, most=vision.MAX_WIDTH)
+        for key in ("hidden_size", "intermediate_size", "position_embedding_size")
+    )
+    patch_size = keys.count("patch_size", most=vision.MAX_PATCH_SIZE)
+    merged = keys.count("pooling_kernel_size", most=min(positions, vision.MAX_MERGED))
+    linear = tower.ClippedLinear if keys.flag("use_clipped_linears") else tower.Linear
+    norm = tower.RMSNorm(width=width, eps=keys.positive("rms_norm_eps", 1e-6))
+    function = vision.read_function(keys, "hidden_activation", "gelu_pytorch_tanh")
+    block = TowerBlock(
+        input_layernorm=norm,
+        self_attn=_tower_attention(keys, linear, norm),
+        post_attention_layernorm=norm,
+        pre_feedforward_layernorm=norm,
+        mlp=tower.gated_mlp(width, inner, function, bias=False, linear=linear),
+        post_feedforward_layernorm=norm,
+    )
+    encoder = Tower(
+        patch_embedding=tower.Linear(inputs=3 * patch_size**2, outputs=width),
+        axial_positions=tower.AxialPositions(length=positions, width=width),
+        layers=(block,) * keys.count("num_hidden_layers", most=vision.MAX_COUNT),
+        pool=tower.Pool(patches=merged**2, width=width, standardize=keys.flag("standardize")),
+        norm=replace(norm, weighted=False),
+        projection=tower.Linear(
+            inputs=width, outputs=text.count("hidden_size", 2304, most=MAX_WIDTH)
+        ),
+    )
+    return vision.PackedTower(
+        encoder=encoder,
+        patch_size=patch_size,
+        merged=merged,
+        max_side=positions // merged,
+        token_id=vision.read_token_id(config, 258880),
+        bidirectional="local" if text.get("use_bidirectional_attention") == "vision" else None,
+        processor=processors.Processor(
+            cutting=processors.TokenBudget(), mean=(0, 0, 0), deviation=(1, 1, 1), normalizes=False
+        ),
+    )
+
+
+def _tower_attention(
+    keys: Settings, linear: type[tower.Linear], norm: tower.RMSNorm
+) -> TowerAttention:
+    heads, dim = (keys.count(key, most=MAX_COUNT) for key in ("num_attention_heads", "head_dim"))
+    if keys.get("num_key_value_heads") != heads:
+        raise keys.invalid("num_key_value_heads", f"the same as num_attention_heads ({heads})")
+    if dim % 4:
+        raise keys.invalid("head_dim", "a multiple of 4, since RoPE has two axes")
+    frequencies = 2 * tower.frequencies(vision.read_rope_base(keys, 100), dim // 4)
+    projection = linear(inputs=norm.width, outputs=heads * dim, sharded="outputs", unit=dim)
+    return TowerAttention(
+        q_proj=projection,
+        k_proj=projection,
+        v_proj=projection,
+        q_norm=replace(norm, width=dim),
+        k_norm=replace(norm, width=dim),
+        v_norm=replace(norm, width=dim, weighted=False),
+        attend=tower.Attend(head_dim=dim, scale=1.0, frequencies=frequencies, split_by_axis=True),
+        o_proj=linear(inputs=heads * dim, outputs=norm.width, sharded="inputs", unit=dim),
+    )
+
+
+_TOWER_NAMES: Spelling = (
+    ("_proj.weight.", "_proj.linear.weight."),
+    (".patch_embedding.", ".patch_embedder.input_proj."),
+    (".axial_positions.weight.", ".patch_embedder.position_embedding_table."),
+    (".layers.", ".encoder.layers."),
+    (".pool.std_", ".std_"),
+    ("^vision.projection.", "^model.embed_vision.embedding_projection."),
+    ("^vision.", "^model.vision_tower."),
+)
 _ALONE: Spelling = (
     (".layer_inputs.table.", ".embed_tokens_per_layer.weight."),
     (".layer_inputs.projection.", ".per_layer_model_projection."),
@@ -215,12 +347,13 @@ FAMILIES = {
         architecture="Gemma4ForConditionalGeneration",
         parse=parse,
         defaults=_DEFAULTS,
-        names=Names((_NESTED, _ALONE)),
+        names=Names((_NESTED, _ALONE), tower=(_TOWER_NAMES,)),
+        tower=parse_tower,
     ),
     "gemma4_text": Family(
         architecture="Gemma4ForCausalLM",
         parse=parse,
         defaults=_DEFAULTS,
-        names=Names((_ALONE, _NESTED)),
+        names=Names((_ALONE, _NESTED), tower=(_TOWER_NAMES,)),
     ),
 }

@@ -7,6 +7,7 @@ from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.layers import Attention, FeedForward, QueryTemperature, Router
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names
+from jaxllm.config.processors import Processor, Tiling
 from jaxllm.config.settings import Settings
 from jaxllm.models.families.llama import llama_like, with_logit_scale
 from jaxllm.models.family import (
@@ -89,21 +90,20 @@ def parse_tower(config: Settings) -> vision.VisionConfig:
     merged = 1 / tower.positive("pixel_shuffle_ratio", 0.5)
     if not merged.is_integer() or grid % merged:
         raise tower.invalid("pixel_shuffle_ratio", f"one over a divisor of {grid}")
-    if sizes["hidden_size"] // sizes["num_heads"] % 4:
-        raise tower.invalid("hidden_size", "a multiple of 4 for each head, since RoPE has two axes")
-    base = tower.section("rope_parameters").get("rope_theta", tower.get("rope_theta"))
-    return vision.VisionConfig(
+    vision.read_head_dim(tower, "num_attention_heads")
+    return vision.SquareTower(
         **sizes,  # type: ignore[arg-type]
         merged=int(merged),
         eps=1e-5,  # whatever norm_eps says, as in transformers
         token_id=vision.read_token_id(config, 200092),
         class_token=True,
-        rope_base=tower.updated({"rope_theta": base}).positive("rope_theta", 10_000),
+        rope_base=vision.read_rope_base(tower, 10_000),
         shuffle=vision.PixelShuffle(
             inner_width=tower.count("projector_input_dim", 4096, most=vision.MAX_WIDTH),
             output_width=tower.count("projector_output_dim", 4096, most=vision.MAX_WIDTH),
         ),
         exact_gelu=True,
+        processor=Processor(cutting=Tiling(), resample=2),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.layers import (
@@ -21,6 +22,7 @@ from jaxllm.config.names import Names, Spelling
 from jaxllm.config.settings import Settings
 from jaxllm.models.families.llama import LlamaBlock
 from jaxllm.models.families.qwen3 import sparse_layers
+from jaxllm.models.families.qwen_vl import TOWER_NAMES_3, parse_tower_3
 from jaxllm.models.family import (
     MAX_COUNT,
     Family,
@@ -33,6 +35,7 @@ from jaxllm.models.family import (
     read_num_layers,
     refuse_keys,
 )
+from jaxllm.models.mrope import with_mrope
 
 MAX_HEAD_DIM, MAX_TAPS = 256, 16  # a kernel holds a head's matrix in registers
 
@@ -79,7 +82,7 @@ def _model(config: Settings, delta_net: GatedDeltaNet, mlps: Sequence[FeedForwar
         else LlamaBlock(self_attn=attention, mlp=mlp, **norms)
         for is_recurrent, mlp in zip(_recurrent_layers(config), mlps, strict=True)
     )
-    return replace(read_model(config, blocks, norm), skipped_prefixes=("model.visual.", "mtp."))
+    return replace(read_model(config, blocks, norm), skipped_prefixes=("mtp.",))
 
 
 def _recurrent_layers(config: Settings) -> list[bool]:
@@ -96,12 +99,6 @@ def _recurrent_layers(config: Settings) -> list[bool]:
 def _attention(config: Settings) -> GatedAttention:
     if not config.flag("attn_output_gate", True):
         raise config.unsupported("attention with no gate (attn_output_gate)", "Use another model.")
-    # M-RoPE's three positions are equal for text, which makes it plain RoPE.
-    for key in ("rope_parameters", "rope_scaling"):
-        if rope := config.section(key).values:
-            config = config.updated(
-                {key: rope | {"mrope_section": None, "mrope_interleaved": None}}
-            )
     config = config.updated({"partial_rotary_factor": config.get("partial_rotary_factor", 0.25)})
     plain = read_attention(config, bias=config.flag("attention_bias"), partial_rotary=True)
     return GatedAttention(**vars(replace(plain, qk_norm=read_norm(config, offset=1.0))))
@@ -164,23 +161,33 @@ _NEXT = {
 # An adapter trained beside the tower also suits the model without it, and the reverse.
 _ALONE: Spelling = ((".mlp.router.", ".mlp.gate."),)
 _NESTED: Spelling = (*_ALONE, ("^model.", "^model.language_model."))
-_NAMES = Names((_NESTED, _ALONE))
+_NAMES = Names((_NESTED, _ALONE), tower=TOWER_NAMES_3)
+_parse_dense, _parse_sparse = (
+    partial(with_mrope, each, default_sections=[11, 11, 10], interleaved=True)
+    for each in (parse, parse_moe)
+)
+_parse_tower = partial(parse_tower_3, deep_stack=False)
 
 FAMILIES = {
     "qwen3_5": Family(
-        architecture="Qwen3_5ForConditionalGeneration", parse=parse, defaults=_DENSE, names=_NAMES
+        architecture="Qwen3_5ForConditionalGeneration",
+        parse=_parse_dense,
+        defaults=_DENSE,
+        names=_NAMES,
+        tower=_parse_tower,
     ),
     "qwen3_5_text": Family(
-        architecture="Qwen3_5ForCausalLM", parse=parse, defaults=_DENSE, names=_NAMES
+        architecture="Qwen3_5ForCausalLM", parse=_parse_dense, defaults=_DENSE, names=_NAMES
     ),
     "qwen3_5_moe": Family(
         architecture="Qwen3_5MoeForConditionalGeneration",
-        parse=parse_moe,
+        parse=_parse_sparse,
         defaults=_SPARSE,
         names=_NAMES,
+        tower=_parse_tower,
     ),
     "qwen3_5_moe_text": Family(
-        architecture="Qwen3_5MoeForCausalLM", parse=parse_moe, defaults=_SPARSE, names=_NAMES
+        architecture="Qwen3_5MoeForCausalLM", parse=_parse_sparse, defaults=_SPARSE, names=_NAMES
     ),
     "qwen3_next": Family(
         architecture="Qwen3NextForCausalLM",

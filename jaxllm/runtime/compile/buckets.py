@@ -33,13 +33,5 @@ def at_least(least: int, buckets: list[int]) -> list[int]:
     return [size for size in buckets if size >= least] or [least]
 
 
-def tile_buckets(patches: int, together: bool) -> list[int]:
-    """Return the tile counts that the tower is compiled for.
-
-    Tiles are never padded: several programs run instead. They go `together` to fill a GPU.
-    """
-    return [1, *(size for size in (4, 16) if together and size * patches <= 10_000)]
-
-
 def bucket_for(count: int, buckets: Sequence[int]) -> int:
     return buckets[bisect_left(buckets, count)]

@@ -1,6 +1,6 @@
 """The one list of the programs that a deployment can run. It needs no weights and no device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -17,10 +17,10 @@ from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.compile import buckets
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.step import metadata, penalties
+from jaxllm.runtime.step.encoders import encoder_for
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.runtime.tail import layer_copies
-from jaxllm.types.requests import Tile
-from jaxllm.types.step import Capacity
+from jaxllm.types.step import Capacity, Encoding
 from pallas_kernels.invariance import MIN_TOKENS, batch_invariant
 from pallas_kernels.packed import MAX_TOKENS, Packed
 
@@ -88,9 +88,9 @@ class Programs:
             Schedules(layout, capacity, max_model_len, self.token_buckets) if on_gpu else None
         )
         self.scored_rows = max(least, min(MAX_SCORED_ROWS, tokens))
-        vision = layout.model.vision if layout.is_first else None
-        together = on_gpu and not layout.batch_invariant
-        self.tile_buckets = buckets.tile_buckets(vision.num_patches, together) if vision else []
+        self.token_record = metadata.token(layout.model, len(windows_of(groups)))
+        self._encoder = encoder_for(layout)
+        self.tile_buckets = self._encoder.buckets if self._encoder else []
         # The programs with adapters round the base model's tokens differently.
         self._always_adapted = layout.batch_invariant and layout.lora is not None
 
@@ -98,10 +98,10 @@ class Programs:
         self._add_body()
         if layout.is_last:
             self._add_head()
-        for tiles in self.tile_buckets:
-            side = vision.tile_size if vision else 0
-            idle = (np.zeros(tiles, np.int32), np.zeros((tiles, side, side, 3), np.uint8))
-            self._all[f"encode_{tiles}"] = Program(step.encode, idle, "tower")
+        if encoder := self._encoder:
+            for size in encoder.buckets:
+                idle = encoder.idle_inputs(size)
+                self._all[f"encode_{size}"] = Program(encoder.encode, idle, "tower")
         if lora_pool is not None:
             where, ranks = np.zeros(2, np.int32), np.zeros(lora_pool.ranks.shape[0], np.int32)
             inputs = (abstract_upload(lora_pool, layout), where, ranks)
@@ -156,8 +156,7 @@ class Programs:
         ]
 
     def _add_body(self) -> None:
-        in_a_row = len(windows_of(self.groups))
-        token = metadata.token(in_a_row, bool(self.layout.model.recurrent_layers))
+        in_a_row, token = len(windows_of(self.groups)), self.token_record
         forward = partial(
             step.forward,
             layout=self.layout,
@@ -209,15 +208,10 @@ class Programs:
             adapted = step.with_adapters(function, record, self.layout)
             self._all[name_with_adapters] = self._all[name]._replace(function=adapted)
 
-    def encodings(self, tiles: dict[int, Tile]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    def encodings(self, tiles: Sequence[Encoding]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Return the programs, with their inputs, that put the features of tiles in their slots."""
-        left = list(tiles.items())
-        while left:
-            count = max(size for size in self.tile_buckets if size <= len(left))
-            name, some, left = f"encode_{count}", left[:count], left[count:]
-            pixels = np.frombuffer(b"".join(tile.pixels for _, tile in some), np.uint8)
-            slots = np.array([slot for slot, _ in some], np.int32)
-            yield name, slots, pixels.reshape(self[name].idle_inputs[1].shape)
+        for size, inputs in self._encoder.calls(tiles) if self._encoder and tiles else ():
+            yield f"encode_{size}", *inputs
 
     def weights_for(self, name: str, weights: list[Any], packed: Mapping[int, Packed]) -> list[Any]:
         program = self[name]

@@ -4,10 +4,9 @@ from jaxllm.config.layers import Attention, GatedAttention, GatedDeltaNet, Gated
 from jaxllm.config.quantization import GroupScheme
 from jaxllm.layers.attention import head_axes
 from jaxllm.layers.delta_net import delta_axes
-from jaxllm.layers.tower import tower_axes
 from jaxllm.parallel.sharding import Axis, Layout
-from jaxllm.runtime.compile.buckets import tile_buckets
 from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
+from jaxllm.runtime.step.encoders import encoder_for
 from jaxllm.runtime.step.schedules import heads_of
 from jaxllm.types.step import Capacity, mask_size
 from pallas_kernels.attention.schedule import ScheduleFormat
@@ -56,7 +55,12 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
         body += capacity.max_num_batched_tokens * 3 * layout.lora.max_rank * 4 * 8
         head += logits // layout.mesh.size
     masks = capacity.max_num_seqs * mask_size(model.vocab_size)  # they arrive while a body runs
-    largest = max(body, head * layout.is_last, _tower_bytes(layout, itemsize) * layout.is_first)
+    tower = 0
+    if (encoder := encoder_for(layout)) and model.vision:
+        tower = encoder.activation_bytes(itemsize)
+        features = model.vision.deep_stack * model.hidden_size * itemsize
+        body += capacity.max_num_batched_tokens * features
+    largest = max(body, head * layout.is_last, tower)
     return largest + masks + (_GPU_SLACK_BYTES if layout.gpu else 0)
 
 
@@ -83,16 +87,6 @@ def _reordered_copies(layout: Layout) -> int:
     """Return the copies of a sharded input that activation order makes: all devices', and one."""
     schemes = layout.model.quantization.group_schemes if layout.model.quantization else ()
     return (layout.mesh.size + 1) * any(scheme.order for scheme in schemes)
-
-
-def _tower_bytes(layout: Layout, itemsize: int) -> int:
-    if (vision := layout.model.vision) is None:
-        return 0
-    pixels, hidden, heads, mlp = map(layout.local_size, tower_axes(vision))
-    row, patches = (4 * hidden + 8 * heads + 3 * mlp) * itemsize + 16 * pixels, vision.num_patches
-    scores = 0 if layout.gpu else 3 * patches**2 * 4  # of one head
-    widened = (itemsize > layout.dtype.itemsize) * (4 * heads + 2 * mlp) * hidden * itemsize
-    return tile_buckets(patches, layout.gpu is not None)[-1] * patches * row + scores + widened
 
 
 def _expert_bytes(layout: Layout, itemsize: int) -> int:

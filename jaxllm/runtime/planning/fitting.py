@@ -50,7 +50,7 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
         )
     capacity, stages = plan_memory(config, layout, model, memory)
     if (tiles := capacity.tiles) and tiles.whole:
-        ample = capacity.max_num_seqs - 1 + tiles.tokens
+        ample = capacity.max_num_seqs - 1 + tiles.whole
         if capacity.max_num_batched_tokens < ample:
             log.warning(
                 "Under load, an image and the requests behind it will wait for others to end. To "

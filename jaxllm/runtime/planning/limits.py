@@ -2,7 +2,7 @@
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.model import ModelConfig
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.vision import PATCHES_PER_STEP, SquareTower, VisionConfig
 from jaxllm.layers.groups import windows_of
 from jaxllm.layers.kv_cache import cache_groups, tokens_in_a_row
 from jaxllm.parallel.sharding import Layout
@@ -18,8 +18,6 @@ QUICK_TOKENS = 32  # up to here, a step takes about as long as reading the weigh
 # A GPU reads a weight in the time that it takes to multiply it by about so many tokens.
 TOKENS_PER_READ = 200
 MULTIPLIES_PER_HOST_STEP = 300 * 10**9  # what an H100 does in the host's millisecond for a step
-# What one step may encode, which is how long other requests wait for their next token.
-PATCHES_PER_STEP = 16_384
 
 
 def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> Capacity:
@@ -31,7 +29,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
     if layout.gpu:
         sequences, tokens = (1024, 8192) if memory.total >= LARGE_GPU_BYTES else (256, 2048)
     vision = layout.model.vision
-    whole = vision.tokens_per_tile if vision and vision.bidirectional else 0
+    whole = vision.max_tile_tokens if vision and vision.bidirectional else 0
     tokens = options.max_num_batched_tokens or max(
         tokens, (options.max_num_seqs or sequences) + whole
     )
@@ -56,7 +54,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         windows=windows_of(groups),
         stage_starts=starts,
         speculation=options.speculative.speculation if options.speculative else None,
-        tiles=_tile_capacity(vision, tokens) if vision else None,
+        tiles=tile_capacity(vision, tokens) if vision else None,
         step_costs=_step_costs(layout, tokens) if layout.gpu else None,
     )
 
@@ -82,11 +80,14 @@ def _count_weights(model: ModelConfig) -> tuple[int, int]:
     return read + model.vocab_size * model.hidden_size, multiplied
 
 
-def _tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:
-    """Return room for twice the tiles that one step can touch."""
+def tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:
+    """Return room for twice the tiles that a step can touch, or for the largest and a step more."""
+    size, largest = vision.slot_tokens, vision.max_tile_tokens
+    step_slots = -(-step_tokens // size) + 1
+    patches = vision.num_patches if isinstance(vision, SquareTower) else size * vision.merged**2
     return TileCapacity(
-        slots=2 * (-(-step_tokens // vision.tokens_per_tile) + 1),
-        tokens=vision.tokens_per_tile,
-        per_step=max(1, PATCHES_PER_STEP // vision.num_patches),
-        whole=vision.bidirectional,
+        slots=step_slots + max(step_slots, -(-largest // size)),
+        tokens=size,
+        per_step=PATCHES_PER_STEP // patches * size,
+        whole=largest if vision.bidirectional else 0,
     )

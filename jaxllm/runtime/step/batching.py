@@ -63,11 +63,11 @@ def before_draft_tokens(chunk: Chunk, end: int) -> list[Sampled]:
 
 
 def token_metadata(
-    placed: Placed, adapters: list[int], capacity: Capacity, bucket: int
+    placed: Placed, adapters: list[int], capacity: Capacity, record: np.dtype, bucket: int
 ) -> np.ndarray:
     """Return each token's metadata, padded to `bucket`. `adapters` maps slots to adapter slots."""
     size, groups, count = capacity.page_size, len(capacity.windows), placed.num_decodes
-    tokens = metadata.padding(metadata.token(groups, capacity.state_rows > 0), bucket)
+    tokens = metadata.padding(record, bucket)
     decodes, run = placed.chunks[:count], tokens[:count]
     run["token_id"] = [chunk.token_ids[0] for chunk in decodes]
     run["slot"] = [chunk.slot for chunk in decodes]

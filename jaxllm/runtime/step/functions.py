@@ -46,7 +46,7 @@ class State(NamedTuple):
     penalties: Penalties[jax.Array]
     masks: jax.Array  # uint8 [slots, vocabulary / 8]: the tokens that a grammar allows next
     lora_pool: LoraPool | None  # of adapters
-    features: jax.Array | None  # [tile slots, tokens, hidden]: of images
+    features: jax.Array | None  # [tile slots, tokens, (1 + deep stack) * hidden]: of images
     memories: dict[int, Memory] | None  # of recurrent layers, by their indices
 
 
@@ -61,6 +61,7 @@ def abstract_state(
     tiles, sampled = capacity.tiles if layout.is_first else None, slots if layout.is_last else 1
     cache = abstract_cache(layout, capacity.num_pages, capacity.page_size)
     rows = -(-max_model_len // capacity.page_size)
+    depth = 1 + (model.vision.deep_stack if model.vision else 0)
     fields = [
         [cache] * count_arrays(groups),
         [layout.array((slots, rows * group.pieces), jnp.int32) for group in groups],
@@ -72,7 +73,8 @@ def abstract_state(
         ),
         layout.array((sampled, mask_size(model.vocab_size)), jnp.uint8),
         lora_pool,
-        tiles and layout.array((tiles.slots, tiles.tokens, model.hidden_size), layout.dtype),
+        tiles
+        and layout.array((tiles.slots, tiles.tokens, depth * model.hidden_size), layout.dtype),
         abstract_memories(layout, capacity.state_rows) or None,
     ]
     return State._make(fields)
@@ -100,23 +102,21 @@ def forward(
     finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
     """Run the decoder on a batch. If `observed`, return the residual stream around each layer."""
-    tokens = metadata.unpack(
-        words, metadata.token(len(windows_of(groups)), bool(layout.model.recurrent_layers))
-    )
+    tokens = metadata.unpack(words, metadata.token(layout.model, len(windows_of(groups))))
     ids, slots, positions, slot_mapping = (
         tokens[f] for f in ("token_id", "slot", "position", "slot_mapping")
     )
-    x, hidden, horizons = state.hidden[: len(ids)], state.hidden, None
+    x, hidden, horizons = state.hidden[: len(ids)], state.hidden, tokens.get("horizon")
     if layout.is_first:
         known_ids = jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids)
         x = model.embed(known_ids)
-    if vision := layout.model.vision:
-        is_feature, length = ids <= FIRST_FEATURE, vision.tokens_per_tile
-        tile, offset = jnp.divmod(jnp.maximum(FIRST_FEATURE - ids, 0), length)
-        if state.features is not None:
-            x = jnp.where(is_feature[:, None], state.features[tile, offset], x)
-        if vision.bidirectional:
-            horizons = positions + is_feature * (length - 1 - offset)
+    deep_stack: list[jax.Array] = []
+    if state.features is not None:
+        is_feature = (ids <= FIRST_FEATURE)[:, None]
+        place = jnp.divmod(jnp.maximum(FIRST_FEATURE - ids, 0), state.features.shape[1])
+        features = jnp.where(is_feature, state.features[place], 0)
+        embeddings, *deep_stack = jnp.hsplit(features, features.shape[1] // x.shape[1])
+        x = jnp.where(is_feature, embeddings, x)
     if layout.is_first and layout.model.layer_inputs:  # later stages and `finish` need them too
         x = model.with_layer_inputs(x, known_ids)
         hidden = jax.lax.dynamic_update_slice(hidden, x, (0, 0))
@@ -132,7 +132,15 @@ def forward(
         by_layer = schedules.by_layer(len(ids), schedule_words)
     caches = Caches(state.caches, groups, pagings, by_layer)
     memories = Memories(dict(state.memories), tokens["recurrence"]) if state.memories else None
-    stream = model(x, positions, caches, memories, finished=finished)
+    stream = model(
+        x,
+        positions,
+        caches,
+        memories,
+        finished=finished,
+        rope_positions=tokens.get("rope"),
+        deep_stack=deep_stack,
+    )
     state = state._replace(memories=memories.by_layer if memories else None)
     hidden = jax.lax.dynamic_update_slice(hidden, stream[-1], (0, 0))
     state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
@@ -193,13 +201,6 @@ def with_adapters(
         return function(bind(model, layout, state.lora_pool, slots), state, words, *rest)
 
     return adapted
-
-
-def encode(model: Model, state: State, slots: jax.Array, pixels: jax.Array) -> tuple[State, None]:
-    """Put the features of tiles, uint8 [tiles, size, size, 3], in their slots [tiles]."""
-    assert model.vision is not None
-    assert state.features is not None
-    return state._replace(features=state.features.at[slots].set(model.vision(pixels))), None
 
 
 def set_adapter(

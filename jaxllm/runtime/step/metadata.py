@@ -1,17 +1,16 @@
 """Batch metadata: a structured array for each program, sent in one transfer as 32-bit words."""
 
-from functools import cache
-
 import jax
 import numpy as np
 
+from jaxllm.config.model import ModelConfig
 from jaxllm.types.step import NO_ADAPTER
 from pallas_kernels.delta_rule import schedule
 
 
-@cache
-def token(groups: int, recurrent: bool = False) -> np.dtype:
+def token(model: ModelConfig, groups: int) -> np.dtype:
     """Return the dtype of one token's metadata, for a model with `groups` groups of layers."""
+    vision = model.vision
     return np.dtype(
         [
             ("token_id", np.int32),  # or LAST_SAMPLED, or a feature
@@ -19,7 +18,9 @@ def token(groups: int, recurrent: bool = False) -> np.dtype:
             ("position", np.int32),
             ("slot_mapping", np.int32, (groups,)),  # page * page_size + offset, in each group
             ("adapter", np.int32),  # its slot, or NO_ADAPTER
-            *[("recurrence", np.int32, (schedule.COLUMNS,))] * recurrent,
+            *[("recurrence", np.int32, (schedule.COLUMNS,))] * bool(model.recurrent_layers),
+            *[("rope", np.int32, (3,))] * bool(vision and model.rope_axes),  # time, row and column
+            *[("horizon", np.int32)] * bool(vision and vision.bidirectional),  # the last it sees
         ]
     )
 

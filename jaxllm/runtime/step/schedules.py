@@ -53,12 +53,16 @@ class Schedules:
             for tokens, formats in self.formats.items()
         }
 
-    def plan(self, bucket: int, runs: Runs) -> np.ndarray:
-        """Return a step's schedules as int32 [kinds, most words], for `by_layer`."""
+    def plan(self, bucket: int, runs: Runs, lookahead: int = 0) -> np.ndarray:
+        """Return a step's schedules as int32 [kinds, most words], for `by_layer`.
+
+        `lookahead` is the most by which a horizon passes its token in this step.
+        """
         formats = self.formats[bucket]
         words = np.zeros((len(formats), max(form.words for form in formats)), np.int32)
         for row, form, kind in zip(words, formats, self._kinds, strict=True):
-            row[: form.words] = plan_attention(form, runs, kind.sight)
+            sight = kind.sight._replace(lookahead=min(lookahead, kind.sight.lookahead))
+            row[: form.words] = plan_attention(form, runs, sight)
         return words
 
     def idle(self, bucket: int) -> np.ndarray:
@@ -84,10 +88,11 @@ def heads_of(layout: Layout, spec: Attention) -> Heads:
 def _kinds(layout: Layout, capacity: Capacity, max_model_len: int) -> dict[int, _Kind]:
     """Return the kind of each layer that attends."""
     model, vision, kinds = layout.model, layout.model.vision, {}
-    lookahead = vision.tokens_per_tile - 1 if vision and vision.bidirectional else 0
     for index, pieces in pieces_by_layer(layout).items():
         spec, window = model.layers[index].mixer, model.layers[index].window
         assert isinstance(spec, Attention)
+        sees_ahead = vision and vision.sees_ahead(is_local=bool(window))
+        lookahead = vision.max_tile_tokens - 1 if vision and sees_ahead else 0
         is_local = window and window.size < max_model_len
         sight = Sight(*window, lookahead) if window and is_local else Sight(lookahead=lookahead)
         kinds[index] = _Kind(sight, heads_of(layout, spec), capacity.page_size // pieces)

@@ -31,6 +31,25 @@ TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
 }
 
 
+def _three_positions(text: Text) -> np.ndarray:
+    """Return each token's time, row and column, [tokens, 3]. Text goes on from the largest."""
+    found: list[tuple[int, ...]] = []
+
+    def add_text(end: int) -> int:
+        first = max(map(max, found), default=-1) + 1
+        positions = range(first, first + end - len(found))
+        found.extend((position,) * 3 for position in positions)
+        return positions.stop
+
+    for tile in text.tiles:
+        if tile.time is None:
+            corner = add_text(tile.start)
+        time = corner + (tile.time or 0)
+        found += [(time, corner + y, corner + x) for y, x in np.ndindex(tile.rows, tile.columns)]
+    add_text(len(text.token_ids))
+    return np.array(found[: len(text.token_ids)])
+
+
 class Decoder:
     """Runs texts end to end, so that each weight is read once. `x` is [lanes, tokens, hidden]."""
 
@@ -39,6 +58,9 @@ class Decoder:
         lengths = [len(text.token_ids) for text in texts]
         self.rows = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
         self._positions = np.concatenate([np.arange(length) for length in lengths])
+        self._rope_positions = self._positions[:, None]
+        if axes := self._model.rope_axes:
+            self._rope_positions = np.concatenate([*map(_three_positions, texts)])[:, axes]
         self._adapters = np.repeat([text.adapter for text in texts], lengths)
         self.experts_reached: list[float] = []  # the fraction of them, in each layer that has run
         self._token_ids = np.concatenate([text.token_ids for text in texts])
@@ -61,7 +83,8 @@ class Decoder:
         }
         block = replace(block, **twins)
         batch = Batch(
-            *(self._texts, self.rows, self._positions, self._adapters, hint, self.experts_reached),
+            *(self._texts, self.rows, self._positions, self._rope_positions, self._adapters),
+            *(hint, self.experts_reached),
             kept=self._kept,
             layer_input=None if self._layer_inputs is None else self._layer_inputs[:, :, index],
         )
@@ -78,8 +101,10 @@ class Decoder:
 
     def _make_layer_inputs(self, spec: specs.LayerInputs, x: np.ndarray) -> np.ndarray:
         weights, module, ids = self._weights, "model.layer_inputs", self._token_ids
-        if vision := self._model.vision:
-            ids = np.where(ids == vision.token_id, spec.feature_token_id, ids)
+        ids = ids.copy()
+        for text, own in zip(self._texts, self.rows, strict=True):
+            for tile in text.tiles:
+                ids[own][tile.start : tile.end] = spec.feature_token_id
         rows = read_rows(weights.stored.tensors[f"{module}.table"], ids) * spec.width**0.5
         projected = weights.linear(f"{module}.projection", x, self._adapters) * x.shape[-1] ** -0.5
         by_block = len(ids), -1, spec.width

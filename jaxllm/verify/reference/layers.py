@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     texts: Sequence[Text]
     rows: list[slice]  # of each text
     positions: np.ndarray  # [tokens]
+    rope_positions: np.ndarray  # [tokens, 1], or under M-RoPE one for each pair of a head
     adapters: np.ndarray  # [tokens]: each one's adapter, by name
     hint: np.ndarray  # [tokens, hidden]: the deployment's output, which settles a router's ties
     experts_reached: list[float]  # each router appends the fraction of its experts that it chose
@@ -85,7 +86,7 @@ class Attention(Twin[specs.Attention]):
         keys, values = self.cached(others, batch)
         queries = self._rotated(queries, "q_norm", batch) * spec.scale
         if temperature := spec.temperature:
-            periods = (batch.positions[:, None, None] + 1) // temperature.period
+            periods = (batch.positions[:, None, None] + temperature.first) // temperature.period
             queries *= 1 + temperature.scale * np.log(1 + periods)
         each = [
             self.attend(queries[:, rows], keys[:, rows], values[:, rows], self._mask(text))
@@ -118,7 +119,7 @@ class Attention(Twin[specs.Attention]):
         if spec.qk_norm:
             heads = RMSNorm(self.weights, f"{self.module}.{norm}", spec.qk_norm)(heads)
         if rope := spec.rope:
-            angles = np.outer(batch.positions.astype("f4"), np.array(rope.frequencies, "f4"))
+            angles = batch.rope_positions.astype("f4") * np.array(rope.frequencies, "f4")
             turned, rest = np.split(heads, [2 * len(rope.frequencies)], axis=-1)
             turned = rope.magnitude * rotate(turned, angles, interleaved=rope.interleaved)
             heads = np.concatenate([turned, rest], axis=-1)
@@ -131,9 +132,9 @@ class Attention(Twin[specs.Attention]):
         key = np.arange(len(text.token_ids))
         query, vision = key[:, None], self.weights.stored.model.vision
         visible = key <= query
-        if vision and vision.bidirectional:
+        if vision and vision.sees_ahead(is_local=bool(self.spec.window)):
             for tile in text.tiles:
-                own = slice(tile.start, tile.start + vision.tokens_per_tile)
+                own = slice(tile.start, tile.end)
                 visible[own, own] = True
         if window := self.spec.window:
             size = window.size

@@ -3,13 +3,26 @@
 import numpy as np
 
 from jaxllm.config.names import TOWER
-from jaxllm.config.vision import VisionConfig
+from jaxllm.config.vision import PackedTower, SquareTower
+from jaxllm.types.requests import Tile
+from jaxllm.verify.reference import packed_tower
 from jaxllm.verify.reference.functions import attend, gelu, gelu_tanh, rotate
 from jaxllm.verify.reference.weights import Weights
 
 
+def encode(weights: Weights, tile: Tile) -> list[np.ndarray]:
+    """Return a tile's embeddings and any deep-stack features, each [2 lanes, tokens, hidden]."""
+    vision = weights.stored.model.vision
+    if isinstance(vision, SquareTower):
+        return [Tower(weights, vision).features(tile.pixels)]
+    assert isinstance(vision, PackedTower)
+    return packed_tower.encode(weights, vision, tile)
+
+
 class Tower:
-    def __init__(self, weights: Weights, config: VisionConfig) -> None:
+    """A tower for square tiles."""
+
+    def __init__(self, weights: Weights, config: SquareTower) -> None:
         self._weights, self._config = weights, config
         self._gelu = gelu if config.exact_gelu else gelu_tanh
 

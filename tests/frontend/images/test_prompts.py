@@ -49,7 +49,8 @@ def test_tiles_keep_the_order_of_their_images(gemma):
         (with_images(MARK, A, max_patches=4), "'max_patches', but .* only do_pan_and_scan"),
         (with_images(MARK, A, pan_and_scan_max_num_crops=10**6), "num_crops.*from 1 to 256"),
         (with_images("Hi", None, do_pan_and_scan="yes"), "do_pan_and_scan.*True or False"),
-        ({"prompt": "Hi", "multi_modal_data": {"video": [A]}}, "has 'video'"),
+        ({"prompt": "Hi", "multi_modal_data": {"video": [A]}}, "not on videos"),
+        ({"prompt": "Hi", "multi_modal_data": {"audio": [A]}}, "has 'audio'"),
         ({"prompt": "Hi", "multi_modal_data": A}, "multi_modal_data must be"),
     ],
 )
@@ -124,7 +125,7 @@ def test_tiles_are_limited_and_samples_send_them_once(gemma, monkeypatch):
     sent = msgpack.encode(Submit.packed(requests))
     assert [sent.count(tile.pixels) for tile in prompt.tiles] == [1, 1]
     assert msgpack.decode(sent, type=Submit).unpacked() == requests
-    with pytest.raises(RequestError, match="over 2 tiles"):
+    with pytest.raises(RequestError, match="take over 3456 bytes"):
         gemma.prompt(with_images(MARK * 3, [A, B, A]))
 
 
