@@ -194,9 +194,16 @@ def routing_case(tokens, experts, choices, groups, chosen_groups):
     return arrays, {"routing": routing}
 
 
-def biased_routes(logits, routing, gpu, choice_bias):
+def scaled_routing_case(tokens, experts, choices):
+    rng = np.random.default_rng(0)
+    arrays = {"logits": normal(rng, (tokens, experts), "float32", 9.0)}
+    arrays["expert_scales"] = normal(rng, experts, "float32")
+    return arrays, {"routing": Routing(choices, experts, "chosen_softmax", False, logit_scale=0.2)}
+
+
+def biased_routes(logits, routing, gpu, **arrays):
     positions = jnp.zeros(len(logits), jnp.int32)
-    routes = route(logits, positions, routing, None, gpu=gpu, choice_bias=choice_bias)
+    routes = route(logits, positions, routing, None, gpu=gpu, **arrays)
     return routes.experts, routes.routing_weights
 
 
@@ -239,8 +246,9 @@ def rope_case(tokens, heads, kv_heads, dim, dtype, parts, page_size=16):
     cos_sin = 1.1 * jnp.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     slot_mapping = rng.permutation(pages * page_size)[:tokens].astype(np.int32)
     slot_mapping[1::5] = -1
+    held = "q" if "only-q" in parts.split() else "qk" if "only-qk" in parts.split() else "qkv"
     arrays = {
-        "qkv": inputs(rng, (tokens, heads + 2 * kv_heads, dim), dtype, parts, 1.0),
+        "qkv": inputs(rng, (tokens, heads + (len(held) - 1) * kv_heads, dim), dtype, parts, 1.0),
         "cos_sin": None if "nope" in parts else cos_sin,
         "cache": normal(rng, (pages, kv_heads, 2, page_size, dim), dtype),
         "slot_mapping": jnp.asarray(slot_mapping),
@@ -248,6 +256,7 @@ def rope_case(tokens, heads, kv_heads, dim, dtype, parts, page_size=16):
         "key_norm": norm_weight(rng, dim, dtype, parts),
     }
     options = {"eps": 0.5, "interleaved": "interleaved" in parts, "unit_norm": "unit" in parts}
+    options |= {"parts": held, "value_norm": "values" in parts}
     if "temperature" in parts:
         arrays["positions"] = jnp.asarray(np.where(slot_mapping < 0, -1, slot_mapping + 2))
         options["temperature"] = (0.3, 3)

@@ -51,11 +51,11 @@ def cache_of(kv_heads, dim, dtype, fp8):
     }
 
 
-def attention(capability, tokens, heads, kv_heads, window, dtype="bfloat16", fp8=False):
+def attention(capability, tokens, heads, kv_heads, window, dtype="bfloat16", fp8=False, dim=256):
     each = array("int32", tokens)
     batch = RaggedBatch(each, each, array("int32", 256, 2048), None, each)
-    arrays = {"queries": array(dtype, tokens, heads, 256), "batch": batch}
-    arrays |= cache_of(kv_heads, 256, dtype, fp8)
+    arrays = {"queries": array(dtype, tokens, heads, dim), "batch": batch}
+    arrays |= cache_of(kv_heads, dim, dtype, fp8)
     return launches_on(capability, planned_attention, arrays, scale=0.06, window=window)
 
 
@@ -92,6 +92,14 @@ def test_heads_of_256_fit(capability, fp8):
     }
     arrays |= cache_of(4, 256, "bfloat16", fp8)
     check_fit(launches_on(capability, rotate_and_cache, arrays), 0)
+
+
+@pytest.mark.parametrize("capability", EVERY_GPU)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_heads_of_512_fit(capability, fp8):
+    dtype = "float16" if fp8 and capability >= 89 else "bfloat16"
+    for tokens in (1, 2048):
+        check_fit(attention(capability, tokens, 16, 2, None, dtype, fp8, dim=512))
 
 
 @pytest.mark.parametrize("capability", EVERY_GPU)

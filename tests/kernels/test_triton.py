@@ -42,6 +42,7 @@ from tests.kernels.cases import (
     routed_experts,
     routing_case,
     sampling_case,
+    scaled_routing_case,
     tower_case,
 )
 from tests.kernels.products import Dense
@@ -100,6 +101,10 @@ SMALL_ONCE = [
     (biased_routes, routing_case, 3, 40, 8, 1, 1),
     (rotate_and_cache, rope_case, 5, 3, 1, 24, "float32", "partial norm"),
     (rotate_and_cache, rope_case, 5, 3, 1, 16, "float32", "partial interleaved"),
+    (rotate_and_cache, rope_case, 5, 3, 2, 24, "float32", "norm values"),
+    (rotate_and_cache, rope_case, 5, 4, 2, 24, "float32", "norm values only-qk"),
+    (rotate_and_cache, rope_case, 5, 4, 2, 24, "float32", "norm only-q"),
+    (biased_routes, scaled_routing_case, 3, 40, 8),
     (linear, linear_case, 1, 72, 5, "float32", "gated gelu"),
     (planned_attention, attention_case, [(60, 9)], 10, 2, 1, 24, "float32", "images", 4),
     (planned_attention, attention_case, FORKS, 32, 4, 1, 16, "float32"),
@@ -133,6 +138,8 @@ SMALL_GEMMA = [
     (planned_attention, attention_case, ONE, 1, 2, 1, 256, "float16"),
     (planned_attention, attention_case, IMAGES, 128, 4, 1, 24, "float32", "images"),
     (planned_attention, attention_case, IMAGES, 128, 2, 1, 256, "float16", "images", 40),
+    (planned_attention, attention_case, FEW, 16, 8, 1, 512, "float16", "", None, 32),
+    (planned_attention, attention_case, FEW, 16, 4, 2, 24, "float32", "", None, 24),
     (dense_attention, tower_case, 1, 64, 2, 72, "float32"),
     (dense_attention, tower_case, 1, 37, 3, 12, "float32"),
     (packed_attention, packed_tower_case, [4, 64, 36, 200, 1, 128], 2, 72, "float16"),
@@ -187,6 +194,16 @@ REAL_GEMMA = [
             (*attention, "float16", "fp8", window),
         ]
     ),
+    # Gemma 4's full layers, whose pages have 24 tokens on three devices.
+    *(
+        (planned_attention, attention_case, runs, tokens, heads, kv_heads, 512, *rest)
+        for heads, kv_heads in [(16, 2), (32, 4), (8, 2)]
+        for runs, tokens in [(ONE, 1), (FORKS, 32), (MANY, 1024)]
+        for rest in [("bfloat16", "", None, 32), ("float16", "fp8", None, 24)]
+    ),
+    (rotate_and_cache, rope_case, 70, 16, 2, 512, "bfloat16", "norm values only-qk"),
+    (rotate_and_cache, rope_case, 1, 8, 2, 256, "bfloat16", "norm only-q"),
+    (biased_routes, scaled_routing_case, 64, 128, 8),
     (packed_linear, linear_case, 1, 1152, 6912, "bfloat16", "wide-norm gated gelu"),
     (dense_attention, tower_case, 1, 4096, 16, 72, "bfloat16"),
     (dense_attention, tower_case, 3, 1025, 16, 88, "bfloat16"),
