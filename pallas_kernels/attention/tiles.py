@@ -86,7 +86,8 @@ def _wide_tiles(heads: Heads, tokens: int, gpu: Gpu) -> Tiles:
     stages, is_hopper = 3 if gpu.roomy else 2, gpu.compute_capability == 90
     if heads.bytes > 512 and heads.itemsize == 2 and tokens * heads.group > 16:
         # The sums of heads of 512 need the registers of eight warps.
-        tiles = Tiles(64 if is_hopper else 32, 32 if gpu.roomy else 16, 8, 2)
+        rows = 64 if is_hopper else 16 if heads.fp8 else 32
+        tiles = Tiles(rows, 32 if gpu.roomy else 16, 8, 2)
     elif heads.bytes > 512:
         tiles = Tiles(16, 16, 4, stages)
     elif heads.bytes > 256 and heads.itemsize == 2 and is_hopper:
