@@ -77,6 +77,8 @@ def impossible_cases(config: EngineConfig, shrink: int) -> dict[str, str]:
     reasons = {}
     if config.model.moe:
         reasons["lora"] = "the adapters of the lora case are for a model without experts"
+    elif len({(*block.projections(1),) for block in config.model.layers}) > 1:
+        reasons["lora"] = "the adapters of the lora case are for a model whose blocks are alike"
     if config.max_model_len < (length := shrunk(LONG_MODEL_LEN, shrink)):
         reasons["long"] = f"the long case needs a model of {length:,} positions"
     if config.max_model_len <= (length := conversations.longest(shrink)):

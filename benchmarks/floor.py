@@ -4,7 +4,6 @@ import json
 import math
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,20 +16,18 @@ from benchmarks.adapters import linear_shapes
 from benchmarks.engines import Batch, Engine, Tokens
 from benchmarks.figures import figures
 from benchmarks.measure import Job, report
+from benchmarks.mixer_costs import MixerCosts
 from benchmarks.real_work import REAL_WORK, Client
 from benchmarks.workloads import RANK, Workload
-from jaxllm.config.layers import Attention
 from jaxllm.config.names import TOWER
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.quantization import GroupScheme
-from jaxllm.layers.attention import head_axes
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import named_weights
 from jaxllm.runtime.compile.xla import xla_options
 from jaxllm.runtime.devices.layouts import choose_layout
-from jaxllm.types.window import AttentionWindow
 
 
 class Cost(NamedTuple):
@@ -82,20 +79,16 @@ def least_seconds(
 ) -> float:
     """Returns a workload's floor: each step takes the slower of its bytes and its arithmetic."""
     config = layout.model
-    queries, keys = map(layout.size, head_axes(config.specs(Attention)[0]))
+    mixers = MixerCosts(layout, layout.size)
     shapes = linear_shapes(config).values()
     adapter = config.num_layers * RANK * sum(map(sum, shapes)) if work.adapters else 0
     head = config.vocab_size * config.hidden_size
     dense, experts = _costs(model, layout)
     share = config.moe.experts_per_token / config.moe.num_experts if config.moe else 0
     last_dense, last_experts = _costs(model, layout, f"model.layers.{config.num_layers - 1}.mlp.")
-    spans = Counter(layer.window for layer in config.layers)
 
-    def visible(positions: np.ndarray, skipped: np.ndarray | int = 0) -> int:
-        """Returns the keys that queries at these positions see, in all layers."""
-        return sum(n * visible_keys(span, positions, skipped) for span, n in spans.items())
-
-    def step(tokens: int, rows: int, keys_seen: int, keys_read: int) -> float:
+    def step(positions: np.ndarray, rows: int, sequences: int, key_bytes: int) -> float:
+        tokens = len(positions)
         products = tokens * (dense.products + share * experts.products + adapter) + rows * head
         # Only the rows that are sampled need the last MLP.
         products -= (tokens - rows) * (last_dense.products + share * last_experts.products)
@@ -103,30 +96,23 @@ def least_seconds(
             dense.bytes
             + (1 - (1 - share) ** tokens) * experts.bytes  # if tokens choose at random
             + (head + min(rows, work.adapters) * adapter) * layout.dtype.itemsize
-            + 2 * keys * keys_read * layout.cache_dtype.itemsize
+            + key_bytes
+            + sequences * mixers.state_bytes_on_a_device * layout.mesh.size
         )
-        flops = 2 * (products + 2 * queries * keys_seen)
+        flops = 2 * (products + mixers.products(positions))
         return max(flops / ceilings.flops_per_s, read / ceilings.bytes_per_s)
 
     inputs, outputs = np.array(work.inputs), np.array(work.outputs)
     cached, shared = (np.broadcast_to(each, inputs.shape) for each in reuse or Reuse())
     new = np.concatenate([np.arange(*ends) for ends in zip(cached, inputs, strict=True)])
     rows = len(new) if scores_prompts else len(inputs)
-    seconds = step(len(new), rows, visible(new), visible(cached - 1, shared))
+    seconds = step(new, rows, len(inputs), mixers.key_bytes(cached - 1, shared))
     for generated in range(1, outputs.max()):
         running = outputs > generated
         positions = inputs[running] + generated - 1
-        read = visible(positions, shared[running])
-        seconds += step(len(positions), len(positions), visible(positions), read)
+        read = mixers.key_bytes(positions, shared[running])
+        seconds += step(positions, len(positions), len(positions), read)
     return seconds
-
-
-def visible_keys(
-    span: AttentionWindow | None, positions: np.ndarray, skipped: np.ndarray | int = 0
-) -> int:
-    """Counts the keys that queries at `positions` see, apart from those before `skipped`."""
-    firsts = [span.first_visible(each) for each in positions.tolist()] if span else 0
-    return int((positions + 1 - np.maximum(firsts, skipped)).clip(0).sum())
 
 
 class IdealEngine(Engine):

@@ -17,9 +17,9 @@ import numpy as np
 from benchmarks import floor
 from benchmarks.engines import Jaxllm
 from benchmarks.measure import run_workload, timed
+from benchmarks.mixer_costs import MixerCosts
 from benchmarks.workloads import CONFIG_ONLY, SETTINGS, WORKLOADS, Workload
 from jaxllm.config.options import EngineOptions
-from jaxllm.layers.kv_cache import abstract_cache
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
 from jaxllm.parallel import mesh
@@ -88,8 +88,8 @@ def bytes_read(layout: Layout, work: Workload, hit: float) -> float:
         elif "embed_tokens" not in names[0] or model.tie_word_embeddings:
             read += bytes_per_device(weight)
     positions = np.array(work.inputs) + work.outputs[0] // 2
-    keys = sum(floor.visible_keys(layer.window, positions) for layer in model.layers)
-    return read + keys * bytes_per_device(abstract_cache(layout, num_pages=1, page_size=1))
+    mixers = MixerCosts(layout, layout.local_size)
+    return read + mixers.key_bytes(positions) + len(positions) * mixers.state_bytes_on_a_device
 
 
 def measure(model: str, ranks: int, engine: dict[str, Any], work: Workload) -> dict[str, Any]:

@@ -110,6 +110,21 @@ TARGETS: dict[tuple[str, bool], dict[str, float]] = {
         "prefill.ms": 1,
         "throughput.output_tokens_per_s": 1.1,
     },
+    **{
+        (model, False): {
+            "latency.ms_per_token": latency,
+            "prefill.ms": 1,
+            "throughput.output_tokens_per_s": throughput,
+        }
+        | ({"agents.seconds": agents} if agents else {})
+        for model, latency, throughput, agents in [
+            ("qwen3.5-9b", 1.45, 1.1, 1.4),
+            ("qwen3.6-35b-a3b-fp8", 2, 1.15, 1.4),
+            ("gemma-4-26b-a4b", 1.7, 1.1, 1.3),
+            ("glm-4.7-flash", 1.7, 1.1, None),
+            ("nemotron-3-nano-30b-a3b", 1.7, 1.1, None),
+        ]
+    },
     ("llama-4-maverick-fp8-4l", True): {
         "latency.ms_per_token": 1.15,
         "throughput.output_tokens_per_s": 1,

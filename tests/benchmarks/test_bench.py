@@ -33,6 +33,8 @@ QWEN_W4A16_LAYER = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288) * (4 + 16 / 128) / 8
 # Attention and the router in 16 bits. Four experts have 17 bytes for 32 weights, and biases.
 GPT_OSS_LAYER = 2 * 2880 * (2 * 4096 + 2 * 512 + 32) + 4 * 3 * 2880 * (2880 * 17 / 32 + 2)
 PHI_LAYER = 2 * 5120 * (7680 + 5120 + 3 * 17920)  # its projections are stored fused
+QWEN3_5_WEIGHTS = 2 * 4096 * (32 * 3 * 12288 + 24 * (16384 + 64) + 8 * 14336 + 248320)
+GEMMA4_WEIGHTS = 2 * 5376 * (60 * 3 * 21504 + 50 * 96 * 256 + 10 * 68 * 512 + 262144)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,9 @@ PHI_LAYER = 2 * 5120 * (7680 + 5120 + 3 * 17920)  # its projections are stored f
         ("qwen3-8b-w4a16", 36 * QWEN_W4A16_LAYER + 2 * 151936 * 4096, 147456),
         # Half of its layers see 128 of the 256 keys that the others do on average.
         ("gpt-oss-20b", 24 * GPT_OSS_LAYER + 2 * 201088 * 2880, 18 * 2048),
+        # A step also reads and writes the state of 24 layers.
+        ("qwen3.5-9b", QWEN3_5_WEIGHTS + 2 * 24 * 32 * (128 * 128 * 4 + 3 * 384 * 2), 32768),
+        ("gemma-4-31b", GEMMA4_WEIGHTS, 4 * (50 * 16 * 256 + 10 * 4 * 512)),
         ("phi-4", 40 * PHI_LAYER + 2 * 100352 * 5120, 204800),
     ],
 )
