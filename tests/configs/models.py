@@ -1,7 +1,7 @@
 """The values in public models' config.json, without the keys that only training reads.
 
 They describe checkpoints by Meta (Llama), Google (Gemma), Alibaba (Qwen), Mistral AI, Microsoft
-(Phi), Ai2 (OLMo), Z.ai (GLM), MiniMax, NVIDIA (Nemotron), IBM (Granite),
+(Phi), Ai2 (OLMo), Z.ai (GLM), MiniMax, NVIDIA (Nemotron), IBM (Granite), DeepSeek, Moonshot (Kimi),
 OpenAI (gpt-oss) and Hugging Face (SmolLM3). All but SmolLM3's and
 OLMo 2's were read from copies in public repositories, not from the hub. A key that a published file
 leaves to its default is left out here too, since tests compare the defaults.
@@ -390,6 +390,68 @@ MODELS |= {
         | _GEMMA4_LARGE
         | {"num_global_key_value_heads": 4},
     }.items()
+}
+
+
+def _latent(query_rank, key_dim, value_dim):
+    sizes = {"q_lora_rank": query_rank, "qk_nope_head_dim": key_dim, "v_head_dim": value_dim}
+    return sizes | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+
+
+def _routed(experts, chosen, width, scale, first):
+    counts = {"n_routed_experts": experts, "num_experts_per_tok": chosen, "n_shared_experts": 1}
+    router = {"routed_scaling_factor": scale, "norm_topk_prob": True, "topk_method": "noaux_tc"}
+    layers = {"moe_intermediate_size": width, "first_k_dense_replace": first}
+    return counts | router | layers | {"n_group": 1, "topk_group": 1}
+
+
+def _yarn(factor, mscale, beta_fast=32):
+    scaling = {"type": "yarn", "factor": factor, "original_max_position_embeddings": 4096}
+    scaling |= {"mscale": mscale, "mscale_all_dim": mscale, "beta_fast": beta_fast, "beta_slow": 1}
+    return {"rope_scaling": scaling}
+
+
+_ALL_FP8 = {key: value for key, value in _FP8_BLOCKS.items() if key != "modules_to_not_convert"}
+_DEEPSEEK_V3 = (
+    _decoder("deepseek_v3", "DeepseekV3ForCausalLM", eps=1e-6, theta=10000)
+    | _sizes(61, 7168, 18432, 128, 128, 129280, 163840)
+    | _latent(1536, 128, 128)
+    | _routed(256, 8, 2048, 2.5, first=3)
+    | _yarn(40, 1.0)
+    | {"n_group": 8, "topk_group": 4, "scoring_func": "sigmoid", "num_nextn_predict_layers": 1}
+    | {"quantization_config": _ALL_FP8}
+)
+_INDEXER = {"index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048}
+MODELS |= {
+    "deepseek-v2-lite": _decoder("deepseek_v2", "DeepseekV2ForCausalLM", eps=1e-6, theta=10000)
+    | _sizes(27, 2048, 10944, 16, 16, 102400, 163840)
+    | _latent(None, 128, 128)
+    | _routed(64, 6, 1408, 1.0, first=1)
+    | _yarn(40, 0.707)
+    | {"n_shared_experts": 2, "norm_topk_prob": False}
+    | {"scoring_func": "softmax", "topk_method": "greedy"},
+    "deepseek-r1": _DEEPSEEK_V3,
+    "deepseek-v3.2": _DEEPSEEK_V3
+    | _INDEXER
+    | {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]}
+    | {"quantization_config": _ALL_FP8 | {"scale_fmt": "ue8m0"}},
+    "kimi-k2": _DEEPSEEK_V3
+    | _sizes(61, 7168, 18432, 64, 64, 163840, 131072)
+    | _routed(384, 8, 2048, 2.827, first=1)
+    | _yarn(32.0, 1.0, beta_fast=1)
+    | {"model_type": "kimi_k2", "rope_theta": 50000.0, "num_nextn_predict_layers": 0},
+    "glm-4.7-flash": _decoder("glm4_moe_lite", "Glm4MoeLiteForCausalLM", eps=1e-5, theta=1000000)
+    | _sizes(47, 2048, 10240, 20, 20, 154880, 202752)
+    | _latent(768, 192, 256)
+    | _routed(64, 4, 1536, 1.8, first=1)
+    | {"partial_rotary_factor": 1.0, "num_nextn_predict_layers": 1},
+    "glm-5": _decoder("glm_moe_dsa", "GlmMoeDsaForCausalLM", eps=1e-5, theta=1000000)
+    | _sizes(78, 6144, 12288, 64, 64, 154880, 202752)
+    | _latent(2048, 192, 256)
+    | _routed(256, 8, 2048, 2.5, first=3)
+    | _INDEXER
+    | {"index_n_heads": 32, "indexer_rope_interleave": True, "rope_interleave": True}
+    | {"head_dim": 64, "scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
 }
 
 # Every published file has keys like these. They change no result, and must not be refused.

@@ -1,26 +1,30 @@
 """Attention's schedules for a model on GPUs: one for each window and shape of heads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxllm.config.latent import LatentAttention
 from jaxllm.config.layers import Attention
 from jaxllm.layers.attention import head_axes
 from jaxllm.layers.kv_cache import pieces_by_layer
+from jaxllm.layers.latent_attention import latent_shape
 from jaxllm.parallel.sharding import Layout
 from jaxllm.types.step import Capacity
 from pallas_kernels.attention import schedule_format
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.attention.schedule import Schedule, ScheduleFormat
 from pallas_kernels.attention.tiles import Heads
+from pallas_kernels.latent import LatentShape
+from pallas_kernels.latent.schedule import LatentFormat, latent_format, plan_latent
 
 
 class _Kind(NamedTuple):
     """What layers must have in common to follow one schedule."""
 
     sight: Sight
-    heads: Heads
+    heads: Heads | LatentShape
     page_size: int
 
 
@@ -36,13 +40,7 @@ class Schedules:
         self.index_of_layer = {layer: self._kinds.index(kind) for layer, kind in kinds.items()}
         self.formats: dict[int, list[ScheduleFormat]] = {  # by bucket, then by kind
             tokens: [
-                schedule_format(
-                    *(tokens, kind.heads, layout.gpu),
-                    max_length=max_model_len,
-                    page_size=kind.page_size,
-                    invariant=layout.batch_invariant,
-                    max_sequences=capacity.max_num_seqs,
-                )
+                _format(layout, kind, tokens, capacity.max_num_seqs, max_model_len)
                 for kind in self._kinds
             ]
             for tokens in buckets
@@ -62,7 +60,10 @@ class Schedules:
         words = np.zeros((len(formats), max(form.words for form in formats)), np.int32)
         for row, form, kind in zip(words, formats, self._kinds, strict=True):
             sight = kind.sight._replace(lookahead=min(lookahead, kind.sight.lookahead))
-            row[: form.words] = plan_attention(form, runs, sight)
+            if isinstance(form, LatentFormat):
+                row[: form.words] = plan_latent(form, runs)
+            else:
+                row[: form.words] = plan_attention(form, runs, sight)
         return words
 
     def idle(self, bucket: int) -> np.ndarray:
@@ -85,11 +86,26 @@ def heads_of(layout: Layout, spec: Attention) -> Heads:
     return Heads(keys // dim, queries // keys, dim, itemsize, layout.model.fp8_cache)
 
 
+def _format(
+    layout: Layout, kind: _Kind, tokens: int, sequences: int, length: int
+) -> ScheduleFormat:
+    assert layout.gpu is not None
+    limits: dict[str, Any] = {"max_sequences": sequences, "max_length": length}
+    limits["invariant"] = layout.batch_invariant
+    if isinstance(kind.heads, Heads):
+        return schedule_format(tokens, kind.heads, layout.gpu, page_size=kind.page_size, **limits)
+    itemsize, fp8 = layout.dtype.itemsize, layout.model.fp8_cache
+    return latent_format(tokens, kind.heads, layout.gpu, itemsize=itemsize, fp8=fp8, **limits)
+
+
 def _kinds(layout: Layout, capacity: Capacity, max_model_len: int) -> dict[int, _Kind]:
     """Return the kind of each layer that attends."""
     model, vision, kinds = layout.model, layout.model.vision, {}
     for index, pieces in pieces_by_layer(layout).items():
         spec, window = model.layers[index].mixer, model.layers[index].window
+        if isinstance(spec, LatentAttention):
+            kinds[index] = _Kind(Sight(), latent_shape(layout, spec), capacity.page_size)
+            continue
         assert isinstance(spec, Attention)
         sees_ahead = vision and vision.sees_ahead(is_local=bool(window))
         lookahead = vision.max_tile_tokens - 1 if vision and sees_ahead else 0
