@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,11 +81,28 @@ class SeparateExperts(nn.ModuleList):
         return sum(gates[:, [number]] * run(expert, x) for number, expert in enumerate(self))
 
 
+class SeparateUngatedExperts(nn.ModuleList):
+    """The same for experts with no gate."""
+
+    def __init__(self, fused):
+        super().__init__()
+        for weights in zip(fused.up_proj, fused.down_proj, strict=True):
+            up, down = (nn.Linear(*weight.shape[::-1], bias=False) for weight in weights)
+            up.weight.data, down.weight.data = (weight.clone() for weight in weights)
+            self.append(nn.Sequential(OrderedDict(up_proj=up, act=fused.act_fn, down_proj=down)))
+
+    def forward(self, x, chosen, weights):
+        gates = torch.zeros(len(x), len(self)).scatter(1, chosen, weights)
+        return sum(gates[:, [number]] * expert(x) for number, expert in enumerate(self))
+
+
 def with_separate_experts(source):
     model = reference_model(source)
     for module in list(model.modules()):
         if hasattr(getattr(module, "experts", None), "gate_up_proj"):
             module.experts = SeparateExperts(module.experts, "Llama4" in type(module).__name__)
+        elif hasattr(getattr(module, "experts", None), "up_proj"):
+            module.experts = SeparateUngatedExperts(module.experts)
     return model.requires_grad_(False)
 
 

@@ -138,6 +138,28 @@ _QWEN3_5 = _QWEN3_NEXT | {
         "mrope_interleaved": True,
     },
 }
+_NEMOTRON = {
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size": 56,
+    "routed_scaling_factor": 1.5,
+    "pad_token_id": None,
+}
+_GRANITE_4 = _MULTIPLIERS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 12,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 56,
+}
 _QWEN_EXPERTS = {
     "num_experts": 6,
     "num_experts_per_tok": 3,
@@ -258,6 +280,16 @@ FAMILIES = {
         "topk_group": 2,
         "routed_scaling_factor": 1.5,
     },
+    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "ME*-ME", "num_hidden_layers": 6},
+    # As Nemotron 3 Super, with all that the published files leave off.
+    "nemotron_latent": _NEMOTRON
+    | {"model_type": "nemotron_h", "hybrid_override_pattern": "M*EM", "num_hidden_layers": 4}
+    | {"moe_latent_size": 44, "n_group": 3, "topk_group": 2, "conv_kernel": 3}
+    | {"use_bias": True, "use_conv_bias": False, "time_step_limit": [0.3, 1.5]},
+    "granitemoehybrid": _GRANITE_4 | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "granite_4_dense": _GRANITE_4
+    | {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_experts_per_tok": 0}
+    | {"position_embedding_type": "rope", "tie_word_embeddings": True},
     "minimax_m2": {"rotary_dim": 12, "num_local_experts": 7, "num_experts_per_tok": 3},
     # Layer 1 has the window, and no RoPE.
     "smollm3": {

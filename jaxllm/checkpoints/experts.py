@@ -11,7 +11,7 @@ from jaxllm.config.layers import MoE
 from jaxllm.config.model import ModelConfig
 from jaxllm.types.tensor import Tensor, Transposed, misshapen
 
-STACKED = re.compile(r"(?P<module>.*\.experts\.(?:gate_up|down)_proj)(?:[._](?P<kind>.+))?")
+STACKED = re.compile(r"(?P<module>.*\.experts\.(?:gate_up|up|down)_proj)(?:[._](?P<kind>.+))?")
 _OUTPUTS_FIRST = ("blocks", "scales")  # MXFP4's tensors, however the family stores its weights
 
 
@@ -37,8 +37,9 @@ def unstack_experts(
     if kind == "blocks" and len(tensor.shape) == 4:  # a row's blocks lie end to end
         tensor = replace(tensor, shape=(*tensor.shape[:2], prod(tensor.shape[2:])))
     if kind in ("weight", "bias") and tensor.dtype.name != "uint8":  # those are two to a byte
-        width, hidden = moe.expert_width, model.hidden_size
-        matrix = [hidden, width] if module.endswith("down_proj") else [2 * width, hidden]
+        width, hidden = moe.expert_width, moe.outer_width(model.hidden_size)
+        rows = 2 * width if module.endswith("gate_up_proj") else width
+        matrix = [hidden, width] if module.endswith("down_proj") else [rows, hidden]
         each = matrix[:1] if kind == "bias" else matrix[::-1] if inputs_first else matrix
         expected = [moe.num_experts, *each]
         if list(tensor.shape) != expected:

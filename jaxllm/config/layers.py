@@ -6,8 +6,8 @@ from `jaxllm.verify.reference` in `check`.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from jaxllm.types.window import AttentionWindow
 
@@ -17,7 +17,8 @@ type Batch = Any  # the tokens' positions, and where their state lies
 type State = Any  # what a mixer keeps for sequences
 
 # "clamped" is g * sigmoid(1.702 * g) * (u + 1), with the gate g at most 7, and u within ±7.
-type Activation = Literal["silu", "gelu_tanh", "clamped"]
+# "relu2" is max(u, 0) squared, and has no gate.
+type Activation = Literal["silu", "gelu_tanh", "clamped", "relu2"]
 
 
 class Projection(NamedTuple):
@@ -55,6 +56,7 @@ class Recurrent:
     key_dim: int
     value_dim: int
     recent_tokens: int
+    copies_key_heads: bool = False  # with more devices than those, and divides their value heads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,7 @@ class Mixer(Layer):
     rope: "Rope | None"  # the decoder computes cos and sin once, for all layers with the same one
 
     @property
-    def state(self) -> PagedKV | SharedKV | Recurrent:
+    def state(self) -> PagedKV | SharedKV | Recurrent | None:
         """The state that it keeps. The cache and the memory plan follow from this."""
         raise NotImplementedError
 
@@ -251,19 +253,30 @@ class GatedDeltaNet(Mixer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatedMLP(FeedForward):
-    """down_proj(activation(gate_proj(x)) * up_proj(x))."""
+class MLP(FeedForward):
+    """down_proj(activation(up_proj(x)))."""
+
+    first_projections: ClassVar[tuple[str, ...]] = ("up_proj",)
 
     intermediate_size: int
-    activation: Activation = "silu"
+    activation: Activation = "relu2"
     bias: bool = False
     stored_fused: bool = False  # the checkpoint has one `gate_up_proj`, with the gate first
 
     def projections(self, hidden_size: int) -> Iterator[Projection]:
-        parts = dict.fromkeys(("gate_proj", "up_proj"), self.intermediate_size)
+        parts = dict.fromkeys(self.first_projections, self.intermediate_size)
         parts = {"gate_up_proj": sum(parts.values())} if self.stored_fused else parts
         yield from (Projection(name, hidden_size, size) for name, size in parts.items())
         yield Projection("down_proj", self.intermediate_size, hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedMLP(MLP):
+    """down_proj(activation(gate_proj(x)) * up_proj(x))."""
+
+    first_projections = ("gate_proj", "up_proj")
+
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -285,6 +298,8 @@ class Router:
 class MoE(FeedForward):
     """A mixture of experts, each a gated MLP."""
 
+    expert_type: ClassVar[type[MLP]] = GatedMLP
+
     num_experts: int
     experts_per_token: int
     expert_width: int
@@ -292,28 +307,58 @@ class MoE(FeedForward):
     activation: Activation = "silu"
     bias: bool = False  # on each projection of the routed experts
     shared_width: int | None = None  # of an expert that every token also takes
+    shared_fused: bool = False  # that one is stored with one `gate_up_proj`
     stored_inputs_first: bool = False  # stacked tensors are [experts, in, out] in the checkpoint
     stored_interleaved: bool = False  # the outputs of `gate_up_proj` alternate, a gate's first
     stored_either_way: bool = False  # checkpoints differ in that, and their shapes tell
     peft_knows_order: bool = False  # transformers marks its inputs-first stacks `is_transposed`
 
     @property
-    def expert(self) -> GatedMLP:
+    def expert(self) -> MLP:
         """One routed expert."""
         width = self.expert_width
-        return GatedMLP(intermediate_size=width, activation=self.activation, bias=self.bias)
+        return self.expert_type(intermediate_size=width, activation=self.activation, bias=self.bias)
 
     @property
-    def shared_expert(self) -> GatedMLP | None:
-        width = self.shared_width
-        return GatedMLP(intermediate_size=width, activation=self.activation) if width else None
+    def shared_expert(self) -> MLP | None:
+        if not (width := self.shared_width):
+            return None
+        return replace(
+            self.expert, intermediate_size=width, bias=False, stored_fused=self.shared_fused
+        )
+
+    def outer_width(self, hidden_size: int) -> int:
+        """Return the width of a routed expert's inputs and outputs."""
+        return hidden_size
 
     def projections(self, hidden_size: int) -> Iterator[Projection]:
         counts = self.num_experts, self.experts_per_token
-        for each in self.expert.projections(hidden_size):
+        for each in self.expert.projections(self.outer_width(hidden_size)):
             yield Projection(f"experts.{each.name}", each.inputs, each.outputs, *counts)
         for each in self.shared_expert.projections(hidden_size) if self.shared_expert else ():
             yield each._replace(name=f"shared_expert.{each.name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UngatedMoE(MoE):
+    """A mixture whose experts have no gate."""
+
+    expert_type = MLP
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoE(UngatedMoE):
+    """Its routed experts take `fc1_latent_proj` of x, and their sum passes `fc2_latent_proj`."""
+
+    latent_width: int
+
+    def outer_width(self, hidden_size: int) -> int:
+        return self.latent_width
+
+    def projections(self, hidden_size: int) -> Iterator[Projection]:
+        yield from super().projections(hidden_size)
+        yield Projection("fc1_latent_proj", hidden_size, self.latent_width)
+        yield Projection("fc2_latent_proj", self.latent_width, hidden_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -369,6 +414,15 @@ class LayerInputGate(FeedForward):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NoMixer(Mixer):
+    """Stands for the mixer of a block that has only a feed-forward half."""
+
+    @property
+    def state(self) -> None:
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Block:
     """One layer of the decoder. A family's subclass has a field for each of its layers, named as
     in the checkpoint, and wires them together in the two methods."""
@@ -387,7 +441,8 @@ class Block:
 
     @property
     def mixer(self) -> Mixer:
-        [mixer] = (layer for layer in self.layers.values() if isinstance(layer, Mixer))
+        mixers = [layer for layer in self.layers.values() if isinstance(layer, Mixer)]
+        [mixer] = mixers or [NoMixer(rope=None)]
         return mixer
 
     @property

@@ -25,9 +25,12 @@ def delta_axes(spec: specs.GatedDeltaNet) -> tuple[Axis, ...]:
 class Convolution(nnx.Module):
     """The taps of a depthwise convolution, [channels, taps]."""
 
-    def __init__(self, layout: Layout, channels: Axis, taps: int) -> None:
+    def __init__(self, layout: Layout, channels: Axis, taps: int, *, bias: bool = False) -> None:
         source = Source((channels, Axis(taps)))
         self.weight = Weight.abstract(layout, source, dtype=jnp.float32)  # and so never packed
+        self.bias = (
+            Weight.abstract(layout, Source((channels,)), dtype=jnp.float32) if bias else None
+        )
 
 
 class GatedDeltaNet(nnx.Module):

@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP, with a gate or without."""
 
 import jax
 from flax import nnx
@@ -10,12 +10,14 @@ from jaxllm.layers.norm import RMSNorm
 from jaxllm.parallel.sharding import Axis, Layout, fused_parts
 
 
-class GatedMLP(nnx.Module):
-    def __init__(self, layout: Layout, spec: specs.GatedMLP) -> None:
+class MLP(nnx.Module):
+    """Its first product has the rows of `up_proj`, after those of the gate if there is one."""
+
+    def __init__(self, layout: Layout, spec: specs.MLP) -> None:
         width = Axis(spec.intermediate_size, "tensor")
-        halves = [("gate_proj", width), ("up_proj", width)]
-        halves = fused_parts("gate_up_proj", width, width) if spec.stored_fused else halves
-        self.gate_up_proj = ColumnParallelLinear(layout, Axis.HIDDEN, halves, bias=spec.bias)
+        parts = [(name, width) for name in spec.first_projections]
+        parts = fused_parts("gate_up_proj", width, width) if spec.stored_fused else parts
+        self.gate_up_proj = ColumnParallelLinear(layout, Axis.HIDDEN, parts, bias=spec.bias)
         self.down_proj = RowParallelLinear(layout, width, Axis.HIDDEN, bias=spec.bias)
         self.activation = spec.activation
 

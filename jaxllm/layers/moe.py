@@ -12,7 +12,7 @@ from flax import nnx
 from jaxllm.config import layers as specs
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.linear import Linear, add_residual
-from jaxllm.layers.mlp import GatedMLP
+from jaxllm.layers.mlp import MLP
 from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
@@ -75,13 +75,14 @@ class Router(Linear):
 
 
 class Experts(nnx.Module):
-    def __init__(self, layout: Layout, spec: specs.MoE) -> None:
-        halves, stacked = [("gate_proj", Axis.EXPERT), ("up_proj", Axis.EXPERT)], (Axis.EXPERTS,)
-        self.gate_up_proj = Linear(layout, Axis.HIDDEN, halves, stacked=stacked)
-        self.down_proj = Linear(layout, Axis.EXPERT, Axis.HIDDEN, stacked=stacked)
+    def __init__(self, layout: Layout, spec: specs.MoE, outer: Axis = Axis.HIDDEN) -> None:
+        """`outer` is the axis of an expert's inputs and outputs."""
+        parts = [(name, Axis.EXPERT) for name in spec.expert.first_projections]
+        self.gate_up_proj = Linear(layout, outer, parts, stacked=(Axis.EXPERTS,))
+        self.down_proj = Linear(layout, Axis.EXPERT, outer, stacked=(Axis.EXPERTS,))
         if spec.bias:
-            before = [Source((Axis.EXPERTS, axis, _COLUMN), name) for name, axis in halves]
-            after = Source((Axis.EXPERTS, Axis.HIDDEN, _COLUMN_ON_ONE_DEVICE))
+            before = [Source((Axis.EXPERTS, axis, _COLUMN), name) for name, axis in parts]
+            after = Source((Axis.EXPERTS, outer, _COLUMN_ON_ONE_DEVICE))
             self.gate_up_proj.bias = nnx.data(Weight.abstract(layout, *before))
             self.down_proj.bias = nnx.data(Weight.abstract(layout, after))
         self.activation = spec.activation
@@ -108,10 +109,10 @@ class Experts(nnx.Module):
 
 
 class MoE(nnx.Module):
-    def __init__(self, layout: Layout, spec: specs.MoE) -> None:
+    def __init__(self, layout: Layout, spec: specs.MoE, outer: Axis = Axis.HIDDEN) -> None:
         self.router = Router(layout, spec)
-        self.experts = Experts(layout, spec)
-        self.shared_expert = GatedMLP(layout, spec.shared_expert) if spec.shared_expert else None
+        self.experts = Experts(layout, spec, outer)
+        self.shared_expert = MLP(layout, spec.shared_expert) if spec.shared_expert else None
 
     def __call__(
         self,
@@ -127,8 +128,14 @@ class MoE(nnx.Module):
         y = residual if fuses else None
         if shared := self.shared_expert:
             y = shared.down_proj.partial(self.shared_inner(x, norm), y)
-        y = mesh.all_reduce(self.experts(x, routes, norm, y))
+        y = mesh.all_reduce(self.routed(x, routes, norm, y))
         return y if fuses else add_residual(y, post_norm, residual)
+
+    def routed(
+        self, x: jax.Array, routes: Routes, norm: RMSNorm | None, residual: jax.Array | None
+    ) -> jax.Array:
+        """Return this device's part of what the routed experts give, added to `residual`."""
+        return self.experts(x, routes, norm, residual)
 
     def shared_inner(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
         """Return this device's inputs of the shared expert's `down_proj`."""

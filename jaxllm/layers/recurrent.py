@@ -26,7 +26,9 @@ def abstract_memories(layout: Layout, rows: int) -> dict[int, Memory]:
     memories = {}
     for index, state in layout.model.recurrent_layers.items():
         if index in layout.layers:
-            heads = layout.local_size(by_key_head(state.key_heads, state.value_heads))
+            whole = by_key_head(state.key_heads, state.value_heads)
+            divided = Axis.of_queries(state.value_heads, state.key_heads, 1)
+            heads = layout.local_size(divided if state.copies_key_heads else whole)
             inputs = state.recent_tokens, 2 * state.key_dim + state.value_dim
             arrays: Any = (
                 layout.array((rows, heads, *inputs), layout.dtype, split=1),

@@ -12,13 +12,16 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.config import layers as specs
+from jaxllm.config import mamba as mamba_specs
 from jaxllm.layers import attention, full_norm_attention, mlp, moe, norm, rope, sink_attention
 from jaxllm.layers.batch import Batch
 from jaxllm.layers.delta_net import GatedDeltaNet
 from jaxllm.layers.gated_attention import GatedAttention
 from jaxllm.layers.gated_shared_moe import GatedSharedMoE
 from jaxllm.layers.kv_cache import Caches
+from jaxllm.layers.latent_moe import LatentMoE
 from jaxllm.layers.layer_inputs import LayerInputGate, LayerInputs
+from jaxllm.layers.mamba import Mamba2
 from jaxllm.layers.normed_value_attention import NormedValueAttention
 from jaxllm.layers.parallel_moe import ParallelMoE
 from jaxllm.layers.recurrent import Memories
@@ -38,8 +41,12 @@ LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.NormedValueAttention: NormedValueAttention,
     specs.SharedKVAttention: SharedKVAttention,
     specs.GatedDeltaNet: GatedDeltaNet,
-    specs.GatedMLP: mlp.GatedMLP,
+    mamba_specs.Mamba2: Mamba2,
+    specs.MLP: mlp.MLP,
+    specs.GatedMLP: mlp.MLP,
     specs.MoE: moe.MoE,
+    specs.UngatedMoE: moe.MoE,
+    specs.LatentMoE: LatentMoE,
     specs.GatedSharedMoE: GatedSharedMoE,
     specs.ParallelMoE: ParallelMoE,
     specs.LayerInputGate: LayerInputGate,
@@ -139,7 +146,7 @@ class Model(nnx.Module):
                 if memories and index in memories.by_layer:
                     batch = Batch(positions, recurrence=memories.schedule)
                     x, memories.by_layer[index] = block.mix(x, batch, memories.by_layer[index])
-                else:
+                elif block.spec.mixer.state is not None:
                     state, paging = caches.take(self.kv_layers[index])
                     batch = Batch(positions, paging, cos_sins[self.ropes[index]])
                     x, state = block.mix(x, batch, state)

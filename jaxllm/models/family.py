@@ -33,7 +33,7 @@ class Family:
     architecture: str  # as in config.json's `architectures`
     parse: Callable[[Settings], ModelConfig]  # is given the text model's keys, with the defaults
     defaults: dict[str, Any]  # for keys that a file leaves out, as in transformers' config class
-    names: Names = field(default_factory=Names)  # where they differ from the canonical ones
+    names: Names = field(default_factory=Names)  # where not canonical, unless `parse` sets them
     tower: Callable[[Settings], VisionConfig] | None = None  # is given the whole file
 
 
@@ -203,6 +203,14 @@ def read_rope_layers(config: Settings) -> list[bool]:
     if len(rotating) < count:
         raise config.invalid("no_rope_layers", f"a list of {count}, one for each layer")
     return rotating
+
+
+def require_attention(config: Settings, has_attention: bool) -> None:
+    """Refuse a model of only recurrent layers, since the engine schedules by pages."""
+    if not has_attention:
+        raise config.unsupported(
+            "a model with no layer of full attention", "Raise num_hidden_layers to include one."
+        )
 
 
 def refuse_keys(config: Settings, meanings: dict[str, str]) -> None:

@@ -23,7 +23,6 @@ METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
     "mxfp4": mxfp4.read,
 }
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _EXEMPTIONS = ("ignore", "modules_to_not_convert", "ignored_layers", "exclude_modules")
 
 
@@ -68,10 +67,12 @@ def _assign(settings: Settings, rules: list[Rule], model: ModelConfig, method: s
         for rule in rules
     ]
 
+    projections = (*model.moe.expert.first_projections, "down_proj") if model.moe else ()
+
     def is_exempt(module: str) -> bool:
         # Experts go together: `re:.*gate` means a router of that name, not their gates.
         parent = module.rpartition(".")[0]
-        together = [f"{parent}.{each}" for each in _PROJECTIONS if parent.endswith(".experts")]
+        together = [f"{parent}.{each}" for each in projections if parent.endswith(".experts")]
         return all(any(each.match(name) for each in exemptions) for name in together or [module])
 
     # These never run quantized, but their schemes are needed to decode them.

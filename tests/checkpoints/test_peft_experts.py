@@ -36,7 +36,9 @@ def assert_stacks_match(updates, model, inputs_first=False, interleaved=False):
     ]
     assert layers
     for layer in layers:
-        parts = ["down_proj"] if layer.parameter_name == "down_proj" else ["gate_proj", "up_proj"]
+        parts = (
+            ["gate_proj", "up_proj"] if "gate" in layer.parameter_name else [layer.parameter_name]
+        )
         for expert, delta in enumerate(layer.get_delta_weight("default").numpy()):
             each = [updates.pop(f"{BLOCK}.{expert}.{part}") for part in parts]
             ours = np.stack(each, axis=int(interleaved)).reshape(-1, each[0].shape[1])
@@ -67,6 +69,15 @@ def test_stacked_experts_are_read_with_a_and_b_either_way_round(
     # With both stacks the shapes tell, whatever the config says.
     configure(tmp_path, peft_version="0.19.1" if stacks == STACKS else version)
     assert_stacks_match(read(base, tmp_path), model, inputs_first=family == "maverick")
+
+
+@pytest.mark.parametrize("width", [40, 72])  # the second is square
+@pytest.mark.parametrize("parts", [("down", "up"), ("up",), ("down",)], ids=str)
+def test_stacks_with_no_gate_are_told_apart_though_a_pair_fits_both(tiny, tmp_path, parts, width):
+    base = tiny("nemotron_h", moe_intermediate_size=width)
+    stacks = [f"experts.{part}_proj" for part in parts]
+    model = adapt(reference_model(base), tmp_path, r=3, target_modules=[], target_parameters=stacks)
+    assert_stacks_match(read(base, tmp_path), model)
 
 
 @pytest.mark.parametrize("version", [peft.__version__, "0.17.0"])

@@ -263,6 +263,8 @@ def test_defaults_are_those_of_transformers(tmp_path, name):
     # Enough layers for every pattern to show, and heads that every default of KV heads divides.
     values = {"model_type": name, "num_hidden_layers": 8, "num_attention_heads": 96}
     values["vocab_size_per_layer_input"] = BASE["vocab_size"]
+    if name == "granitemoehybrid":  # by default it has no attention
+        values["layer_types"] = ["linear_attention", "full_attention"] * 4
     AutoConfig.for_model(**BASE | values).save_pretrained(tmp_path)
     spelled_out = parse_model_config(Settings.read(tmp_path / "config.json"))
     assert vars(parse(**values)) == vars(spelled_out), "correct the family's `defaults`"

@@ -48,6 +48,13 @@ def _fp8(**values):
 
 
 _MINIMAX_FP8 = {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "lm_head"]}
+_NEMOTRON_3 = (
+    _family("nemotron_h", "NemotronHForCausalLM", layer_norm_epsilon=1e-5, head_dim=128)
+    | {"mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4, "expand": 2}
+    | {"mamba_hidden_act": "silu", "mlp_hidden_act": "relu2", "use_conv_bias": True}
+    | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "norm_topk_prob": True}
+    | {"rope_theta": 10000, "partial_rotary_factor": 1.0, "sliding_window": None}
+)
 _FP8_DYNAMIC = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
@@ -305,6 +312,24 @@ MODELS = {
     | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     | {"norm_topk_prob": True, "routed_scaling_factor": 1.0}
     | {"eos_token_id": [151329, 151336, 151338], "pad_token_id": 151329},
+    "nemotron-3-nano-30b-a3b": _NEMOTRON_3
+    | _sizes(52, 2688, 1856, 32, 2, 131072, 262144)
+    | {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", "mamba_num_heads": 64}
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5}
+    | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    "nemotron-3-super-120b-a12b": _NEMOTRON_3
+    | _sizes(88, 4096, 2688, 32, 2, 131072, 262144)
+    | {"hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME"}
+    | {"n_routed_experts": 512, "num_experts_per_tok": 22, "routed_scaling_factor": 5.0}
+    | {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376}
+    | {"moe_latent_size": 1024, "mamba_num_heads": 128, "num_nextn_predict_layers": 1},
+    "granite-4.0-h-tiny": _family("granitemoehybrid", "GraniteMoeHybridForCausalLM")
+    | _sizes(40, 1536, 512, 12, 4, 100352, 131072)
+    | {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, "rms_norm_eps": 1e-5}
+    | {"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_n_groups": 1}
+    | {"num_local_experts": 64, "num_experts_per_tok": 6, "shared_intermediate_size": 1024}
+    | {"attention_multiplier": 0.0078125, "embedding_multiplier": 12, "logits_scaling": 6}
+    | {"residual_multiplier": 0.22, "position_embedding_type": "nope", "tie_word_embeddings": True},
     "minimax-m2.5": _decoder("minimax_m2", "MiniMaxM2ForCausalLM", eps=1e-6, theta=5000000)
     | _sizes(62, 3072, 1536, 48, 8, 200064, 196608)
     | {"head_dim": 128, "rotary_dim": 64, "attn_type_list": [1] * 62}

@@ -43,7 +43,8 @@ LIMITS = {
 }
 PROJECTIONS = (
     r"(?!.*vis).*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate"
-    r"|router\.proj|per_layer_(input_gate|projection|model_projection))"
+    r"|router\.proj|per_layer_(input_gate|projection|model_projection)"
+    r"|in_proj|(?<=shared_mlp\.)(in|out)put_linear)"
 )
 
 
@@ -57,6 +58,7 @@ def one_bucket(monkeypatch):
 
 # qwen3_next has the same layers, and test_qwen3_5.py a quick test of these checkpoints.
 SLOW = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe"}
+SLOW |= {"nemotron_latent", "granite_4_dense"}
 SLOW |= tiny_towers.OUTER.keys()  # test_own_resolution.py has their quick test
 
 
@@ -86,10 +88,12 @@ def test_matches_transformers_alone_and_from_the_prefix_cache(folder):
 @pytest.mark.parametrize(("tp", "pp"), [(3, 1), (4, 2)])  # 3 pads the 2 KV heads, and 4 copies them
 @needs_devices
 def test_matches_peft_on_several_devices_with_and_without_an_adapter(folder, tmp_path, tp, pp):
-    stacks = STACKS if has_experts(folder) else None
-    adapted = adapt(
-        reference_model(folder), tmp_path, r=5, target_modules=PROJECTIONS, target_parameters=stacks
-    )
+    base, modules, stacks = reference_model(folder), PROJECTIONS, STACKS
+    if base.config.model_type == "nemotron_h":  # peft refuses its `out_proj`
+        modules, stacks = f"(?!.*out_proj){modules}", ["experts.up_proj", "experts.down_proj"]
+        modules += r"|.*\.fc._latent_proj" * bool(base.config.moe_latent_size)
+    stacks = stacks if has_experts(folder) else None
+    adapted = adapt(base, tmp_path, r=5, target_modules=modules, target_parameters=stacks)
     options = {
         "tensor_parallel_size": tp,
         "pipeline_parallel_size": pp,

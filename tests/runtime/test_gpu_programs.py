@@ -277,3 +277,32 @@ def test_a_kernel_with_dynamic_shared_memory_survives_llvms_optimizations(llama_
     options = xla_options(on_gpu=True) | {"xla_backend_optimization_level": 3}
     found = inspect(programs_for(llama_8b, 90).trace("sample_16").lower().compile(options))
     assert max(kernel.shared_bytes for kernel in found.kernels) > MAX_STATIC_SHARED_BYTES
+
+
+NANO, SUPER = "nemotron-3-nano-30b-a3b", "nemotron-3-super-120b-a12b"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "algorithm", "capability", "options"),
+    [
+        (NANO, None, 90, {}),
+        (NANO, "FP8", 89, {"devices": 2, "enable_lora": True, "kv_cache_dtype": "fp8"}),
+        (NANO, "NVFP4", 100, {}),
+        (SUPER, "NVFP4", 90, {"devices": 4}),
+        (SUPER, None, 90, {"devices": 8, "enable_expert_parallel": True}),
+        ("granite-4.0-h-tiny", None, 80, {"devices": 3, "enable_lora": True}),
+    ],
+    ids=str,
+)
+def test_mamba_hybrids_compile_at_real_widths(configs, name, algorithm, capability, options):
+    kind = "forward_lora" if options.get("enable_lora") else "forward"
+    expected = {f"{kind}_{tokens}": {ATTENTION, "mamba_token"} for tokens in (1, 32, 8192)}
+    expected[f"{kind}_8192"] |= {"mamba_blocks", "mamba_runs"}
+    changes = {"hybrid_override_pattern": "ME*M"}
+    if name not in (NANO, SUPER):
+        changes = {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]}
+    if algorithm:
+        changes["quantization_config"] = {"quant_method": "modelopt", "quant_algo": algorithm}
+    limits = {"hf_overrides": changes, "max_model_len": 8192}
+    compile_all(expected, configs / name, capability, **limits, **options)

@@ -196,18 +196,29 @@ def _take_pair(
 def _take_stacks(
     tensors: dict[str, Tensor], spelled: Mapping[str, str], model: Adaptable, config: PeftConfig
 ) -> Iterator[_Pair]:
-    """Yield the pairs for stacked experts. Only its shape shows which tensor a pair is for."""
+    """Yield the pairs for stacked experts. Its shape shows which tensor a pair is for.
+
+    With no gate, a pair fits both tensors. PEFT then wrapped those that it targeted in order.
+    """
     if (moe := model.moe) is None:
         return
     held: dict[str, list[Stack]] = {}
     for stack in stacks(model.modules, moe.stored_interleaved):
         for holder in stack.holders:
             held.setdefault(holder, []).append(stack)
-    found = []
+    found, used = [], set[Stack]()
     for holder, options in held.items():
         if taken := _take_pair(tensors, spelled, holder):
             name, a, b = taken
-            stack = max(options, key=lambda each: len(each.roles(a.shape, b.shape)))
+            stack = max(
+                options,
+                key=lambda each: (
+                    len(each.roles(a.shape, b.shape)),
+                    each not in used,
+                    config.targets(model.names.spelled(f"{each.block}.{each.tensor}")),
+                ),
+            )
+            used.add(stack)
             if len(options) > 1:
                 name = f"{name.removesuffix('.base_layer')}.{stack.tensor}"
             found.append((config.pattern_name(name), a, b, stack, stack.roles(a.shape, b.shape)))

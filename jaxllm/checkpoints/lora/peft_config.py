@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import regex
@@ -90,6 +90,10 @@ class PeftConfig:
         """Whether the PEFT that saved it took a stack of experts for [experts, in, out]."""
         version = regex.findall(r"\d{1,9}", str(self._settings.get("peft_version", "")))
         return tuple(map(int, version[:3])) < (0, 19, 1)
+
+    def targets(self, names: Iterable[str]) -> bool:
+        """Whether `target_parameters` has a weight that goes by any of these names."""
+        return any(f".{name}".endswith(f".{end}") for name in names for end in self._parameters)
 
     def pattern_name(self, module: str) -> str:
         """Return the name that patterns must match: the weight's, if that was targeted."""

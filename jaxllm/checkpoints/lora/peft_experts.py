@@ -12,6 +12,7 @@ import numpy as np
 from jaxllm.config.names import Names
 
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_PARTS["up_proj"] = ("up_proj",)  # of experts with no gate
 _FIRST_EXPERT = ".0.down_proj"
 
 
@@ -65,6 +66,8 @@ def stacks(modules: Mapping[str, tuple[int, int]], interleaved: bool) -> Iterato
             count = 1
             while f"{block}.{count}.down_proj" in modules:
                 count += 1
-            for tensor, parts in _PARTS.items():
+            first = "gate_up_proj" if f"{block}.0.gate_proj" in modules else "up_proj"
+            for tensor in (first, "down_proj"):
+                parts = _PARTS[tensor]
                 inputs, outputs = modules[f"{block}.0.{parts[0]}"]
                 yield Stack(block, tensor, count, inputs, len(parts) * outputs, interleaved)

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.model import ModelConfig
+from jaxllm.config.names import Names
 from jaxllm.config.settings import Settings
 from jaxllm.models.family import Family, refuse_keys
 from jaxllm.models.purpose import refuse_eagle_draft
@@ -29,6 +30,8 @@ _REGISTRY = (
     "gemma3",
     "gemma4",
     "granite",
+    "granite_hybrid",
+    "nemotron_h",
     "phi3",
     "olmo",
     "glm4_moe",
@@ -85,7 +88,7 @@ def parse_model_config(config: Settings, max_model_len: int | None = None) -> Mo
     model = family.parse(config)
     model = replace(
         model,
-        names=family.names,
+        names=family.names if model.names == Names() else model.names,
         vision=tower,
         max_length=min(model.max_length, _dual_chunk_limit(config)),
         tie_word_embeddings=may_tie and model.tie_word_embeddings,

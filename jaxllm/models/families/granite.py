@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxllm.config.layers import FeedForward, Router
+from jaxllm.config.layers import Attention, FeedForward, Router
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names
 from jaxllm.config.settings import Settings
@@ -30,11 +30,19 @@ def parse_moe(config: Settings) -> ModelConfig:
 
 
 def _model(config: Settings, mlp: FeedForward, logit_scale: float) -> ModelConfig:
-    attention = read_attention(config, bias=config.flag("attention_bias"))
-    attention = replace(attention, scale=config.positive("attention_multiplier", 1))
     no_windows = read_windows(config.updated({"sliding_window": None}), lambda _: False)
+    attentions = with_windows(read_scaled_attention(config), no_windows)
+    return with_multipliers(llama_like(config, attentions, mlp), config, logit_scale)
+
+
+def read_scaled_attention(config: Settings) -> Attention:
+    attention = read_attention(config, bias=config.flag("attention_bias"))
+    return replace(attention, scale=config.positive("attention_multiplier", 1))
+
+
+def with_multipliers(model: ModelConfig, config: Settings, logit_scale: float = 1) -> ModelConfig:
     return replace(
-        llama_like(config, with_windows(attention, no_windows), mlp),
+        model,
         embedding_scale=config.positive("embedding_multiplier", 1),
         residual_scale=config.positive("residual_multiplier", 1),
         logit_scale=logit_scale / config.positive("logits_scaling", 1),

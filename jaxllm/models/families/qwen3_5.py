@@ -34,6 +34,7 @@ from jaxllm.models.family import (
     read_norm,
     read_num_layers,
     refuse_keys,
+    require_attention,
 )
 from jaxllm.models.mrope import with_mrope
 
@@ -89,10 +90,7 @@ def _recurrent_layers(config: Settings) -> list[bool]:
     interval = config.count("full_attention_interval", 4, most=INT32_MAX)
     recurrent = read_layer_types(config, "linear_attention")
     recurrent = recurrent or [(n + 1) % interval != 0 for n in range(read_num_layers(config))]
-    if all(recurrent):
-        raise config.unsupported(
-            "a model with no layer of full attention", "Raise num_hidden_layers to include one."
-        )
+    require_attention(config, not all(recurrent))
     return recurrent
 
 

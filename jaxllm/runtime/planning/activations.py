@@ -1,9 +1,11 @@
 """How much memory a program needs beside the weights and the state."""
 
-from jaxllm.config.layers import Attention, GatedAttention, GatedDeltaNet, GatedMLP
+from jaxllm.config.layers import MLP, Attention, GatedAttention, GatedDeltaNet
+from jaxllm.config.mamba import Mamba2
 from jaxllm.config.quantization import GroupScheme
 from jaxllm.layers.attention import head_axes
 from jaxllm.layers.delta_net import delta_axes
+from jaxllm.layers.mamba import mamba_axes
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
 from jaxllm.runtime.step.encoders import encoder_for
@@ -23,14 +25,14 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     It cannot be measured first, because the size of the cache is compiled into the programs.
     """
     model, size = layout.model, layout.local_size
-    mlps = [*model.specs(GatedMLP), model.moe and model.moe.shared_expert]
+    mlps = [*model.specs(MLP), model.moe and model.moe.shared_expert]
     inner = max((size(Axis(mlp.intermediate_size, "tensor")) for mlp in mlps if mlp), default=0)
     attentions = model.specs(Attention)
     queries, keys = (max(map(size, axes)) for axes in zip(*map(head_axes, attentions), strict=True))
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
     width += 2 * queries * bool(model.specs(GatedAttention))
     width += 6 * (model.stream_width - model.hidden_size)  # layer inputs are made in float32
-    projected, scratch = _delta_net_widths(layout)
+    projected, scratch = _recurrent_widths(layout)
     width += projected + scratch + _reordered_copies(layout) * max(inner, queries, projected // 2)
     itemsize = layout.dtype.itemsize if layout.gpu else 4  # a CPU widens 16-bit arithmetic
     body = capacity.max_num_batched_tokens * (width * itemsize + _expert_bytes(layout, itemsize))
@@ -64,13 +66,18 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     return largest + masks + (_GPU_SLACK_BYTES if layout.gpu else 0)
 
 
-def _delta_net_widths(layout: Layout) -> tuple[int, int]:
-    """Return a token's projected elements in a delta net, and those that its kernels add."""
+def _recurrent_widths(layout: Layout) -> tuple[int, int]:
+    """Return a token's projected elements in a recurrent layer, and those that its kernels add."""
     projected = scratch = 0
     for spec in layout.model.specs(GatedDeltaNet):
         keys, values, heads = map(layout.local_size, delta_axes(spec))
         projected = max(projected, 2 * keys + 2 * values)
         scratch = max(scratch, projected + heads * (3 * spec.key_dim + 3 * spec.value_dim + BLOCK))
+    for mamba in layout.model.specs(Mamba2):
+        inner, shared, heads = map(layout.local_size, mamba_axes(mamba))
+        projected = max(projected, 2 * inner + 2 * shared + heads)
+        # Convolved inputs, outputs before and after the norm, and float32 gates, scores and steps.
+        scratch = max(scratch, 5 * inner + 2 * shared + 2 * BLOCK * mamba.groups + 4 * heads)
     return projected, scratch
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxllm.config import layers as specs
-from jaxllm.verify.reference import layers
+from jaxllm.config.mamba import Mamba2
+from jaxllm.verify.reference import layers, mamba
 from jaxllm.verify.reference.functions import log_softmax
 from jaxllm.verify.reference.layers import Batch, RMSNorm, Text
 from jaxllm.verify.reference.weights import HEAD, Weights, read_rows
@@ -23,8 +24,12 @@ TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.NormedValueAttention: layers.NormedValueAttention,
     specs.SharedKVAttention: layers.SharedKVAttention,
     specs.GatedDeltaNet: layers.GatedDeltaNet,
-    specs.GatedMLP: layers.GatedMLP,
+    Mamba2: mamba.Mamba2,
+    specs.MLP: layers.MLP,
+    specs.GatedMLP: layers.MLP,
     specs.MoE: layers.MoE,
+    specs.UngatedMoE: layers.MoE,
+    specs.LatentMoE: layers.LatentMoE,
     specs.GatedSharedMoE: layers.GatedSharedMoE,
     specs.ParallelMoE: layers.ParallelMoE,
     specs.LayerInputGate: layers.LayerInputGate,

@@ -234,7 +234,7 @@ class GatedDeltaNet(Twin[specs.GatedDeltaNet]):
         return [np.concatenate(qkv, axis=-1), z, *parts("in_proj_ba", [group] * 2)]
 
 
-class GatedMLP(Twin[specs.GatedMLP]):
+class MLP(Twin[specs.MLP]):
     def __call__(
         self,
         x: np.ndarray,
@@ -251,6 +251,8 @@ class GatedMLP(Twin[specs.GatedMLP]):
         def linear(name: str, x: np.ndarray) -> np.ndarray:
             return self.weights.linear(f"{self.module}.{name}_proj", x, adapters, expert)
 
+        if self.spec.activation == "relu2":
+            return linear("down", self.weights.round(np.maximum(linear("up", x), 0) ** 2))
         if self.spec.stored_fused:
             gate, up = np.split(linear("gate_up", x), 2, axis=-1)
         else:
@@ -271,21 +273,22 @@ class MoE(Twin[specs.MoE]):
         hint = np.full_like(x, np.nan)  # which leaves ties as they fall here
         if residual is not None and post_norm is None:
             hint = (batch.hint - residual) / self.weights.stored.model.residual_scale
-        x = norm(x) if norm else x
+        y = self.branch(norm(x) if norm else x, batch, hint)
+        return self.add_residual(y, post_norm, residual)
+
+    def branch(self, x: np.ndarray, batch: Batch, hint: np.ndarray) -> np.ndarray:
+        """Return what the layer adds. `hint` is what it added elsewhere, to settle ties."""
 
         def distances(at: tuple[int, ...], sums: np.ndarray) -> np.ndarray:
             return np.linalg.norm(sums - hint[at], axis=1)
 
-        y = self.mixture(x, self.linear("router", x, batch), batch, distances)
-        return self.add_residual(y, post_norm, residual)
+        return self.mixture(x, self.linear("router", x, batch), batch, distances)
 
     def shared(self, x: np.ndarray, batch: Batch) -> np.ndarray:
         """Return what the shared expert adds."""
         if (spec := self.spec.shared_expert) is None:
             return 0 * x
-        return GatedMLP(self.weights, f"{self.module}.shared_expert", spec).branch(
-            x, batch.adapters
-        )
+        return MLP(self.weights, f"{self.module}.shared_expert", spec).branch(x, batch.adapters)
 
     def mixture(
         self,
@@ -307,7 +310,7 @@ class MoE(Twin[specs.MoE]):
         batch.experts_reached.append(float(taken[0].any(axis=0).mean()))
 
         alone = replace(weights, threads=None)  # an expert is too small to split among threads
-        mlp = GatedMLP(alone, f"{self.module}.experts", moe.expert)
+        mlp = MLP(alone, f"{self.module}.experts", moe.expert)
 
         def run(expert: int) -> tuple[int, np.ndarray, np.ndarray]:
             tokens = np.flatnonzero(may[:, :, expert].any(axis=0))
@@ -327,6 +330,20 @@ class MoE(Twin[specs.MoE]):
             choice = experts.Choice(taken[at], may[at], must[at])
             y[at] = experts.mix(logits[at], choice, own, y[at], partial(distances, at), moe)
         return weights.round(y)
+
+
+class LatentMoE(MoE):
+    def branch(self, x: np.ndarray, batch: Batch, hint: np.ndarray) -> np.ndarray:
+        shared, widen = self.shared(x, batch), f"{self.module}.fc2_latent_proj"
+
+        def distances(at: tuple[int, ...], sums: np.ndarray) -> np.ndarray:
+            outputs = self.weights.linear(widen, sums[None], batch.adapters[[at[1]] * len(sums)])
+            return np.linalg.norm(outputs[0] + shared[at] - hint[at], axis=1)
+
+        routed = MoE(self.weights, self.module, replace(self.spec, shared_width=None))
+        latent, logits = (self.linear(name, x, batch) for name in ("fc1_latent_proj", "router"))
+        y = routed.mixture(latent, logits, batch, distances)
+        return self.weights.round(shared + self.linear("fc2_latent_proj", y, batch))
 
 
 class GatedSharedMoE(MoE):
