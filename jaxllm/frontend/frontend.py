@@ -98,6 +98,10 @@ class Frontend:
         return self._tokenizer.pieces if self._tokenizer else None
 
     @property
+    def eos_token_ids(self) -> frozenset[int]:
+        return frozenset(self._eos_token_ids)
+
+    @property
     def has_chat_template(self) -> bool:
         return self._chat is not None and self._chat.exists
 

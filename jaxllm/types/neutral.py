@@ -71,6 +71,8 @@ SAMPLING: Table = {
 
 GENERATE: Table = {"priority": (), "tokenization_kwargs": ({},)}
 
+BEAM_SEARCH: Table = {"include_stop_str_in_output": (False,), "structured_outputs": ()}
+
 LORA_REQUEST: Table = {"is_3d_lora_weight": (False, True), "tensorizer_config_dict": ()}
 
 
