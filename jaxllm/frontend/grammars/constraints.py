@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from jaxllm.frontend.cache_scope import scoped_cache
-from jaxllm.frontend.grammars import call_names, trial
+from jaxllm.frontend.grammars import call_names, strict_calls, trial
 from jaxllm.frontend.grammars.lark import grammar_of, without_special_tokens
 from jaxllm.types.errors import RequestError
 from jaxllm.types.requests import Constraint
@@ -62,6 +62,8 @@ class Constraints:
             )
         if isinstance(params, CallNamesParams):
             grammar = call_names.grammar_of(params, self._special_id)
+        elif isinstance(params, strict_calls.StrictCallsParams):
+            grammar = strict_calls.grammar_of(params, self._special_id)
         else:
             grammar = grammar_of(params, lambda text: self._special_id(text) is not None)
         if n * len(grammar) > MAX_GRAMMAR_CHARACTERS_OF_ALL_SAMPLES:

@@ -13,7 +13,6 @@ from jaxllm.frontend.markers import ParamsWithMarkers
 from jaxllm.frontend.tools.calls import new_openai_id
 from jaxllm.frontend.tools.definitions import CallRules, Tool, checked_rules
 from jaxllm.frontend.tools.parser import AnswerParser
-from jaxllm.frontend.tools.plan import warn_of_strict
 from jaxllm.frontend.tools.reader import Reader, Reading, Sink
 from jaxllm.frontend.tools.writer import Writer
 from jaxllm.types.sampling import SamplingParams
@@ -52,10 +51,9 @@ class HarmonyAnswers:
         if isinstance(rules.choice, Tool) or rules.choice == "required":
             return grammar.forcing_a_call(self.opening, rules.allowed or {})
         tools = rules.by_name if rules.choice == "auto" else {}
-        warn_of_strict(tools.values())
         # A model that sees a tool will call it, whatever tool_choice says.
         hides_tools = rules.allowed is not None or (self.tools and rules.choice == "none")
-        if form is None and not hides_tools:
+        if form is None and not hides_tools and not any(tool.strict for tool in tools.values()):
             return None
         return grammar.answering(self.opening, form, tools)
 

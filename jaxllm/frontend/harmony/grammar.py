@@ -22,12 +22,8 @@ body: (" "? <|constrain|> "json" | " json")? <|message|>"""
 
 def forcing_a_call(opening: str, tools: Mapping[str, Tool]) -> FramedParams:
     """Return the constraint: reasoning, and then one call with arguments that fit its schema."""
-    schemas = arguments_schemas(tools.values())
-    parts = {f"arguments{at}": ToolCallParams(json=each) for at, each in enumerate(schemas)}
-    calls = [
-        f"{_addressed(_recipients([name]))} {part}" for name, part in zip(tools, parts, strict=True)
-    ]
-    start = f"{_lead(opening)} thought* call\ncall: {' | '.join(calls)}"
+    calls, parts = _calls(tools)
+    start = f"{_lead(opening)} thought* call\ncall: {calls}"
     return FramedParams(frame=f"start: {start}\n{_RULES}", parts=parts)
 
 
@@ -46,10 +42,24 @@ def answering(
     # A preamble is content too, so none may come before an answer that has a form.
     before = "thought*" if form is not None else "(thought | preamble)*"
     ways, rules = [f"{before} final {answer}"], _RULES
-    if tools:
+    if free := [name for name, tool in tools.items() if not tool.strict]:
         ways.append(f"(thought | preamble)* {_addressed('TO')} TEXT?")
-        rules += f"\nTO: {_recipients(list(tools))}"
+        rules += f"\nTO: {_recipients(free)}"
+    if strict := {name: tool for name, tool in tools.items() if tool.strict}:
+        calls, arguments = _calls(strict)
+        ways.append(f"(thought | preamble)* ({calls})")
+        parts |= arguments
     return FramedParams(frame=f"start: {_lead(opening)} ({' | '.join(ways)})\n{rules}", parts=parts)
+
+
+def _calls(tools: Mapping[str, Tool]) -> tuple[str, dict[str, StructuredOutputsParams]]:
+    """Return the choice among calls whose arguments fit their schemas, and its parts."""
+    schemas = enumerate(arguments_schemas(tools.values()))
+    parts: dict[str, StructuredOutputsParams] = {
+        f"arguments{at}": ToolCallParams(json=each) for at, each in schemas
+    }
+    each = zip(tools, parts, strict=True)
+    return " | ".join(f"{_addressed(_recipients([name]))} {part}" for name, part in each), parts
 
 
 def _recipients(names: list[str]) -> str:

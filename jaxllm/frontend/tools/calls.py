@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from jaxllm.frontend.grammars.strict_calls import CallShape
 from jaxllm.frontend.tools.definitions import Tool
 from jaxllm.frontend.tools.reader import Malformed, Reader, Reading, expect
 from jaxllm.frontend.tools.writer import Writer
@@ -75,6 +76,7 @@ class CallFormat:
     before_name: str = ""  # what always stands between an opener and the name, if anything does
     name_leads: tuple[str, ...] = ()  # stand for the openers there, if one opens several calls
     new_id: Callable[[], str] = new_openai_id
+    shapes: tuple[CallShape, ...] = ()  # from which the grammar for strict tools is made
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -1,7 +1,14 @@
 """The formats, by vLLM's names for --tool-call-parser and --reasoning-parser."""
 
 from jaxllm.frontend.chat.call_ids import new_mistral_id
-from jaxllm.frontend.tools import gemma_calls, json_calls, python_calls, sections, tagged_calls
+from jaxllm.frontend.tools import (
+    gemma_calls,
+    json_calls,
+    python_calls,
+    sections,
+    shapes,
+    tagged_calls,
+)
 from jaxllm.frontend.tools.calls import CallFormat
 from jaxllm.frontend.tools.reasoning import ReasoningFormat, ReasoningInContent, ReasoningOnRequest
 from jaxllm.frontend.tools.thought_channel import ThoughtChannel
@@ -9,13 +16,18 @@ from jaxllm.frontend.tools.thought_channel import ThoughtChannel
 _LLAMA_OPENERS = ("<|python_tag|>", "<|python_start|>")
 _LLAMA_CLOSERS = ("<|python_end|>",)
 _LLAMA_JSON = CallFormat(
-    json_calls.objects, _LLAMA_OPENERS, _LLAMA_CLOSERS, unmarked_starts=("{", "[")
+    json_calls.objects,
+    _LLAMA_OPENERS,
+    _LLAMA_CLOSERS,
+    unmarked_starts=("{", "["),
+    shapes=shapes.LLAMA_JSON,
 )
 _GLM = CallFormat(
     tagged_calls.keys_and_values,
     (tagged_calls.OPENER,),
     (tagged_calls.CLOSER,),
     tagged_calls.GLM_MARKERS,
+    shapes=shapes.GLM,
     has_bare_names=True,
 )
 _QWEN_XML = CallFormat(
@@ -24,6 +36,7 @@ _QWEN_XML = CallFormat(
     (tagged_calls.CLOSER,),
     unmarked_starts=(tagged_calls.FUNCTION,),
     before_name=tagged_calls.FUNCTION,
+    shapes=shapes.QWEN_XML,
 )
 _THINKS_FIRST = ReasoningFormat("<think>", "</think>", opener_is_implied=True)
 
@@ -38,6 +51,7 @@ TOOL_CALL_PARSERS = {
         unmarked_starts=(tagged_calls.DSML_INVOKE,),
         has_bare_names=True,
         name_leads=('invoke name="',),  # the text after the special token
+        shapes=shapes.DSML,
     ),
     "gemma4": CallFormat(
         gemma_calls.call_with_object,
@@ -48,7 +62,9 @@ TOOL_CALL_PARSERS = {
     ),
     "glm45": _GLM,
     "glm47": _GLM,
-    "hermes": CallFormat(json_calls.objects_with_arguments, ("<tool_call>",), ("</tool_call>",)),
+    "hermes": CallFormat(
+        json_calls.objects_with_arguments, ("<tool_call>",), ("</tool_call>",), shapes=shapes.HERMES
+    ),
     "kimi_k2": sections.KIMI_K2,
     "llama3_json": _LLAMA_JSON,
     "llama4_json": _LLAMA_JSON,
@@ -66,6 +82,7 @@ TOOL_CALL_PARSERS = {
         unmarked_starts=(tagged_calls.MINIMAX_INVOKE,),
         has_bare_names=True,
         name_leads=(f'{tagged_calls.MINIMAX_INVOKE}"',),
+        shapes=shapes.MINIMAX,
     ),
     "mistral": CallFormat(
         json_calls.mistral,
@@ -73,6 +90,7 @@ TOOL_CALL_PARSERS = {
         inner_markers=("[CALL_ID]", "[ARGS]"),
         has_bare_names=True,
         new_id=new_mistral_id,
+        shapes=shapes.MISTRAL,
     ),
     "pythonic": CallFormat(
         python_calls.call_list,

@@ -1,12 +1,13 @@
 """Decides how a chat request's answers are constrained, and how they are parsed."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
 from jaxllm.frontend.markers import ParamsWithMarkers
 from jaxllm.frontend.stop_strings import StopStrings
+from jaxllm.frontend.tools import strict
 from jaxllm.frontend.tools.definitions import Tool, checked_rules
 from jaxllm.frontend.tools.formats import REASONING_PARSERS, REQUIRED_CALLS, TOOL_CALL_PARSERS
 from jaxllm.frontend.tools.parser import AnswerParser, Stage
@@ -60,13 +61,13 @@ def plan_answers(
                 "--enable-auto-tool-choice and --tool-call-parser. Without them, set tool_choice "
                 'to "required", "none" or a function.'
             )
-        warn_of_strict(by_name.values())
         if constraint is not None:
             _warn_of_constrained_calls()
         stages = [partial(call_format.read, names=by_name, allowed=allowed)]
         markers = call_format.markers
 
     stops: Callable[..., StopStrings] = StopStrings
+    thought: dict[str, Any] = {}
     if reasoning is not None:
         is_open = reasoning.left_open(prompt or "", continued=continued)
         if is_open is not False:
@@ -80,8 +81,11 @@ def plan_answers(
                 markers = call_format.markers
             stages.insert(0, read)
             markers += (reasoning.opener, reasoning.closer)
+            thought = {"thought": markers[-2:], "starts_in_thought": bool(is_open)}
             stops = partial(StopStringsAfterReasoning, reasoning=reasoning, is_open=bool(is_open))
 
+    if call_format and choice == "auto" and constraint is None:
+        constraint = strict.constraint_for(call_format, by_name, markers=markers, **thought)
     if call_format and choice == "auto" and allowed and constraint is None:
         constraint = CallNamesParams(
             names=tuple(allowed),
@@ -103,12 +107,6 @@ def plan_answers(
     return planned, new_parser
 
 
-def warn_of_strict(tools: Iterable[Tool]) -> None:
-    """Log, once, if any of these tools is strict though its arguments are left free."""
-    if any(tool.strict for tool in tools):
-        _warn_of_strict()
-
-
 def _named[T](flag: str, name: str | None, formats: Mapping[str, T]) -> T | None:
     if name and name not in formats:
         raise ConfigError(f"{flag} must be one of {', '.join(formats)}; got {reprlib.repr(name)}.")
@@ -128,12 +126,4 @@ def _warn_of_constrained_calls() -> None:
         'A request has tools, tool_choice "auto" and a response_format or structured_outputs. The '
         "whole answer must have that form, so the model can call no tool unless the form allows "
         "its calls. Send the form in a last request, once the tools have answered."
-    )
-
-
-@cache
-def _warn_of_strict() -> None:
-    log.warning(
-        'A tool is "strict", but with tool_choice "auto" its arguments are not constrained. '
-        'They are with "required" or a named function.'
     )

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxllm.frontend.cache_scope import scoped_cache
@@ -20,6 +20,13 @@ def arguments_schemas(tools: Iterable[Tool]) -> list[dict[str, Any]]:
     """Return a schema of its own for each tool's arguments."""
     by_name, definitions = _normalized_schemas(tools)
     return [{**each, "$defs": to_lark.used_definitions(each, definitions)} for _, each in by_name]
+
+
+def strict_schemas(tools: Mapping[str, Tool]) -> dict[str, dict[str, Any]]:
+    """Return `arguments_schemas` by name, where a tool that is not strict takes any object."""
+    anything = {"type": "object"}
+    each = (tool if tool.strict else Tool(name, anything, False) for name, tool in tools.items())
+    return dict(zip(tools, arguments_schemas(each), strict=True))
 
 
 def calls_schema(tools: Iterable[Tool], *, parallel: bool) -> dict[str, Any]:

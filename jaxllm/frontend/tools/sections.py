@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from jaxllm.frontend.grammars.strict_calls import CallShape
 from jaxllm.frontend.tools.calls import CallFormat, Calls
 from jaxllm.frontend.tools.definitions import NAME_CHARACTERS
 from jaxllm.frontend.tools.json_calls import copy_object
@@ -64,7 +65,12 @@ def _name_in_id(reader: Reader, separator: str) -> Reading[str]:
     return _KIMIS_INDEX.sub("", call_id).removeprefix(_KIMIS_NAMESPACE)
 
 
-def _format(markers: _Markers, header: _Header, lead: str, before_name: str = "") -> CallFormat:
+def _format(
+    markers: _Markers, header: _Header, call: str, lead: str, before_name: str = ""
+) -> CallFormat:
+    """`call` is a `CallShape`'s template, with `|` for the separator."""
+    call = f"{call.replace('|', markers.separator)}~{markers.call_end}"
+
     def syntax(calls: Calls) -> Reading[None]:
         reader = calls.reader
         yield from reader.take_after_space(markers.call)  # unless it was the opener
@@ -92,9 +98,17 @@ def _format(markers: _Markers, header: _Header, lead: str, before_name: str = ""
         has_bare_names=not before_name,
         before_name=before_name,
         name_leads=(lead,),
+        shapes=(
+            CallShape(markers.call, call),
+            CallShape(markers.section, f"~{markers.call}{call}"),
+        ),
     )
 
 
-DEEPSEEK_V3 = _format(_DEEPSEEK, _type_and_name, _DEEPSEEK.separator)
-DEEPSEEK_V31 = _format(_DEEPSEEK, _name, _DEEPSEEK.call)
-KIMI_K2 = _format(_KIMI, _name_in_id, _KIMI.call, _KIMIS_NAMESPACE)
+DEEPSEEK_V3 = _format(
+    _DEEPSEEK, _type_and_name, "function|NAME~```json~ARGUMENTS~```", _DEEPSEEK.separator
+)
+DEEPSEEK_V31 = _format(_DEEPSEEK, _name, "NAME|~ARGUMENTS", _DEEPSEEK.call)
+KIMI_K2 = _format(
+    _KIMI, _name_in_id, "~functions.NAME:INDEX~|~ARGUMENTS", _KIMI.call, _KIMIS_NAMESPACE
+)

@@ -239,6 +239,13 @@ def test_tool_choice_decides_what_may_follow_the_reasoning(grammar, choice, expe
     assert {name for name, text in TRIED.items() if allows(text)} == expected
 
 
+def test_with_auto_only_a_strict_tool_is_held_to_its_schema(grammar):
+    strict = {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}
+    allows = grammar(tools=[strict, TOOLS[1]])
+    assert allows(f"{THOUGHT}{CALL}{ONE}") and allows(f"{PREAMBLE}{FINAL}Hi")
+    assert not allows(f"{THOUGHT}{CALL}{{}}") and allows(SECOND.replace("in", "out"))
+
+
 def test_a_plain_chat_has_no_grammar_and_stops_at_a_call(start):
     for tools in (None, TOOLS):
         [request] = start(tools=tools)[0].requests
