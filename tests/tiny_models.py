@@ -168,6 +168,36 @@ _QWEN_EXPERTS = {
 }
 _QWEN_TOWER = {"depth": 1, "hidden_size": 24, "num_heads": 2, "intermediate_size": 20}
 _QWEN_TOWER |= {"out_hidden_size": 72, "patch_size": 2, "num_position_embeddings": 16}
+# Layer 0 is dense. YaRN scales the scores, and with unequal mscales also cos and sin.
+_LATENT = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 12,
+    "q_lora_rank": 56,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 28,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+    },
+}
+# With few heads, scores would often be zero, and transformers breaks their ties in no fixed order.
+_SPARSE = _LATENT | {"index_n_heads": 24, "index_head_dim": 20, "index_topk": 11}
+_UNGROUPED = {"n_group": 1, "topk_group": 1, "rope_parameters": {"rope_theta": 500.0}}
+_KIMI_TOWER = _TOWER | {"intermediate_size": 20, "patch_size": 2, "pos_emb_height": 2}
 # What lies beside `text_config`. A tile has 16 tokens in Gemma 3, and 9 in Llama 4.
 _OUTER = {
     "llama4": {"vision_config": _LLAMA4_TOWER},
@@ -178,6 +208,7 @@ _OUTER = {
         "eoi_token_index": 262,
     },
     "gemma4": {},
+    "kimi_k25": {"vision_config": _KIMI_TOWER, "projection_hidden_size": 36},
     "qwen3_5": {"vision_config": _QWEN_TOWER},
     "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
     "gemma3": {
@@ -291,6 +322,12 @@ FAMILIES = {
     | {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_experts_per_tok": 0}
     | {"position_embedding_type": "rope", "tie_word_embeddings": True},
     "minimax_m2": {"rotary_dim": 12, "num_local_experts": 7, "num_experts_per_tok": 3},
+    "deepseek_v2": _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT | {"attention_bias": True},
+    "deepseek_v32": _SPARSE,
+    "kimi_k25": _LATENT | {"n_group": 1, "topk_group": 1},
+    "glm4_moe_lite": _LATENT | _UNGROUPED | {"rope_interleave": False},
+    "glm_moe_dsa": _SPARSE | _UNGROUPED,
     # Layer 1 has the window, and no RoPE.
     "smollm3": {
         "num_hidden_layers": 3,

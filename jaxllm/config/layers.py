@@ -288,9 +288,9 @@ class Router:
     renormalize: bool = True  # the chosen experts' weights add up to one
     weights_input: bool = False  # a weight multiplies the expert's input, not its output
     scale: float = 1.0  # multiplies every weight, last
-    # These are for sigmoid scores, and affect only which experts are chosen.
-    choice_bias: bool = False  # `e_score_correction_bias` is added to the scores
-    groups: int = 1  # of adjacent experts. A group's score is the sum of its best two.
+    # These affect only which experts are chosen.
+    choice_bias: bool = False  # `e_score_correction_bias` is added to sigmoid scores
+    groups: int = 1  # of adjacent experts, scored by their best two sigmoids or their best softmax
     chosen_groups: int = 1  # experts are chosen only from the best groups
 
 

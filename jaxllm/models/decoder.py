@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.config import latent
 from jaxllm.config import layers as specs
 from jaxllm.config import mamba as mamba_specs
 from jaxllm.layers import attention, full_norm_attention, mlp, moe, norm, rope, sink_attention
@@ -19,6 +20,7 @@ from jaxllm.layers.delta_net import GatedDeltaNet
 from jaxllm.layers.gated_attention import GatedAttention
 from jaxllm.layers.gated_shared_moe import GatedSharedMoE
 from jaxllm.layers.kv_cache import Caches
+from jaxllm.layers.latent_attention import LatentAttention, SparseLatentAttention
 from jaxllm.layers.latent_moe import LatentMoE
 from jaxllm.layers.layer_inputs import LayerInputGate, LayerInputs
 from jaxllm.layers.mamba import Mamba2
@@ -40,6 +42,8 @@ LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.GatedAttention: GatedAttention,
     specs.NormedValueAttention: NormedValueAttention,
     specs.SharedKVAttention: SharedKVAttention,
+    latent.LatentAttention: LatentAttention,
+    latent.SparseLatentAttention: SparseLatentAttention,
     specs.GatedDeltaNet: GatedDeltaNet,
     mamba_specs.Mamba2: Mamba2,
     specs.MLP: mlp.MLP,

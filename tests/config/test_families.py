@@ -265,6 +265,8 @@ def test_defaults_are_those_of_transformers(tmp_path, name):
     values["vocab_size_per_layer_input"] = BASE["vocab_size"]
     if name == "granitemoehybrid":  # by default it has no attention
         values["layer_types"] = ["linear_attention", "full_attention"] * 4
+    if name == "deepseek_v2":  # it has no default for the first, and the second must divide
+        values |= {"num_experts_per_tok": 2, "hidden_size": 192}
     AutoConfig.for_model(**BASE | values).save_pretrained(tmp_path)
     spelled_out = parse_model_config(Settings.read(tmp_path / "config.json"))
     assert vars(parse(**values)) == vars(spelled_out), "correct the family's `defaults`"

@@ -42,9 +42,9 @@ LIMITS = {
     "num_gpu_blocks_override": 64,
 }
 PROJECTIONS = (
-    r"(?!.*vis).*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate"
+    r"(?!.*(vis|mm_proj)).*\.((q|k|v|qkv|o|out|gate|up|gate_up|down)_proj|in_proj_.*|shared_expert_gate"
     r"|router\.proj|per_layer_(input_gate|projection|model_projection)"
-    r"|in_proj|(?<=shared_mlp\.)(in|out)put_linear)"
+    r"|(q|kv)_[ab]_proj.*|in_proj|(?<=shared_mlp\.)(in|out)put_linear)"
 )
 
 
@@ -59,6 +59,7 @@ def one_bucket(monkeypatch):
 # qwen3_next has the same layers, and test_qwen3_5.py a quick test of these checkpoints.
 SLOW = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe"}
 SLOW |= {"nemotron_latent", "granite_4_dense"}
+SLOW |= {"deepseek_v3", "kimi_k25", "glm4_moe_lite", "glm_moe_dsa"}
 SLOW |= tiny_towers.OUTER.keys()  # test_own_resolution.py has their quick test
 
 
@@ -149,7 +150,8 @@ def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     # With `keep_vars`, a tied head is the embedding's own object, so the set counts it once.
     stored = reference_model(folder).state_dict(keep_vars=True)
-    tensors = set(stored.values())
+    unused = config_of(folder).model.skipped_prefixes  # such as a tower that is not run
+    tensors = {tensor for name, tensor in stored.items() if not name.startswith(unused)}
     capsys.readouterr()
     assert main(["plan", str(folder), "--gpu=H100", "--dtype=float32", "--json"]) == 0
     weights = json.loads(capsys.readouterr().out)["device_bytes"]["weights"]

@@ -35,6 +35,7 @@ _REGISTRY = (
     "phi3",
     "olmo",
     "glm4_moe",
+    "deepseek",
     "minimax_m2",
     "smollm3",
     "gpt_oss",
@@ -58,6 +59,15 @@ _REFUSED_KEYS = {
     "llama_4_scaling": "queries that are scaled by their position",
     "ada_rms_norm_t_cond": "norms that are conditioned on time",
     "shared_expert_intermediate_size": "a shared expert with a gate",
+}
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}  # which only a checkpoint's own code uses
+# Well-known models that are not what their names suggest: what each is, and the way out.
+_REFUSED_TYPES = {
+    "deepseek_v4": (
+        "DeepSeek V4 (deepseek_v4)",
+        "It needs a compressed KV cache, hyper-connections and hash routing, which no earlier "
+        "version has. Use DeepSeek V3.2.",
+    ),
 }
 
 
@@ -104,13 +114,20 @@ def _family(config: Settings) -> Family:
     if not model_type:
         raise config.invalid("model_type", "one of " + ", ".join(FAMILIES))
     architectures = config.names("architectures")
+    model_type = _OTHER_NAMES.get(model_type, model_type)
+    if model_type in _REFUSED_TYPES:
+        raise config.unsupported(*_REFUSED_TYPES[model_type])
     # Old Llama files spell it LLaMA, and some conversions name a sibling family.
-    known = {each.architecture.lower() for each in FAMILIES.values()}
-    generates = not architectures or any(name.lower() in known for name in architectures)
+    known = {_plain(each.architecture) for each in FAMILIES.values()}
+    generates = not architectures or any(_plain(name) in known for name in architectures)
     if model_type not in FAMILIES or not generates:
         named = f"the architecture {architectures[0]!r}" if architectures else "a model"
         raise config.unsupported(f"{named} of type {model_type!r}", f"It runs {supported}.")
     return FAMILIES[model_type]
+
+
+def _plain(architecture: str) -> str:
+    return architecture.lower().replace("_", "")
 
 
 def _warn_of_idle_window(model: ModelConfig, config: Settings) -> None:

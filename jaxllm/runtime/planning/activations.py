@@ -8,6 +8,7 @@ from jaxllm.layers.delta_net import delta_axes
 from jaxllm.layers.mamba import mamba_axes
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.runtime.compile.programs import MAX_SCORED_ROWS
+from jaxllm.runtime.planning.latent import latent_attention_bytes
 from jaxllm.runtime.step.encoders import encoder_for
 from jaxllm.runtime.step.schedules import heads_of
 from jaxllm.types.step import Capacity, mask_size
@@ -19,7 +20,7 @@ from pallas_kernels.target import MOSAIC_TOKENS
 _GPU_SLACK_BYTES = 1 << 27
 
 
-def activation_bytes(layout: Layout, capacity: Capacity) -> int:
+def activation_bytes(layout: Layout, capacity: Capacity, max_model_len: int | None = None) -> int:
     """Return an upper bound on a program's activation memory.
 
     It cannot be measured first, because the size of the cache is compiled into the programs.
@@ -28,7 +29,7 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     mlps = [*model.specs(MLP), model.moe and model.moe.shared_expert]
     inner = max((size(Axis(mlp.intermediate_size, "tensor")) for mlp in mlps if mlp), default=0)
     attentions = model.specs(Attention)
-    queries, keys = (max(map(size, axes)) for axes in zip(*map(head_axes, attentions), strict=True))
+    queries, keys = (max((size(head_axes(a)[n]) for a in attentions), default=0) for n in (0, 1))
     width = 4 * size(Axis.HIDDEN) + 3 * inner + 3 * queries + 2 * keys
     width += 2 * queries * bool(model.specs(GatedAttention))
     width += 6 * (model.stream_width - model.hidden_size)  # layer inputs are made in float32
@@ -45,12 +46,12 @@ def activation_bytes(layout: Layout, capacity: Capacity) -> int:
     else:  # attention's partial results, and its copy of an FP8 cache's contexts
         tokens, sequences = capacity.max_num_batched_tokens, capacity.max_num_seqs
         mosaic = layout.gpu.mosaic and tokens >= MOSAIC_TOKENS
-        body += max(
-            ScheduleFormat(tokens, sequences, heads, layout.gpu, mosaic=mosaic).scratch_bytes
-            for heads in {heads_of(layout, spec) for spec in attentions}
-        )
+        kinds = {heads_of(layout, spec) for spec in attentions}
+        forms = (ScheduleFormat(tokens, sequences, h, layout.gpu, mosaic=mosaic) for h in kinds)
+        body += max((form.scratch_bytes for form in forms), default=0)
         if tokens >= MIN_WIDENED_TOKENS and _has_dense_groups(layout):  # a decoded matrix
             body += max(2 * inner, queries + 2 * keys, projected) * size(Axis.HIDDEN) * itemsize
+    body += latent_attention_bytes(layout, capacity, max_model_len or model.max_length)
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
     head = 4 * logits + widens * size(Axis.VOCAB) * size(Axis.HIDDEN) * itemsize
     if layout.lora:  # A x in float32, for three fused parts and in eight pieces

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.config import latent
 from jaxllm.config import layers as specs
 from jaxllm.config.mamba import Mamba2
 from jaxllm.verify.reference import layers, mamba
 from jaxllm.verify.reference.functions import log_softmax
+from jaxllm.verify.reference.latent import LatentAttention, SparseLatentAttention
 from jaxllm.verify.reference.layers import Batch, RMSNorm, Text
 from jaxllm.verify.reference.weights import HEAD, Weights, read_rows
 
@@ -23,6 +25,8 @@ TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.GatedAttention: layers.GatedAttention,
     specs.NormedValueAttention: layers.NormedValueAttention,
     specs.SharedKVAttention: layers.SharedKVAttention,
+    latent.LatentAttention: LatentAttention,
+    latent.SparseLatentAttention: SparseLatentAttention,
     specs.GatedDeltaNet: layers.GatedDeltaNet,
     Mamba2: mamba.Mamba2,
     specs.MLP: layers.MLP,
