@@ -90,8 +90,15 @@ def phase(name: str, total: int = 0, unit: str = "it") -> Iterator[Callable[[int
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     shown = total > 0 and watched and log.isEnabledFor(logging.INFO)
 
+    done: list[int] = []  # any thread may add to it
+
+    def advance(count: int = 1) -> None:
+        done.append(count)
+        progress.update(count)
+
     def report() -> None:
-        log.info("%s: still at it after %.0f s", name, time.monotonic() - start)
+        count = f", at {_count(sum(done), total, unit)}" if total else ""
+        log.info("%s: still at it after %.0f s%s", name, time.monotonic() - start, count)
 
     with (
         _announced(name),
@@ -101,8 +108,14 @@ def phase(name: str, total: int = 0, unit: str = "it") -> Iterator[Callable[[int
         ) as progress,
         _every(TICK_SECONDS, progress.refresh) if shown else _every(HEARTBEAT_SECONDS, report),
     ):
-        yield progress.update
+        yield advance
     log.info("%s: done in %.1f s", name, time.monotonic() - start)
+
+
+def _count(done: int, total: int, unit: str) -> str:
+    if unit == "B":
+        return f"{tqdm.format_sizeof(done, unit)} of {tqdm.format_sizeof(total, unit)}"
+    return f"{unit} {done} of {total}"
 
 
 @contextmanager

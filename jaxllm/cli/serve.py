@@ -80,6 +80,8 @@ def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
     _check_parsers(options)
     _review_grpc(args, options)
     _check_local_replicas(getattr(args, "data_parallel_size_local", None), engine_options)
+    if options.profile_folder and engine_options.distributed_executor_backend == "ray":
+        raise UsageError("--profiler-config cannot reach Ray's hosts. Profile on one, without Ray.")
     if options.lora_modules and not engine_options.enable_lora:
         raise UsageError("--lora-modules needs --enable-lora. Add it.")
     for module in options.lora_modules:

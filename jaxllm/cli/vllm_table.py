@@ -141,10 +141,9 @@ GROUPS = [
         lists="numa_bind_nodes numa_bind_cpus",
     ),
     _ignored(
-        "The HTTP server is aiohttp, with fixed limits, no access log and no API browser.",
-        switches="disable_uvicorn_access_log disable_fastapi_docs enable_offline_docs",
-        values="""uvicorn_log_level disable_access_log_for_endpoints h11_max_header_count
-            h11_max_incomplete_event_size""",
+        "The HTTP server is aiohttp, with fixed limits and no API browser.",
+        switches="disable_fastapi_docs enable_offline_docs",
+        values="uvicorn_log_level h11_max_header_count h11_max_incomplete_event_size",
     ),
     _ignored(
         "No client certificate is asked for, and --ssl-certfile holds the server's whole chain.",
@@ -157,11 +156,10 @@ GROUPS = [
         values="log_config_file",
     ),
     _ignored(
-        "/metrics has a fixed set of metrics, and nothing else is measured or traced.",
+        "/metrics has a fixed set of metrics, and a span has a fixed set of attributes.",
         switches="""kv_cache_metrics cudagraph_metrics enable_mfu_metrics
             enable_layerwise_nvtx_tracing""",
-        values="""show_hidden_metrics_for_version kv_cache_metrics_sample otlp_traces_endpoint
-            profiler_config""",
+        values="show_hidden_metrics_for_version kv_cache_metrics_sample",
         lists="collect_detailed_traces",
     ),
     _ignored(

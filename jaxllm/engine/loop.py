@@ -19,6 +19,7 @@ from jaxllm.engine.messages import (
     GetStats,
     LoadAdapter,
     Outputs,
+    Profile,
     Reply,
     ResetPrefixCache,
     Sleep,
@@ -37,16 +38,22 @@ from jaxllm.types.requests import AdapterRef, EngineOutput
 from jaxllm.types.step import Executor, Fallible, StepPlan, StepResult
 
 type Emit = Callable[[Event], None]
+type Profiler = Callable[[str | None], None]  # takes a `Profile`'s folder
 
 
 def run_engine(
-    executor: Executor, commands: SimpleQueue[Command], emit: Emit, *, prefix_caching: bool
+    executor: Executor,
+    commands: SimpleQueue[Command],
+    emit: Emit,
+    *,
+    prefix_caching: bool,
+    profiler: Profiler | None = None,
 ) -> None:
     """Serve until told to stop or until a step fails, then close the executor."""
     try:
         scheduler = Scheduler(executor.capacity, prefix_caching=prefix_caching)
         with closing(Workers.threads()) as workers:
-            _Loop(scheduler, executor, workers, commands, emit).serve()
+            _Loop(scheduler, executor, workers, commands, emit, profiler).serve()
     except BaseException as error:  # whatever it is, clients must not wait for ever
         emit(Died(f"The engine has died: {explain(error)}"))
     finally:
@@ -92,12 +99,14 @@ class _Loop:
         workers: Workers,
         commands: SimpleQueue[Command],
         emit: Emit,
+        profiler: Profiler | None = None,
     ) -> None:
         self._scheduler = scheduler
         self._executor = executor
         self._workers = workers
         self._inbox = cast("SimpleQueue[_Message]", commands)
         self._emit = emit
+        self._profiler = profiler
         self._held: deque[Command] = deque()  # a change that waits, and what must come after it
         self._num_installing = 0
         self._not_ready: str | None = None
@@ -192,6 +201,8 @@ class _Loop:
                 self._emit(Reply(call_id, scheduler.reset_prefix_cache()))
             case GetStats(call_id):
                 self._emit(Reply(call_id, scheduler.stats()))
+            case Profile(call_id, folder):
+                self._emit(Reply(call_id, self._profile(folder)))
             case LoadAdapter(call_id) if not self._executor.capacity.max_loras:
                 self._emit(Reply(call_id, NO_LORA_MESSAGE))
             case LoadAdapter(call_id, adapter, arrays):
@@ -231,6 +242,15 @@ class _Loop:
         finally:
             if isinstance(change, UpdateWeights):  # or the message would keep the caller's arrays
                 change.arrays.clear()
+        return None
+
+    def _profile(self, folder: str | None) -> str | None:
+        if self._profiler is None:
+            return "This engine shares its caller's process. Start JAX's profiler there."
+        try:
+            self._profiler(folder)
+        except RequestError as error:
+            return str(error)
         return None
 
     def _swap_adapters(self) -> None:

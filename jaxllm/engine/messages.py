@@ -78,6 +78,13 @@ class GetStats(_Message):
     call_id: int
 
 
+class Profile(_Message):
+    """Start a profile for `folder`, or with None end it. The reply is None, or what went wrong."""
+
+    call_id: int
+    folder: str | None
+
+
 class LoadAdapter(_Message):
     """Read and check an adapter in the background. The reply is None, or what is wrong with it."""
 
@@ -138,6 +145,7 @@ type Command = (
     | Abort
     | ResetPrefixCache
     | GetStats
+    | Profile
     | LoadAdapter
     | UnloadAdapter
     | UpdateWeights

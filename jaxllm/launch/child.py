@@ -83,7 +83,13 @@ def main() -> None:
         sys.exit(1)
     gc.freeze()  # a full collection would otherwise stall a step to walk all that JAX has built
     send(Started(capacity=executor.capacity))
-    run_engine(executor, commands, send, prefix_caching=start.prefix_caching)
+    run_engine(executor, commands, send, prefix_caching=start.prefix_caching, profiler=_profile)
+
+
+def _profile(folder: str | None) -> None:
+    from jaxllm.runtime.profiler import profile  # the parent imports this module, and never JAX
+
+    profile(folder)
 
 
 def _listen(parent: Connection, commands: SimpleQueue[Command]) -> None:

@@ -12,6 +12,7 @@ from jaxllm.engine.messages import (
     Command,
     Died,
     GetStats,
+    Profile,
     ResetPrefixCache,
     Sleep,
     UpdateWeights,
@@ -159,6 +160,11 @@ class Client:
 
     async def astats(self, replica: int = 0) -> EngineStats:
         return await self._calls.ask_async(GetStats, self._replicas.hosts[replica].send)
+
+    async def profile(self, replica: int, folder: str | None) -> str | None:
+        """Start a profile for `folder`, or with None end it. Returns what went wrong, or None."""
+        command = partial(Profile, folder=folder)
+        return await self._calls.ask_async(command, self._replicas.hosts[replica].send)
 
     def phase(self, replica: int) -> str | None:
         """Return the slow work, such as compiling, that an engine's process has announced."""

@@ -60,6 +60,9 @@ class Call[Body](Protocol):
     def request_id(self) -> str | None:
         """The id to log, once the body has been read."""
 
+    def header(self, name: str) -> str | None:
+        """Return a header, or that gRPC metadata, by its name in lower case."""
+
     @property
     def size(self) -> int:
         """The number of bytes in the body, once it has been read."""

@@ -10,7 +10,7 @@ import resource
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -53,6 +53,15 @@ class Server:
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
     """Serve until a signal raises in this thread, or the engine dies, which raises EngineError."""
+    with started(engine_options, options) as server:
+        failures: SimpleQueue[EngineError] = SimpleQueue()
+        server.service.client.on_failure(failures.put)
+        raise take(failures)
+
+
+@contextmanager
+def started(engine_options: EngineOptions, options: ServerOptions) -> Iterator[Server]:
+    """Yield a server that is ready, and stop it and its engine on the way out."""
     _allow_many_connections()
     # The engine is closed last, so that open requests can finish.
     with ExitStack() as engine, listening(options) as server:
@@ -60,13 +69,11 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
             lora_modules.check(options.lora_modules, engine_options, options.served_model_name)
             check = partial(chats.check_options, options)
             client = engine.enter_context(Client.in_child_process(engine_options, check=check))
-            failures: SimpleQueue[EngineError] = SimpleQueue()
-            client.on_failure(failures.put)
             lora_modules.load(options.lora_modules, client)
             gc.freeze()  # or each full collection would stall all streams to walk the libraries
             sys.setswitchinterval(SWITCH_SECONDS)
             server.start(client, allow_adapter_updates=clients_may_update_adapters())
-            raise take(failures)
+            yield server
         except (KeyboardInterrupt, SystemExit):
             log.info("Stopping")
             raise
@@ -75,8 +82,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> NoReturn:
 @contextmanager
 def listening(options: ServerOptions) -> Iterator[Server]:
     """Hold the ports, and drain on the way out. A second signal cuts the drain short."""
-    service = Service(options)
-    with _event_loop_thread() as run, ExitStack() as stack:
+    with closing(Service(options)) as service, _event_loop_thread() as run, ExitStack() as stack:
         http = run(HttpServer.listen(options, service))
         stack.callback(lambda: run(http.stop(FLUSH_SECONDS)))
         grpc = run(GrpcServer.listen(options, service)) if options.grpc else None

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from jaxllm import environment
 from jaxllm.config.declaring import INT32_MAX, check_fields, option, with_flag
+from jaxllm.progress import log
 from jaxllm.types.errors import ConfigError
 
 UPDATE_VARIABLES = environment.ALLOW_RUNTIME_LORA_UPDATING.names
@@ -135,6 +136,29 @@ class ServerOptions:
         span=range(INT32_MAX + 1),
     )
     disable_log_stats: bool = option(False, "Log no periodic status line.")
+    disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
+    disable_access_log_for_endpoints: str | None = option(
+        None, "Routes whose requests get no line in the log, such as `/v1/models,/tokenize`."
+    )
+    otlp_traces_endpoint: str | None = option(
+        None,
+        "The OpenTelemetry collector that gets a span for each answer. It needs the extra `otel`.",
+        secret=True,
+    )
+    profiler_config: dict[str, Any] | None = option(
+        None,
+        'With `{"profiler": "jax", "torch_profiler_dir": FOLDER}`, `POST /start_profile` and '
+        "`/stop_profile` write a profile there. `torch` is taken for `jax`.",
+    )
+
+    @property
+    def route_prefix(self) -> str:
+        return f"/{(self.root_path or '').strip('/')}".rstrip("/")
+
+    @property
+    def profile_folder(self) -> str | None:
+        config = self.profiler_config or {}
+        return config["torch_profiler_dir"] if config.get("profiler") else None
 
     def __post_init__(self) -> None:
         self._resolve_keys()  # first, as the errors of the other checks quote the value
@@ -149,6 +173,7 @@ class ServerOptions:
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise ConfigError("--enable-auto-tool-choice needs --tool-call-parser. Add it.")
         self._check_template_variables()
+        self._check_profiler()
         if any("," in origin for origin in self.allowed_origins):
             raise ConfigError("--allowed-origins has a comma. Put spaces between the origins.")
         if not all(name.strip() for name in self.served_model_name):
@@ -170,6 +195,24 @@ class ServerOptions:
                     f"{given} as the text {value!r}, which a template takes for true. Write "
                     "false, with no quotes."
                 )
+
+    def _check_profiler(self) -> None:
+        given = dict(self.profiler_config or {})
+        profiler, folder = given.pop("profiler", None), given.pop("torch_profiler_dir", None)
+        is_local = isinstance(folder, str) and folder.strip() and "://" not in folder
+        if (profiler or folder) and not (profiler in ("jax", "torch") and is_local):
+            raise ConfigError(
+                '--profiler-config must be {"profiler": "jax", "torch_profiler_dir": FOLDER}, '
+                "with a local folder. Only JAX's profiler can be started."
+            )
+        # The others choose the details of PyTorch's trace.
+        if timed := [name for name in given if name.endswith("_iterations") and given[name]]:
+            raise ConfigError(
+                f"--profiler-config cannot have {timed[0]}. A profile lasts from /start_profile "
+                "to /stop_profile."
+            )
+        if given:
+            log.info("In --profiler-config, only profiler and torch_profiler_dir have an effect.")
 
     def _resolve_keys(self) -> None:
         source, keys = "--api-key", (self.api_key,) if type(self.api_key) is str else self.api_key

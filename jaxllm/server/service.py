@@ -24,6 +24,7 @@ from jaxllm.server.endpoint import Call, Endpoint, ParsedRequest
 from jaxllm.server.errors import UnavailableError, UnknownModelError
 from jaxllm.server.monitoring.metrics import Metrics
 from jaxllm.server.monitoring.status_line import StatusLine
+from jaxllm.server.monitoring.tracing import TRACE_HEADERS, Tracing
 from jaxllm.server.monitoring.watchdog import EngineWatchdog
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import EngineError, UnknownAdapterError
@@ -52,6 +53,8 @@ class Service:
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
+        endpoint = options.otlp_traces_endpoint
+        self._tracing = None if endpoint is None else Tracing(endpoint)
         self._keys = ApiKeys(options.api_key)
         self._loaded: _Loaded | None = None
         self._draining = False
@@ -119,6 +122,11 @@ class Service:
         self._parts.admissions.check_capacity()
         request = await call.read(endpoint.parse)
         async with self.admit(call.request_id) as admitted:
+            if self._tracing is not None:
+                headers = {name: value for name in TRACE_HEADERS if (value := call.header(name))}
+                admitted.trace = self._tracing.recorder(
+                    call.request_id, self.model_names[0], headers
+                )
             reply = await _prepare(admitted, request, call)
             del request
             call.release_body()
@@ -191,6 +199,11 @@ class Service:
         await _until(lambda: not requests, REPORT_ERROR_SECONDS)
         if self._ticking is not None:
             self._ticking.cancel()
+
+    def close(self) -> None:
+        """Send the traces that are left. It blocks, so call it off the event loop."""
+        if self._tracing is not None:
+            self._tracing.close()
 
     @property
     def _parts(self) -> _Loaded:

@@ -164,8 +164,6 @@ def test_the_grpc_port_follows_the_http_port(line, grpc_port):
         ("--guided-decoding-backend xgrammar:no-fallback", "--guided-decoding-backend"),
         ("--enable-log-outputs", "--enable-log-outputs"),
         ("--log-config-file log.json", "--log-config-file"),
-        ("--otlp-traces-endpoint localhost:4317", "--otlp-traces-endpoint"),
-        ("--profiler-config.profiler torch", "--profiler-config"),
         ("--ssl-ca-certs ca.pem", "--ssl-ca-certs"),
         ("--use-fp64-gumbel", "--use-fp64-gumbel"),
         ("--fail-on-environ-validation", "--fail-on-environ-validation"),

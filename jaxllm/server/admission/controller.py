@@ -15,6 +15,7 @@ from jaxllm.server.admission.pacing import Pacer
 from jaxllm.server.errors import OverloadedError, SlowClientError
 from jaxllm.server.monitoring.metrics import Metrics
 from jaxllm.server.monitoring.request_log import log_request
+from jaxllm.server.monitoring.request_metrics import OnEnd
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.outputs import Delta
 
@@ -118,6 +119,7 @@ class AdmittedRequest:
         self.places = 0
         self.outputs: OutputCollector | None = None
         self.interruption: Exception | None = None
+        self.trace: OnEnd | None = None
         self._admissions = admissions
         self._deadline = deadline
         self._request_id = request_id
@@ -203,6 +205,7 @@ class AdmittedRequest:
             arrived_at=self._arrived_at,
             window=admissions.window,
             on_ended=lambda num_open: self._hold(min(num_open, places)),
+            trace=self.trace,
         )
         self._hold(places)
         return self.outputs

@@ -11,7 +11,7 @@ from jaxllm.launch import Client
 from jaxllm.launch.exchange import Mail, Update
 from jaxllm.launch.router import Mailbox
 from jaxllm.server.monitoring.metrics import Metrics
-from jaxllm.server.monitoring.request_metrics import RequestMetrics
+from jaxllm.server.monitoring.request_metrics import OnEnd, RequestMetrics
 from jaxllm.types.errors import EngineError, GenerationError, RequestError
 from jaxllm.types.outputs import Delta
 from jaxllm.types.requests import EngineOutput
@@ -42,6 +42,7 @@ class OutputCollector:
         arrived_at: float,
         window: int,
         on_ended: Callable[[int], None],
+        trace: OnEnd | None,
     ) -> None:
         """Submit the generations. `on_ended` gets the number of sequences left, as they end."""
         now = time.monotonic()
@@ -51,7 +52,9 @@ class OutputCollector:
         self._token_bytes = [_token_bytes(each) for each in generations]
         self._window = window
         self._on_ended = on_ended
-        self._trackers = [RequestMetrics(metrics, each, arrived_at, now) for each in generations]
+        self._trackers = [
+            RequestMetrics(metrics, each, arrived_at, now, trace) for each in generations
+        ]
         self._unstarted = {
             request.id: (tracker, index)
             for tracker, generation in zip(self._trackers, generations, strict=True)

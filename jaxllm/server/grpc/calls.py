@@ -1,6 +1,7 @@
 """The gRPC transport: checks the key, decodes requests, sends replies and maps errors to codes."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +23,7 @@ from jaxllm.server.admission.pacing import SLICE_BYTES
 from jaxllm.server.endpoint import Reply
 from jaxllm.server.errors import OverloadedError, SlowClientError, UnauthenticatedError
 from jaxllm.server.grpc.requests import UnknownFieldError
+from jaxllm.server.monitoring.access_log import AccessLog
 from jaxllm.server.service import Service
 from jaxllm.types.errors import (
     AdapterExistsError,
@@ -62,11 +64,11 @@ class GrpcCall:
 
     @property
     def authorization(self) -> str | None:
-        return self._metadata("authorization")
+        return self.header("authorization")
 
     @property
     def request_id(self) -> str | None:
-        return self._metadata("x-request-id")
+        return self.header("x-request-id")
 
     async def read[T](self, parse: Callable[[Any], T]) -> T:
         if self.size <= SIZE_LIMITS[0]:
@@ -91,7 +93,7 @@ class GrpcCall:
         if last := reply.end_stream():
             await self._context.write(last)
 
-    def _metadata(self, name: str) -> str | None:
+    def header(self, name: str) -> str | None:
         return dict(self._context.invocation_metadata() or ()).get(name)
 
 
@@ -118,6 +120,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._log = AccessLog(service.options)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -127,7 +130,9 @@ class KeyCheck(grpc.aio.ServerInterceptor):
             try:
                 self._service.check_key(metadata.get("authorization"))
             except UnauthenticatedError as error:
-                return grpc.stream_stream_rpc_method_handler(partial(_refuse, str(error)))
+                refuse = partial(_refuse, str(error))
+                logged = partial(_logged, self._log, handler_call_details.method, refuse)
+                return grpc.stream_stream_rpc_method_handler(logged)
         return await continuation(handler_call_details)
 
 
@@ -156,17 +161,42 @@ def handler(descriptor: ServiceDescriptor, methods: object, service: Service) ->
 
     Unlike the generated one, it leaves decoding to the call, which can say why that failed.
     """
-    handlers, budget = {}, _RequestBudget()
+    handlers, budget, access_log = {}, _RequestBudget(), AccessLog(service.options)
     for method in descriptor.methods:
         request_type = GetMessageClass(method.input_type)
         make = grpc.unary_unary_rpc_method_handler
         if method.server_streaming:
             make = grpc.unary_stream_rpc_method_handler
+        call = partial(_call, service, budget, getattr(methods, method.name), request_type)
         handlers[method.name] = make(
-            partial(_call, service, budget, getattr(methods, method.name), request_type),
+            partial(_logged, access_log, f"/{descriptor.full_name}/{method.name}", call),
             response_serializer=_serialized,
         )
     return grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
+
+
+async def _logged(
+    access_log: AccessLog,
+    path: str,
+    call: Callable[[Any, ServicerContext], Awaitable[Any]],
+    data: Any,
+    context: ServicerContext,
+) -> Any:
+    start, peer, code = time.monotonic(), context.peer(), grpc.StatusCode.CANCELLED
+    request_id = dict(context.invocation_metadata() or ()).get("x-request-id")
+    try:
+        response = await call(data, context)
+        code = grpc.StatusCode.OK
+        return response
+    finally:
+        access_log.write(
+            peer=peer,
+            method="gRPC",
+            path=path,
+            outcome=(context.code() or code).name,
+            seconds=time.monotonic() - start,
+            request_id=request_id,
+        )
 
 
 async def _call(

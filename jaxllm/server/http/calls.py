@@ -47,6 +47,9 @@ class HttpCall:
     def request_id(self) -> str | None:
         return self._request.get(REQUEST_ID)
 
+    def header(self, name: str) -> str | None:
+        return self._request.headers.get(name)
+
     @property
     def size(self) -> int:
         return self._request.content.total_bytes
@@ -62,9 +65,15 @@ class HttpCall:
         """Report an error in the way that is still open: a status, an event, or a reset."""
         if not self.response.prepared:
             self.response = errors.response(error, endpoint.error)
-        elif self._between_events and not isinstance(error, SlowClientError | ConnectionError):
+            return
+        has_left = isinstance(error, SlowClientError | ConnectionError)
+        failure = (
+            errors.Failure(errors.CLIENT_LEFT, "", None) if has_left else errors.describe(error)
+        )
+        self.response[errors.FAILURE] = failure
+        if self._between_events and not has_left:
             assert self._reply is not None
-            events = endpoint.stream_error(self._reply, errors.describe(error))
+            events = endpoint.stream_error(self._reply, failure)
             with suppress(ConnectionError):
                 await self.response.write_eof(events)
         elif self._request.transport is not None:

@@ -21,6 +21,14 @@ def authorization_of(request: web.BaseRequest) -> str | None:
     return request.headers.get("Authorization") or (key and f"Bearer {key}")
 
 
+def request_id_of(request: web.BaseRequest) -> str:
+    """Return the id that `assign_id` chose, or else a valid header's, or else a new one."""
+    if REQUEST_ID not in request:
+        given = request.headers.get("X-Request-Id", "")
+        request[REQUEST_ID] = given if given and given.isprintable() else uuid.uuid4().hex
+    return request[REQUEST_ID]
+
+
 class JsonRequest(NamedTuple):
     """A decoded JSON body, with the request that it came in."""
 

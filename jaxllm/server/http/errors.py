@@ -37,6 +37,9 @@ class Failure(NamedTuple):
     param: str | None  # the field at fault
 
 
+FAILURE = web.ResponseKey("failure", Failure)  # with which a response ended
+CLIENT_LEFT = 499  # as nginx has it. Only the log and the metrics see it.
+
 _STATUSES: dict[type, int] = {
     RequestError: 400,
     UnauthenticatedError: 401,
@@ -68,9 +71,11 @@ def describe(error: Exception) -> Failure:
 
 def response(error: Exception, encode: Callable[[Failure], bytes]) -> web.Response:
     failure = describe(error)
-    return web.Response(
+    response = web.Response(
         status=failure.status,
         body=encode(failure),
         content_type="application/json",
         headers=_HEADERS.get(failure.status),
     )
+    response[FAILURE] = failure
+    return response

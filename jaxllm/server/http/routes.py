@@ -19,9 +19,12 @@ from jaxllm.server.http.openai import fields, models, tokens
 from jaxllm.server.http.openai.chat import ChatEndpoint
 from jaxllm.server.http.openai.completions import CompletionEndpoint
 from jaxllm.server.http.openai.endpoint import encode_error
+from jaxllm.server.http.openai.invocations import InvocationEndpoint
 from jaxllm.server.http.responses.endpoint import ResponsesEndpoint
 from jaxllm.server.http.responses.store import ResponseStore
 from jaxllm.server.monitoring import metrics
+from jaxllm.server.monitoring.http_metrics import HttpMetrics
+from jaxllm.server.monitoring.profiling import set_profiling
 from jaxllm.server.service import Service
 
 type _Parse = Callable[[JsonRequest], ParsedRequest[bytes]]
@@ -36,11 +39,13 @@ def _endpoints(
         "/v1/chat/completions": ChatEndpoint(service, checker),
         "/v1/responses": ResponsesEndpoint(service, checker, store),
         "/v1/messages": MessagesEndpoint(service, checker),
+        "/invocations": InvocationEndpoint(service, checker),
     }
 
 
 class Routes:
     def __init__(self, service: Service) -> None:
+        self.http_metrics = HttpMetrics()
         self._service = service
         self._budget = BodyBudget()
         self._checker = fields.FieldChecker()
@@ -73,6 +78,10 @@ class Routes:
             web.post(f"{prefix}/detokenize", self._detokenize),
             web.get(f"{prefix}/version", self._version),
             web.get(f"{prefix}/health", self._health),
+            web.get(f"{prefix}/ping", self._health),
+            web.post(f"{prefix}/ping", self._health),
+            web.post(f"{prefix}/start_profile", partial(self._profile, on=True)),
+            web.post(f"{prefix}/stop_profile", partial(self._profile, on=False)),
             web.get(f"{prefix}/metrics", self._metrics),
         ]
 
@@ -139,8 +148,16 @@ class Routes:
         self._service.check_ready()
         return web.Response()
 
+    async def _profile(self, request: web.Request, *, on: bool) -> web.Response:
+        self._service.check_ready()
+        if (folder := self._service.options.profile_folder) is None:
+            raise errors.HttpError(403, "Profiling needs a server started with --profiler-config.")
+        await set_profiling(self._service.client, folder, on=on)
+        return web.Response()
+
     async def _metrics(self, request: web.Request) -> web.Response:
         text = await self._service.metrics_text()
+        text += self.http_metrics.text() if text else b""
         return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     def _checked(self, take: Callable[[Service, Json], ParsedRequest[bytes]]) -> _Parse:

@@ -2,7 +2,6 @@
 
 import logging
 import ssl
-import uuid
 from typing import Self
 
 from aiohttp import web
@@ -12,7 +11,8 @@ from aiohttp.typedefs import Handler
 from jaxllm.progress import log
 from jaxllm.server.http import errors
 from jaxllm.server.http.cors import Cors
-from jaxllm.server.http.endpoint import KEY_INDEX, REQUEST_ID, authorization_of
+from jaxllm.server.http.endpoint import KEY_INDEX, authorization_of, request_id_of
+from jaxllm.server.http.observer import Observer
 from jaxllm.server.http.routes import Routes
 from jaxllm.server.network.address import free_addresses, join_host_port, log_listening
 from jaxllm.server.network.tls import ssl_context
@@ -44,12 +44,13 @@ class HttpServer:
         self._service = service
         self._cors = Cors(options)
         self._routes = Routes(service)
-        app = web.Application(middlewares=[self._guard])
+        observer = Observer(options, self._routes.http_metrics)
+        app = web.Application(middlewares=[observer.observe, self._guard])
         app.on_response_prepare.append(self._cors.add_headers)
         if options.enable_request_id_headers:
             app.on_response_prepare.append(_add_request_id)
         # A proxy may strip its prefix or leave it.
-        for prefix in {"", f"/{(options.root_path or '').strip('/')}".rstrip("/")}:
+        for prefix in {"", options.route_prefix}:
             app.add_routes(self._routes.under(prefix))
         self._runner = web.AppRunner(
             app,
@@ -118,5 +119,5 @@ class HttpServer:
 
 
 async def _add_request_id(request: web.BaseRequest, response: web.StreamResponse) -> None:
-    given = request.get(REQUEST_ID) or request.headers.get("X-Request-Id", "")
-    response.headers["X-Request-Id"] = given if given and given.isprintable() else uuid.uuid4().hex
+    response.headers["X-Request-Id"] = request_id_of(request)
+    response.headers["Request-Id"] = request_id_of(request)  # where Anthropic's SDK looks

@@ -1,11 +1,35 @@
 """Records a request's latencies and token counts, as the engine's output arrives."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxllm.frontend import Generation
 from jaxllm.server.monitoring.metrics import EngineMetrics, Metrics
 from jaxllm.types.outputs import Delta
-from jaxllm.types.requests import EngineOutput
+from jaxllm.types.requests import EngineOutput, EngineRequest
+
+
+class Latency(NamedTuple):
+    """Where an answer's time went, in seconds."""
+
+    first_token: float
+    queue: float
+    prefill: float
+    decode: float
+
+
+class EndedAnswer(NamedTuple):
+    request: EngineRequest
+    n: int
+    reason: str
+    num_tokens: int
+    seconds: float  # since its request arrived
+    latency: Latency | None  # None if it was cut short
+
+
+type OnEnd = Callable[[EndedAnswer], None]
 
 
 @dataclass(slots=True)
@@ -21,8 +45,14 @@ class RequestMetrics:
     """Tracks the sequences of one prompt. As in vLLM, each of the `n` counts as a request."""
 
     def __init__(
-        self, metrics: Metrics, generation: Generation, arrived_at: float, submitted_at: float
+        self,
+        metrics: Metrics,
+        generation: Generation,
+        arrived_at: float,
+        submitted_at: float,
+        on_end: OnEnd | None,
     ) -> None:
+        self._on_end = on_end
         self._engines = metrics.engines
         self._requests = generation.requests
         self._arrived_at, self._submitted_at = arrived_at, submitted_at
@@ -52,17 +82,21 @@ class RequestMetrics:
 
     def record_unfinished(self, reason: str) -> None:
         """Count the sequences that were cut short, but leave them out of the histograms."""
-        for progress in self._open.values():
+        for index, progress in self._open.items():
             progress.metrics.finished[reason].inc()
+            self._tell(index, reason, progress.tokens, time.monotonic(), None)
         self._open.clear()
 
     def _finish(self, index: int, reason: str) -> None:
         progress, request = self._open.pop(index), self._requests[index]
         metrics = progress.metrics
         prefill, decode = progress.prefill_seconds, progress.last_at - progress.first_at
+        queue = max(0.0, progress.first_at - self._submitted_at - prefill)
+        latency = Latency(progress.first_at - self._arrived_at, queue, prefill, decode)
+        self._tell(index, reason, progress.tokens, progress.last_at, latency)
         metrics.finished[reason].inc()
         metrics.total_time.observe(progress.last_at - self._arrived_at)
-        metrics.queue_time.observe(max(0.0, progress.first_at - self._submitted_at - prefill))
+        metrics.queue_time.observe(queue)
         metrics.prefill_time.observe(prefill)
         metrics.decode_time.observe(decode)
         metrics.inference_time.observe(prefill + decode)
@@ -74,3 +108,10 @@ class RequestMetrics:
         if not self._open:
             metrics.longest_answer.observe(self._longest)
             metrics.n.observe(len(self._requests))
+
+    def _tell(
+        self, index: int, reason: str, tokens: int, at: float, latency: Latency | None
+    ) -> None:
+        if self._on_end is not None:
+            request, n = self._requests[index], len(self._requests)
+            self._on_end(EndedAnswer(request, n, reason, tokens, at - self._arrived_at, latency))

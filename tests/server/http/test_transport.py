@@ -37,7 +37,7 @@ def test_the_key_guards_all_but_health_and_metrics_under_either_path(reciter_mod
     with served(reciter_model, api_key=["one", "two"], root_path="/llm/") as api:
         for prefix in ("", "/llm"):
             for route in Routes(api.service).under(prefix):
-                is_open = route.path in (f"{prefix}/health", f"{prefix}/metrics")
+                is_open = route.path.removeprefix(prefix) in ("/health", "/ping", "/metrics")
                 assert send(api, route.method, route.path).status == (200 if is_open else 401)
             with openai_client(api.url + prefix, "two") as client:
                 assert client.completions.create(model="m", prompt="Hi").choices

@@ -23,7 +23,7 @@ from jaxllm.types.sampling import MAX_LOGPROBS, check_max_logprobs
 
 
 class ChatEndpoint(OpenAIEndpoint):
-    def _take_fields(self, document: Json) -> ParsedRequest[Reply]:
+    def take_fields(self, document: Json) -> ParsedRequest[Reply]:
         request = fields.take(fields.Chat, document)
         conversation = fields.take(fields.Conversation, document)
         fields.refuse_misplaced(document, ["prompt"], "Put it in messages.")

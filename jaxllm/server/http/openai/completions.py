@@ -27,7 +27,7 @@ MAX_REPEATED_LOGPROBS = 2**23
 
 
 class CompletionEndpoint(OpenAIEndpoint):
-    def _take_fields(self, document: Json) -> ParsedRequest[Reply]:
+    def take_fields(self, document: Json) -> ParsedRequest[Reply]:
         request = fields.take(fields.Completion, document)
         fields.refuse_misplaced(document, fields.CHAT_ONLY, "It is for /v1/chat/completions.")
         request.max_tokens = sampling.named_max_tokens(request)

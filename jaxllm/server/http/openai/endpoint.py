@@ -38,7 +38,7 @@ class OpenAIEndpoint(ABC):
         with self._checker.checking(body.document) as document:
             fields.refuse_misnamed(document)
             document["request_id"] = body.assign_id(document.get("request_id"))
-            return self._take_fields(document)
+            return self.take_fields(document)
 
     def error(self, failure: Failure) -> bytes:
         return encode_error(failure)
@@ -47,5 +47,5 @@ class OpenAIEndpoint(ABC):
         return b"data: %b\n\n%b" % (encode_error(failure), DONE)
 
     @abstractmethod
-    def _take_fields(self, document: Json) -> ParsedRequest[Reply]:
+    def take_fields(self, document: Json) -> ParsedRequest[Reply]:
         """Move this endpoint's fields out of the document."""
