@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import jaxllm
-from jaxllm.cli import chat, check, convert, generate, plan, serve
+from jaxllm.cli import bench, chat, check, convert, generate, plan, run_batch, serve
 from jaxllm.cli.parser import Parser, UsageError
 from jaxllm.cli.printing import report_error
 from jaxllm.interrupts import ended_by_signals
@@ -18,6 +18,8 @@ _COMMANDS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "run-batch": run_batch,
+    "bench": bench,
     "plan": plan,
     "check": check,
     "convert": convert,

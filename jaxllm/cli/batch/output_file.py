@@ -1,4 +1,4 @@
-"""The file of `generate --output`: JSON Lines in the order of finishing, which a rerun adds to."""
+"""The output of `generate` and `run-batch`: JSON Lines as they finish, which a rerun adds to."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import msgspec
 
@@ -24,7 +24,7 @@ _UNCHANGED = "It has not been changed."
 class _Record(msgspec.Struct):
     line: int
     request_hash: str
-    error: str | None = None
+    error: Any = None
 
 
 class OutputFile:
@@ -51,15 +51,24 @@ class OutputFile:
             yield self
 
     def add(self, job: Job) -> None:
+        line = job.entry.line
+        self._write(line, job.json_line(request_hash=self._hashes[line]), job.error is None)
+
+    def add_record(self, line: int, record: Mapping[str, Any]) -> None:
+        """Write a line's record in another form. It has failed if its `error` is not None."""
+        labelled = {"line": line, "request_hash": self._hashes[line], **record}
+        self._write(line, msgspec.json.encode(labelled) + b"\n", record["error"] is None)
+
+    def _write(self, line: int | None, record: bytes, is_answer: bool) -> None:
         with _explaining(self._name):
             end = self._file.seek(0, os.SEEK_END)
             try:
-                write_whole(self._file, job.json_line(request_hash=self._hashes[job.entry.line]))
+                write_whole(self._file, record)
             except OSError:
                 self._file.truncate(end)  # what is left stays valid JSON Lines
                 raise
-        if job.error is None:
-            self.answered.add(job.entry.line)
+        if is_answer:
+            self.answered.add(line)
 
     def flush(self) -> None:
         with _explaining(self._name):
@@ -140,7 +149,7 @@ class OutputFile:
 def _check_name(name: str, input_name: str) -> None:
     if name in ("", "-") or (os.path.exists(name) and not os.path.isfile(name)):
         raise ConfigError(
-            f"--output {name!r} must be a regular file. For standard output, use --json instead."
+            f"The output {name!r} must be a regular file. To print, use --json with generate."
         )
     if input_name != "-" and os.path.exists(name) and os.path.samefile(name, input_name):
         raise ConfigError(f"--output {name} is the input. {_UNCHANGED} Name another file.")
