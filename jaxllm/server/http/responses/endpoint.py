@@ -1,5 +1,6 @@
 """POST /v1/responses and /v1/responses/input_tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -70,11 +71,15 @@ class _Request(msgspec.Struct, kw_only=True):
     truncation: Literal["auto", "disabled"] = "disabled"
 
 
+class _Response(msgspec.Struct):
+    output: list[dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class _Translated:
     request: _Request
     owner: Owner
-    items: list[Any]  # those of earlier responses too
+    history: list[Json]
     tools: Tools
     chat: fields.Chat
     conversation: fields.Conversation
@@ -119,8 +124,8 @@ class ResponsesEndpoint:
             body.assign_id(document.pop("request_id", None))
             request = _taken(document)
             owner, tools = body.http[KEY_INDEX], Tools(request.tools)
-            placed = self._items(request, owner)
-            messages = items.messages_of(placed)
+            history = self._history(request, owner)
+            messages = list(map(dict, history))  # copies, as their roles may be changed
             if request.instructions:
                 messages.insert(0, {"role": "system", "content": request.instructions})
             if not messages:
@@ -138,17 +143,23 @@ class ResponsesEndpoint:
                 tools=tools.functions or None,
                 reasoning_effort=request.reasoning.effort,
             )
-        return _Translated(request, owner, [item for _, item in placed], tools, chat, conversation)
+        return _Translated(request, owner, history, tools, chat, conversation)
 
-    def _items(self, request: _Request, owner: Owner) -> list[tuple[str, Any]]:
-        """Return the whole conversation's items, each with its place in the request."""
-        placed = []
+    def _history(self, request: _Request, owner: Owner) -> list[Json]:
+        """Return the whole conversation as a chat's messages, without the instructions."""
+        messages: list[Json] = []
         if (previous := request.previous_response_id) is not None:
             stored = self._store.get(owner, previous, "previous_response_id")
-            earlier = msgspec.json.decode(stored.input) + _output_of(stored)
-            placed = [("previous_response_id", item) for item in earlier]
+            messages = msgspec.json.decode(stored.messages)
+            items.extend(messages, (("previous_response_id", each) for each in _output_of(stored)))
+        items.extend(messages, self._input_items(request, owner))
+        return messages
+
+    def _input_items(self, request: _Request, owner: Owner) -> Iterator[tuple[str, Any]]:
+        """Yield each item with its place, and a stored one in place of a reference."""
         given = request.input
         new = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        translation.check_length("input", new)
         referred: dict[str, Json] = {}  # the items of the responses that were read
         used: set[str] = set()
         for index, item in enumerate(new):
@@ -162,9 +173,7 @@ class ResponsesEndpoint:
                     raise invalid(place, "refers to no stored item, or to one for a second time.")
                 used.add(item_id)
                 item = referred[item_id]
-            placed.append((place, item))
-        translation.check_length("input", placed)
-        return placed
+            yield place, item
 
     def _reply(self, given: _Translated) -> Reply:
         request, chat = given.request, given.chat
@@ -189,7 +198,7 @@ class ResponsesEndpoint:
         }
         keep = None
         if is_stored:
-            keep = partial(self._keep, given.owner, msgspec.json.encode(given.items))
+            keep = partial(self._keep, given.owner, msgspec.json.encode(given.history))
         return ResponseReply(
             self._service,
             started,
@@ -232,4 +241,4 @@ def _response_format(given: Json | None) -> Json | None:
 
 
 def _output_of(stored: Stored) -> list[Json]:
-    return msgspec.json.decode(stored.response)["output"]
+    return msgspec.json.decode(stored.response, type=_Response).output

@@ -82,9 +82,8 @@ def referred_id(item: Any) -> str | None:
     return None
 
 
-def messages_of(items: Iterable[tuple[str, Any]]) -> list[Json]:
-    """Translate items, each with its place. Those of the model's in a row are one message."""
-    messages: list[Json] = []
+def extend(messages: list[Json], items: Iterable[tuple[str, Any]]) -> None:
+    """Add items, each with its place, to a chat. Those of the model's in a row are one message."""
 
     def answer() -> Json:
         if not messages or messages[-1]["role"] != "assistant":
@@ -109,7 +108,6 @@ def messages_of(items: Iterable[tuple[str, Any]]) -> list[Json]:
             case _Output():
                 content = _parts(f"{place}.output", item.output)
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-    return messages
 
 
 def _thought(item: _Reasoning) -> str:

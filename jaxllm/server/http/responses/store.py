@@ -16,12 +16,12 @@ type Owner = int | None  # the index of an API key
 class Stored(NamedTuple):
     """A response, as JSON. It holds its whole conversation, so it outlives those before it."""
 
-    input: bytes
+    messages: bytes  # the chat that it answers, without the instructions
     response: bytes
 
     @property
     def size(self) -> int:
-        return len(self.input) + len(self.response) + _ENTRY_BYTES
+        return len(self.messages) + len(self.response) + _ENTRY_BYTES
 
 
 class ResponseStore:
