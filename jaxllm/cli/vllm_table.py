@@ -116,6 +116,11 @@ GROUPS = [
             max_parallel_loading_workers""",
         lists="ignore_patterns",
     ),
+    _ignored(
+        "A sequence's KV cache is split by heads and never by tokens. `jaxllm plan` shows how many "
+        "tokens fit.",
+        values="decode_context_parallel_size",
+    ),
     _ignored("Code in a model's repository is never run.", values="code_revision"),
     _ignored(
         "Each device keeps a fixed shard of the experts.",
@@ -194,7 +199,6 @@ GROUPS = [
     ),
     _refused(
         "There is no context parallelism. Use --tensor-parallel-size.",
-        decode_context_parallel_size=_only(1),
         prefill_context_parallel_size=_only(1),
     ),
     _refused(

@@ -112,6 +112,7 @@ REASONING_PARSERS = {
     "kimi_k2": _THINKS_FIRST,
     "minimax_m2": _THINKS_FIRST,
     "minimax_m2_append_think": ReasoningInContent("<think>", "</think>", opener_is_implied=True),
+    "mistral": ReasoningOnRequest("[THINK]", "[/THINK]"),
     "nano_v3": _THINKS_FIRST,  # a plugin in vLLM
     "nemotron_v3": _THINKS_FIRST,
     "qwen3": ReasoningFormat("<think>", "</think>"),

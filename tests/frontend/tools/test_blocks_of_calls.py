@@ -107,6 +107,8 @@ def test_kimis_calls_end_reasoning_that_it_leaves_open():
         ("kimi_k2", "<think></think>", "b", ("", "b"), None),
         ("minimax_m2", "<think>\n", "a\n</think>\n\nb", ("a", "b"), "</think>"),
         ("minimax_m2_append_think", "<think>", "a</think>", ("", "<think>a</think>"), "</think>"),
+        ("mistral", "[/INST]", "[THINK]a[/THINK]b", ("a", "b"), None),
+        ("mistral", "[/INST]", "b", ("", "b"), None),
         ("nemotron_v3", "<think>\n", "a", ("a", ""), "</think>"),
         ("nano_v3", "<think></think>", "b", ("", "b"), None),
     ],
