@@ -51,7 +51,7 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
         for tensor in unstack(stored[name]):
             _check_tensor(tensor, shape[-2:])
     extra = {name for name in stored.keys() - shapes.keys() if not _is_idle_bias(name, stored)}
-    if HEAD in extra and not _equal(stored[HEAD], stored[EMBEDDING]):
+    if HEAD in extra and not are_equal(stored[HEAD], stored[EMBEDDING]):
         raise ConfigError(
             f"config.json ties the output head to the embedding, but the checkpoint's {HEAD} "
             'differs from it. Set "tie_word_embeddings" to false to use that head.'
@@ -98,7 +98,7 @@ def _is_idle_bias(name: str, stored: dict[str, Tensor]) -> bool:
     return is_quantized and not any(one.read().any() for one in unstack(stored[name]))
 
 
-def _equal(a: Tensor, b: Tensor, rows: int = 4096) -> bool:
+def are_equal(a: Tensor, b: Tensor, rows: int = 4096) -> bool:
     blocks = ((slice(start, start + rows),) for start in range(0, a.shape[0], rows))
     return a.shape == b.shape and all(
         np.array_equal(a.read(i).astype(np.float32), b.read(i).astype(np.float32)) for i in blocks

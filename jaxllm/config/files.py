@@ -27,6 +27,7 @@ CONFIG_FILES = (
 )
 SINGLE_WEIGHT_FILE = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+PICKLED_HEAD = "pytorch_model.bin"  # as EAGLE's authors publish theirs
 MORE_TEMPLATES = "additional_chat_templates/"
 FULL_TOKENIZER = "tokenizer.json"
 TEKKEN = "tekken.json"
@@ -100,6 +101,10 @@ def refuse_other_formats(names: Collection[str], model: str) -> None:
                 "a pickle can run code. Use a safetensors copy: if you trust the model, load it "
                 "in transformers and call save_pretrained()."
             )
+
+
+def has_only_a_pickle(names: Collection[str]) -> bool:
+    return PICKLED_HEAD in names and not (WEIGHT_INDEX in names or _unindexed_weights(names))
 
 
 def tokenizer_files(names: Collection[str], model: str) -> list[str]:

@@ -40,6 +40,7 @@ class ModelConfig:
     fp8_cache: bool = False  # whether keys and values are kept in FP8
     names: Names = field(default_factory=Names)
     skipped_prefixes: tuple[str, ...] = ()  # of stored tensors that the model does not run
+    mtp_prefix: str | None = None  # of the stored tensors of its multi-token prediction layer
     stored_dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     overflows_float16: bool = False
 

@@ -93,9 +93,10 @@ class KVCacheManager:
 
     def trim(self, run: Run) -> None:
         """Free the pages that hold only rejected draft tokens."""
-        kept = -(-run.num_scheduled // self._page_size) * self._num_groups
+        kept = -(-(run.num_scheduled + run.slack) // self._page_size) * self._num_groups
         self.pool.release(run.pages[kept:])
         del run.pages[kept:]
+        run.last_row = run.pages[-self._num_groups :]
 
     def cache(self, run: Run, num_tokens: int) -> None:
         """Add the full pages of the run's first `num_tokens` tokens to the prefix cache."""

@@ -40,6 +40,7 @@ class OpenStep:
         count = len(chunk.token_ids)
         run.num_scheduled += count
         run.steps_in_flight += 1
+        run.num_samples += chunk.samples
         self.budget -= count
         self.runs.append(run)
         self.plan.chunks.append(chunk)

@@ -24,13 +24,13 @@ def is_worth_cutting(costs: StepCosts, size: int, rest: int, context: int, decod
     """
     if decodes + rest > costs.buckets[-1]:
         return False
-    saved = _time(costs, size) - _time(costs, size - rest)
+    saved = step_time(costs, size) - step_time(costs, size - rest)
     # The sequence runs for one more step, so it also bears its part of what that costs anyway.
-    added = _time(costs, decodes + rest) - _time(costs, decodes) * decodes / (decodes + 1)
+    added = step_time(costs, decodes + rest) - step_time(costs, decodes) * decodes / (decodes + 1)
     return saved > added + costs.least_tokens * context / CONTEXT_LIKE_WEIGHTS
 
 
-def _time(costs: StepCosts, size: int) -> float:
+def step_time(costs: StepCosts, size: int) -> float:
     """Estimate a step's time. Reading the weights and computing overlap only in part."""
     padded = costs.buckets[bisect_left(costs.buckets, size)]
     return max(costs.least_tokens, padded + costs.least_tokens / 2)

@@ -1,7 +1,8 @@
 """Gives sequences their rows of recurrent state, and keeps snapshots of it for the prefix cache."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from jaxllm.engine.open_step import OpenStep
@@ -18,9 +19,13 @@ DROPPED_TOKENS = 4
 class _Held:
     """What a running sequence has."""
 
-    rows: StateRows  # for its next chunk, if that takes no snapshot
+    # For its next chunk, if that takes no snapshot. None until the verdict on its draft tokens.
+    rows: StateRows | None
     marks: list[int]  # the lengths, in order, at which its known tokens still get a snapshot
     newest: tuple[bytes, int] | None = None  # the key and the row of its answer's last snapshot
+    fresh: list[int] = field(default_factory=list)  # for this step's chunk, with drafts or slack
+    # For each chunk in flight that has draft tokens: the row after each of its tokens.
+    unverified: deque[list[int]] = field(default_factory=deque)
 
 
 class _Snapshot(NamedTuple):
@@ -39,11 +44,13 @@ class RecurrentStates:
     - at the end of a prompt, for its other samples and for the conversation's next turn;
     - where a sequence's cached pages go past its last snapshot, as after a shared system prompt;
     - at each page of an answer, replacing the one before, for the next turn or after a preemption.
+
+    A chunk with draft tokens writes the state after each of its tokens to a row of its own. Rolling
+    back is going on from the right one.
     """
 
     def __init__(self, capacity: Capacity, pool: PagePool, *, prefix_caching: bool) -> None:
         assert not any(capacity.windows), "A shorter hit would need pages that have left a window."
-        assert capacity.speculation is None, "A rejected draft token would stay in the state."
         assert capacity.state_rows >= capacity.max_num_seqs + prefix_caching
         self.pool = pool
         self._page_size, self._prefix_caching = capacity.page_size, prefix_caching
@@ -71,15 +78,52 @@ class RecurrentStates:
         rows = StateRows(hit[0] if run.num_scheduled else NO_STATE, self.pool.allocate())
         self._held[run] = _Held(rows, marks)
 
+    def reserve_for_slack(self, run: Run) -> bool:
+        """Allocate a row for a decode whose source is not known yet, if one is free."""
+        if self.pool.num_free:
+            self._held[run].fresh.append(self.pool.allocate())
+        return bool(self._held[run].fresh)
+
+    def room_for_drafts(self, run: Run) -> int:
+        return len(self._held[run].fresh) + self.pool.num_free - 1
+
+    def reserve_for_drafts(self, run: Run, count: int) -> None:
+        fresh = self._held[run].fresh
+        fresh += [self.pool.allocate() for _ in range(1 + count - len(fresh))]
+
+    def verified(self, run: Run, index: int) -> None:
+        """Take note that a token of a chunk with drafts stands, before the next is appended."""
+        length, row = run.sequence.length, self._held[run].unverified[0][index]
+        if self._prefix_caching and length % self._page_size == 0:
+            self.pool.acquire([row])
+            self._cache(_Snapshot(run, length, row, lasts=False))
+
+    def roll_back(self, run: Run, accepted: int) -> None:
+        """Free the rows of the oldest chunk with draft tokens, but for the one to go on from."""
+        held = self._held[run]
+        rows = held.unverified.popleft()
+        if held.rows or held.unverified:  # a later chunk reads it, before any step can write it
+            self.pool.release(rows)
+            return
+        source = rows.pop(accepted)
+        self.pool.release(rows)
+        is_snapshot = held.newest is not None and held.newest[1] == source
+        held.rows = StateRows(source, self.pool.allocate() if is_snapshot else source)
+
     def assign(self, step: OpenStep) -> None:
         """Name the rows of each chunk of a step that is complete."""
         states, size = {}, self._page_size
         taken: list[_Snapshot] = []
-        hits = []
+        hits: list[int] = []
         for run, chunk in zip(step.runs, step.plan.chunks, strict=True):
             held = self._held[run]
+            if held.fresh:
+                hits += _own_rows(held)
+                states[run.slot] = _take_fresh_rows(held)
+                continue
             rows = held.rows
-            if rows.source != rows.target:  # its first chunk
+            assert rows is not None
+            if rows.source != rows.target:  # it starts from a snapshot, or from nothing
                 hits += [rows.source] * (rows.source != NO_STATE)
                 held.rows = StateRows(rows.target, rows.target)
             if self._prefix_caching and chunk.start // size < run.num_scheduled // size:
@@ -105,7 +149,8 @@ class RecurrentStates:
                 self._cache(each)
 
     def release(self, run: Run) -> None:
-        self.pool.release([self._held.pop(run).rows.target])
+        held = self._held.pop(run)
+        self.pool.release([*_own_rows(held), *chain.from_iterable(held.unverified)])
 
     def find_snapshot(self, sequence: Sequence, pages: int) -> list[int]:
         """Return the row of the snapshot after so many pages, if there is one."""
@@ -139,3 +184,17 @@ class RecurrentStates:
             if held.newest and self.pool.find(held.newest[:1]) == [held.newest[1]]:
                 self.pool.uncache(held.newest[1:])
             held.newest = key, row
+
+
+def _own_rows(held: _Held) -> list[int]:
+    return list({held.rows.source, held.rows.target} - {NO_STATE}) if held.rows else []
+
+
+def _take_fresh_rows(held: _Held) -> StateRows:
+    """Return the rows of a chunk with drafts or slack. With slack, devices choose the source."""
+    source = held.rows.source if held.rows else held.unverified[-1][0]
+    (*each, target), held.fresh = held.fresh, []
+    held.rows = None if each else StateRows(target, target)
+    if each:
+        held.unverified.append([*each, target])
+    return StateRows(source, target, tuple(enumerate(each, 1)))

@@ -82,7 +82,7 @@ class Scheduler:
         self._prefill = PrefillChunker(
             capacity, self._kv_cache, self._tiles, self._tail, prefix_caching=prefix_caching
         )
-        self._drafts = DraftScheduler(capacity, self._kv_cache)
+        self._drafts = DraftScheduler(capacity, self._kv_cache, self._states)
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._waiting = WaitingQueue()
         self._running: dict[int, Run] = {}  # by request id, oldest first
@@ -247,11 +247,12 @@ class Scheduler:
                 run.sequence.prompt_logprobs += scores
             if not chunk.samples or run.deferred:
                 continue
-            outputs.append(
-                self._append_token(run, result.token_ids[run.slot], result.logprobs.get(run.slot))
-            )
+            token_id, logprobs = result.token_ids[run.slot], result.logprobs.get(run.slot)
             if chunk.num_draft_tokens:
-                outputs += self._append_accepted(run, chunk, result)
+                drawn = [(token_id, logprobs), *result.accepted[run.slot]]
+                outputs += self._append_verified(run, chunk, drawn)
+            else:
+                outputs.append(self._append_token(run, token_id, logprobs))
         return outputs
 
     def _append_token(
@@ -269,20 +270,27 @@ class Scheduler:
             run.sequence.matcher.advance(token_id)
         return output
 
-    def _append_accepted(self, run: Run, chunk: Chunk, result: StepResult) -> list[EngineOutput]:
-        """Append the token after each accepted draft token, and free the pages of rejected ones.
+    def _append_verified(
+        self, run: Run, chunk: Chunk, drawn: list[tuple[int, PackedLogprobs | None]]
+    ) -> list[EngineOutput]:
+        """Append a token, and one more for each accepted draft token. Free what the others held.
 
         A draft token counts as scheduled only now, so a rejected one is never cached or built on.
         """
         outputs = []
-        for token_id, logprobs in result.accepted[run.slot]:
+        for index, (token_id, logprobs) in enumerate(drawn):
             if not run.ended:
-                run.num_scheduled += 1
+                run.num_scheduled += index > 0
+                if self._states and token_id != NON_FINITE:
+                    self._states.verified(run, index)
                 outputs.append(self._append_token(run, token_id, logprobs))
         if not run.ended:
+            run.slack -= chunk.num_draft_tokens * self._capacity.drafts_on_devices
+            if self._states:
+                self._states.roll_back(run, accepted=len(drawn) - 1)
             self._kv_cache.trim(run)
             self._kv_cache.free_outside_windows(run)
-        self._drafts.count(chunk.num_draft_tokens, accepted=len(outputs))
+        self._drafts.count(chunk.num_draft_tokens, accepted=len(outputs) - 1)
         return outputs
 
     def _advance_running(self, step: OpenStep) -> None:
@@ -297,6 +305,9 @@ class Scheduler:
                     continue
                 if run.sequence.matcher and run.sequence.matcher.mask.done():
                     step.include(run, Chunk(run.slot, position, [], [], True))
+                continue
+            if run.slack:
+                self._drafts.decode_with_slack(run, step)
                 continue
             if position == run.sequence.max_computed:
                 continue

@@ -115,5 +115,7 @@ class Run:
     num_cached_rows: int  # leading rows that were added to the prefix cache
     num_scheduled: int  # leading tokens that are computed, or will be by a step in flight
     steps_in_flight: int = 0
+    slack: int = 0  # a draft head's tokens in flight, which `num_scheduled` counts once accepted
+    num_samples: int = 0  # its chunks so far that sample
     deferred: bool = False  # its forward pass has run, and its sample waits for a late mask
     ended: bool = False  # if so, what its steps in flight return is dropped

@@ -106,6 +106,15 @@ def fetch_weights(options: EngineOptions) -> Path:
     return source.folder
 
 
+def fetch_head(options: EngineOptions) -> Path:
+    """Fetch a draft head's weights. A pickle is read as adapters' are, and never run."""
+    source = _open_model(options.model, options.revision, options.download_dir)
+    if not files.has_only_a_pickle(source.names):
+        return fetch_weights(options)
+    source.fetch([files.PICKLED_HEAD], "weights")
+    return source.folder
+
+
 def _warn_of_unused_weights(source: _Source, used: list[str], model: str) -> None:
     if used == [files.SINGLE_WEIGHT_FILE] and files.has_stale_index(source.names, source.folder):
         log.warning(

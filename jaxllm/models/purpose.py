@@ -11,7 +11,7 @@ from jaxllm.types.errors import ConfigError
 
 EAGLE_WAY_OUT = (
     "It only drafts tokens from another model's hidden states. Pass the model that it was "
-    "trained for. To speculate, use n-grams or a small whole model as the draft."
+    "trained for, and name an EAGLE-3 head in --speculative-config. Earlier EAGLEs are not run."
 )
 
 _EAGLE_KEYS = ("draft_vocab_size", "eagle_config")

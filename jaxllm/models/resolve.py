@@ -17,7 +17,10 @@ from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.config.quantization import FLAGS
 from jaxllm.config.settings import Settings
+from jaxllm.config.speculation import SpeculativeOptions
 from jaxllm.hub.fetch import fetch_config
+from jaxllm.models.draft_heads.eagle3 import is_eagle3, parse_eagle3
+from jaxllm.models.draft_heads.mtp import mtp_of
 from jaxllm.models.families import parse_model_config, text_settings
 from jaxllm.models.generation import read_generation_config, sampling_defaults
 from jaxllm.models.overrides import overridden, refuse_conflicting_keys
@@ -27,6 +30,7 @@ from jaxllm.quantization.precision import log_unquantized_inputs, with_precision
 from jaxllm.types.errors import ConfigError
 
 VOCABULARY_PADDING = 0.02  # by which the sizes of one family's models may differ
+WRONG_TEXT = "JAXLLM_BENCHMARK_WITH_WRONG_TEXT"
 
 
 def resolve(options: EngineOptions) -> EngineConfig:
@@ -42,18 +46,32 @@ def resolve(options: EngineOptions) -> EngineConfig:
         folder = Path(os.path.expanduser(options.download_dir)).absolute()
         options = replace(options, download_dir=str(folder))
     config = _resolve_model(options)
-    if options.speculative is None or options.speculative.draft is None:
+    if options.speculative is None:
         return config
-    return replace(config, draft=_resolve_draft(options.speculative.draft, config))
+    return replace(config, draft=_resolve_draft(options.speculative, config))
 
 
-def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
-    shared = {name: getattr(main.options, name) for name in ("download_dir", "load_format")}
-    plain: dict[str, Any] = {"limit_mm_per_prompt": {"image": 0}, "generation_config": "vllm"}
-    try:
-        draft = _resolve_model(EngineOptions(**named, **shared, **plain), main.max_model_len)
-    except ConfigError as error:
-        raise ConfigError(f"The draft model of --speculative-config: {error}") from None
+def _resolve_draft(given: SpeculativeOptions, main: EngineConfig) -> EngineConfig | None:
+    """Resolve the draft model or the draft head, if the method has one."""
+    for key in given.idle_keys:
+        log.info("%s in speculative_config has no effect.", key)
+    if given.speculation.forced is not None:
+        _allow_wrong_text()
+    if given.method == "mtp":
+        head = mtp_of(main.model, main.options.model)
+        draft = replace(main, model=head, images=None)
+    elif given.draft is None:
+        return None
+    else:
+        shared = {name: getattr(main.options, name) for name in ("download_dir", "load_format")}
+        plain: dict[str, Any] = {"limit_mm_per_prompt": {"image": 0}, "generation_config": "vllm"}
+        try:
+            options = EngineOptions(**given.draft, **shared, **plain)
+            draft = _resolve_eagle3(given, options, main) or _resolve_model(
+                options, main.max_model_len
+            )
+        except ConfigError as error:
+            raise ConfigError(f"The draft model of --speculative-config: {error}") from None
     sizes = draft.model.vocab_size, main.model.vocab_size
     if max(sizes) > (1 + VOCABULARY_PADDING) * min(sizes):
         raise ConfigError(
@@ -63,6 +81,32 @@ def _resolve_draft(named: dict[str, Any], main: EngineConfig) -> EngineConfig:
     if os.path.isdir(os.path.expanduser(draft.options.model)):  # for a worker with another folder
         return replace(draft, options=replace(draft.options, model=str(draft.folder)))
     return draft
+
+
+def _resolve_eagle3(
+    given: SpeculativeOptions, options: EngineOptions, main: EngineConfig
+) -> EngineConfig | None:
+    """Return the head, unless the method or else its config says that it is a whole model."""
+    if given.method == "draft_model":
+        return None
+    folder, commit = fetch_config(replace(options, load_format="dummy"))  # it may be a pickle
+    settings = Settings.read(folder / "config.json")
+    if given.method is None and not is_eagle3(settings):
+        return None
+    if options.quantization:
+        raise ConfigError("an EAGLE-3 head cannot be quantized. Leave out its quantization.")
+    head = parse_eagle3(settings, main.model, main.max_model_len)
+    options = replace(options, revision=commit) if commit else options
+    return replace(main, options=options, model=head, folder=folder, images=None)
+
+
+def _allow_wrong_text() -> None:
+    if os.environ.get(WRONG_TEXT) != "1":
+        raise ConfigError(
+            "Synthetic acceptance in --speculative-config gives wrong text, and is only for "
+            f"timing. Leave it out, or set {WRONG_TEXT}=1 for a benchmark."
+        )
+    log.warning("Draft tokens are accepted at random, so EVERY ANSWER IS WRONG.")
 
 
 def _resolve_model(options: EngineOptions, main_length: int | None = None) -> EngineConfig:
@@ -128,11 +172,10 @@ def _refuse_uneven_draft(options: EngineOptions, model: ModelConfig) -> None:
 
 
 def _refuse_for_recurrent_state(options: EngineOptions, *, is_draft: bool) -> None:
-    if is_draft or options.speculative:
-        way_out = "Use another draft model" if is_draft else "Leave out --speculative-config"
+    if is_draft:
         raise ConfigError(
-            f"{options.model!r} has recurrent layers, whose state jaxllm cannot take back when a "
-            f"draft token is rejected. {way_out}."
+            f"{options.model!r} has recurrent layers, whose state a draft model cannot take back "
+            "when a draft token is rejected. Use another draft model."
         )
     if options.batch_invariant:
         raise ConfigError(

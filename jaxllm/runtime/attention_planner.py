@@ -16,7 +16,7 @@ class AttentionPlanner:
 
     def __init__(self, schedules: Schedules, capacity: Capacity) -> None:
         self._schedules, self._prefixes = schedules, SharedPrefixes(capacity)
-        self._may_share = False
+        self._may_share, self._may_have_slack = False, capacity.drafts_on_devices
         self._planned_for: tuple[int, bytes, bytes] | None = None
         self._words = np.zeros(0, np.int32)
         self._on_devices: dict[Stage, jax.Array] = {}
@@ -32,7 +32,10 @@ class AttentionPlanner:
     def plan(self, placed: batching.Placed, tokens: np.ndarray) -> None:
         """Plan the schedules for the chunks that were last placed, whose metadata is `tokens`."""
         count, bucket = len(placed.chunks), len(tokens)
-        if placed.num_decodes == count:
+        slack = None
+        if self._may_have_slack and any(each := [chunk.slack for chunk in placed.chunks]):
+            slack = np.array(each, np.int32)
+        if placed.num_decodes == count and slack is None:
             slots, starts = tokens["slot"][:count], tokens["position"][:count]
             tiles = starts // self._schedules.keys_in_a_tile[bucket]
             if (key := (bucket, slots.tobytes(), tiles.tobytes())) == self._planned_for:
@@ -49,7 +52,8 @@ class AttentionPlanner:
         lookahead = 0
         if "horizon" in (tokens.dtype.names or ()):
             lookahead = int((tokens["horizon"] - tokens["position"]).max())
-        self._words = self._schedules.plan(bucket, Runs(slots, starts, counts, common), lookahead)
+        runs = Runs(slots, starts, counts, common, slack)
+        self._words = self._schedules.plan(bucket, runs, lookahead)
         self._on_devices.clear()
         for chunk in placed.chunks[placed.num_decodes :]:
             self._prefixes.record(chunk)

@@ -15,6 +15,8 @@ from jaxllm.runtime.attention_planner import AttentionPlanner
 from jaxllm.runtime.compile.buckets import bucket_for
 from jaxllm.runtime.compile.programs import FINISHED_ROWS
 from jaxllm.runtime.devices import allocator
+from jaxllm.runtime.drafting.drafter import Drafter, VerifyingHead
+from jaxllm.runtime.drafting.stage import HeadStage
 from jaxllm.runtime.heads.head import Finish, Head, NoHead, ReadResult
 from jaxllm.runtime.heads.sampling import SamplingHead
 from jaxllm.runtime.offload.mover import Mover, all_of
@@ -54,7 +56,7 @@ class DeviceExecutor:
         route: list[Stage | PipelineTransfer],
         adapters: AdapterLoader | None,
         check_update: Callable[[Mapping[str, Any]], Update],
-        draft: "DeviceExecutor | None" = None,
+        draft: "DeviceExecutor | HeadStage | None" = None,
         movers: Sequence[Mover] = (),
     ) -> None:
         self.route, self.adapters, self._check_update = route, adapters, check_update
@@ -69,9 +71,15 @@ class DeviceExecutor:
         self._head: Head = (
             SamplingHead(last, self._slots, altered) if last.layout.is_last else NoHead()
         )
-        draft_model = DraftModel(draft, first.layout.model.vocab_size) if draft else None
+        self._draft_stages: list[Stage] = []
+        self._drafter, draft_model = None, None
+        if isinstance(draft, HeadStage):
+            self._drafter, self._draft_stages = Drafter(draft, self._slots), [draft]
+            self._head = VerifyingHead(last, self._slots, altered, self._drafter)
+        elif draft is not None:
+            draft_model = DraftModel(draft, first.layout.model.vocab_size)
+            self._draft_stages = draft.stages
         self._proposer = create_proposer(self.capacity, draft_model)
-        self._draft_stages: list[Stage] = draft.stages if draft else []
         self.movers = movers
         # All that has programs. Movers come first, as they must stop before the stages close.
         self.parts: list[Part] = [*movers, *route, *self._draft_stages]
@@ -200,10 +208,14 @@ class DeviceExecutor:
             name = first.programs.body(kind, bucket, adapted)
             if attention:
                 attention.plan(placed, tokens)
+            drafter = self._drafter
+            words = (
+                drafter.before_forward(plan, placed, tokens) if drafter else metadata.pack(tokens)
+            )
             for part in self.route:
                 if isinstance(part, Stage):
                     schedules = [attention.words_for(part)] if attention else []
-                    results.append(part.run(name, metadata.pack(tokens), *schedules))
+                    results.append(part.run(name, words, *schedules))
                 else:
                     part.run(f"handover_{bucket}")
             if (last := self.stages[-1]).programs.needs_finish(kind, bucket):
@@ -226,12 +238,14 @@ class DeviceExecutor:
             self._tiles.admit(admission.slot, admission.request.tiles)
         if self._attention:
             self._attention.admit(admission)
+        if self._drafter:
+            self._drafter.admit(admission)
         if cached := admission.cached_pages:
             pages = np.zeros_like(self.stages[0].programs["set_pages"].idle_inputs[1])
             # Attention may read, and then masks, pages that it cannot see. They must be in range.
             rows = np.maximum(cached, 0).reshape(-1, len(pages))
             pages[:, : len(rows)] = rows.T
-            for stage in self.stages:
+            for stage in self.stages + (self._draft_stages if self._drafter else []):
                 stage.run("set_pages", np.array(admission.slot, np.int32), pages)
         self._head.admit(admission)
         if self.adapters is not None and admission.request.adapter:

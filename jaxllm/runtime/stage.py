@@ -6,19 +6,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+from flax import nnx
 
-from jaxllm.models.decoder import Model
 from jaxllm.runtime.compile.calling import Call, Replicate
 from jaxllm.runtime.compile.compiler import Compiler
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.device_memory import DeviceMemory, zeros_for_abstract
+from jaxllm.runtime.step.functions import State
 from jaxllm.runtime.weights import Weights
 
 
 class Stage:
     """Runs its programs by name, in the order of the calls, without waiting for their results."""
 
-    def __init__(self, model: Model, programs: Programs, compiler: Compiler) -> None:
+    def __init__(self, model: nnx.Module, programs: Programs, compiler: Compiler) -> None:
         self.model, self.programs, self.compiler = model, programs, compiler
         self.layout = programs.layout
         self.put = Replicate(self.layout.mesh)
@@ -77,6 +78,12 @@ class Stage:
             successor, result = program(getattr(state, field))
             self._held.state = state._replace(**{field: successor})
         return result
+
+    @contextmanager
+    def reading(self) -> Iterator[tuple[list[Any], State]]:
+        """Yield the weights and the state, for another stage's program to read."""
+        with self._running:
+            yield self._held.weights.leaves, self._held.state
 
     def check_tail(self) -> None:
         with self._running:

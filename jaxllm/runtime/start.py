@@ -11,13 +11,15 @@ import jax
 
 from jaxllm.checkpoints.canonical import ModelCheckpoint
 from jaxllm.checkpoints.check import check_tensors
+from jaxllm.checkpoints.draft_head import HeadCheckpoint
 from jaxllm.checkpoints.dummy import dummy_weights
 from jaxllm.checkpoints.load import compile_loader, load_weights
 from jaxllm.checkpoints.lora.rows import AdapterReader
 from jaxllm.checkpoints.update import Update
+from jaxllm.config.draft_head import DraftHeadConfig
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.options import EngineOptions
-from jaxllm.hub.fetch import fetch_weights
+from jaxllm.hub.fetch import fetch_head, fetch_weights
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, phase
@@ -26,6 +28,9 @@ from jaxllm.runtime.compile.compiler import Compiler
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.devices.layouts import choose_layouts
+from jaxllm.runtime.drafting.build import draft_layout, draft_module, draft_programs
+from jaxllm.runtime.drafting.programs import HeadPrograms
+from jaxllm.runtime.drafting.stage import HeadStage
 from jaxllm.runtime.executor import DeviceExecutor, Part
 from jaxllm.runtime.offload import host_memory
 from jaxllm.runtime.offload.mover import Mover
@@ -33,7 +38,6 @@ from jaxllm.runtime.offload.programs import copy_programs
 from jaxllm.runtime.planning import fitting
 from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.stage import Stage
-from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
 from jaxllm.runtime.transfer import PipelineTransfer, TransferPrograms
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
@@ -75,7 +79,10 @@ def load(
         if options.load_format != "dummy":
             fitting.plan_memory(config, layout, model, measure())  # before a download
         layout, model, checkpoint = _open(options, layout, model)
-        config = replace(config, model=layout.model)
+        config, draft_checkpoint = replace(config, model=layout.model), None
+        if config.draft is not None:
+            settled, draft_checkpoint = _open_draft(config.draft, layout, checkpoint)
+            config = replace(config, draft=settled)
         layouts = [replace(each, model=layout.model) for each in layouts]
         capacity = fitting.fit(config, layout, model, measure())
         route = _route(config, model, layouts, capacity)
@@ -87,16 +94,16 @@ def load(
             on_ray = options.distributed_executor_backend == "ray"
             reader = AdapterReader(model, layout, checkpoint, own_copies=on_ray)
             adapters = AdapterLoader(reader, options.max_cpu_loras or options.max_loras, stages)
-        draft, draft_checkpoint = _draft(config, layout, capacity)
-        movers = _movers(stages + (draft.stages if draft else []))
+        draft, draft_stages = _draft(config, stages[0])
+        movers = _movers(stages + draft_stages)
     check_update = partial(Update, model=model, layout=layout)
     executor = DeviceExecutor(route, adapters, check_update, draft, movers)
     with _closing_on_failure(executor):
         for part in executor.parts:
             part.compiler.start(_names(part, everything))
         _load_weights(stages, checkpoint, options.seed)
-        if draft is not None:
-            _load_weights(draft.stages, draft_checkpoint, options.seed)
+        if draft_stages:
+            _load_weights(draft_stages, draft_checkpoint, options.seed)
         if movers:
             _reserve_host_memory(movers)
     return executor
@@ -165,17 +172,39 @@ def _open(
     return layout, model, checkpoint
 
 
+def _open_draft(
+    draft: EngineConfig, main: Layout, target: ModelCheckpoint | None
+) -> tuple[EngineConfig, ModelCheckpoint | None]:
+    """Open and check a draft model's or a head's checkpoint. Returns the config that matches it."""
+    if target is None:
+        return draft, None
+    if isinstance(draft.model, DraftHeadConfig):
+        folder = (
+            fetch_weights(draft.options) if draft.model.mtp_prefix else fetch_head(draft.options)
+        )
+        checkpoint: ModelCheckpoint = HeadCheckpoint(folder, draft.model, target)
+    else:
+        checkpoint = ModelCheckpoint(fetch_weights(draft.options), draft.model)
+    layout = draft_layout(checkpoint.model, main)
+    check_tensors(checkpoint, draft_module(layout), layout)
+    return replace(draft, model=checkpoint.model), checkpoint
+
+
 def _draft(
-    config: EngineConfig, main: Layout, capacity: Capacity
-) -> tuple[DeviceExecutor | None, ModelCheckpoint | None]:
+    config: EngineConfig, target: Stage
+) -> tuple[DeviceExecutor | HeadStage | None, list[Stage]]:
+    """Return what drafts on the target's devices, and its stage in a list."""
     if config.draft is None:
-        return None, None
-    layout = draft_layout(config.draft.model, main)
-    layout, model, checkpoint = _open(config.draft.options, layout, Model(layout))
-    length = capacity.max_model_len or config.max_model_len
-    programs = Programs(model, layout, draft_capacity(capacity), length, is_draft=True)
-    stage = Stage(model, programs, Compiler(programs, cuda_graphs=not config.options.enforce_eager))
-    return DeviceExecutor([stage], None, partial(Update, model=model, layout=layout)), checkpoint
+        return None, []
+    layout = draft_layout(config.draft.model, target.layout)
+    module, length = draft_module(layout), target.programs.capacity.max_model_len
+    programs = draft_programs(module, layout, target.programs, length or config.max_model_len)
+    compiler = Compiler(programs, cuda_graphs=not config.options.enforce_eager)
+    if isinstance(programs, HeadPrograms):
+        head = HeadStage(module, programs, compiler, target)
+        return head, [head]
+    stage = Stage(module, programs, compiler)
+    return DeviceExecutor([stage], None, partial(Update, model=module, layout=layout)), [stage]
 
 
 def _route(

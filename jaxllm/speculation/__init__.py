@@ -1,5 +1,6 @@
 """Speculative decoding: the proposers of draft tokens, one to a file. No JAX."""
 
+from jaxllm.speculation.draft_head import DraftHeadProposer
 from jaxllm.speculation.draft_model import DraftModel, DraftModelProposer
 from jaxllm.speculation.ngram import NgramProposer
 from jaxllm.speculation.proposer import Proposer
@@ -14,4 +15,6 @@ def create_proposer(capacity: Capacity, draft: DraftModel | None = None) -> Prop
         return None
     if lookup := capacity.speculation.lookup:
         return NgramProposer(*lookup)
+    if capacity.drafts_on_devices:
+        return DraftHeadProposer(capacity)
     return DraftModelProposer(capacity, draft)

@@ -49,8 +49,13 @@ class Speculation(Struct, frozen=True):
     """The settings of speculative decoding."""
 
     max_draft_tokens: int  # for one sequence in one step
-    # The shortest and the longest n-gram to look up, or None for a draft model.
+    # The shortest and the longest n-gram to look up, or None for a draft model or head.
     lookup: tuple[int, int] | None = None
+    # For a draft head: the layers whose inputs it reads, where one past the last is the final norm.
+    taps: tuple[int, ...] = ()
+    pass_cost: float = 0.0  # the time of one pass of the head, as a fraction of the model's
+    # Only for benchmarks: the chance that each draft token is accepted, whatever it is.
+    forced: tuple[float, ...] | None = None
 
 
 class StepCosts(Struct, frozen=True):
@@ -92,23 +97,34 @@ class Capacity(Struct, frozen=True, kw_only=True):
         return len(self.stage_starts)
 
     @property
+    def taps(self) -> tuple[int, ...]:
+        return self.speculation.taps if self.speculation else ()
+
+    @property
+    def drafts_on_devices(self) -> bool:
+        """Whether a draft head's tokens are made and accepted with no trip to the host."""
+        return bool(self.taps)
+
+    @property
     def feeds_back_on_devices(self) -> bool:
         """Whether a sampled token can be the next step's input without the host, as LAST_SAMPLED.
 
-        It cannot in a pipeline, where it is sampled far from the embedding, nor with speculation,
-        whose draft tokens depend on it. A sequence then waits until the host has read its token.
+        It cannot in a pipeline, where it is sampled far from the embedding, nor if the host
+        proposes draft tokens from it. A sequence then waits until the host has read its token.
         """
-        return self.num_stages == 1 and self.speculation is None
+        return self.num_stages == 1 and (self.speculation is None or self.drafts_on_devices)
 
     def steps_in_flight(self, newest: "StepPlan") -> int:
         """Return how many steps may be dispatched but unread, given the newest plan.
 
         With feedback on the devices, one runs while the host reads the one before and plans the one
         after. If steps are quick, any delay of the host's would stall the devices, so a third is
-        queued.
+        queued, except with a draft head, whose chunks allow for only one unread verdict.
         """
         if not self.feeds_back_on_devices:
             return self.num_stages
+        if self.drafts_on_devices:
+            return 2
         some = newest.chunks[: self.quick_tokens + 1]
         return 3 if 0 < sum(len(chunk.token_ids) for chunk in some) <= self.quick_tokens else 2
 
@@ -172,6 +188,9 @@ class Chunk(Struct, gc=False):
     targets: list[int] | None = None
     # How many of its last tokens are draft tokens. A token is sampled in the place of each too.
     num_draft_tokens: int = 0
+    # The draft tokens of its sequence's last chunk, if the host has not read their verdict. It then
+    # starts later by as many as were accepted, and `pages` has the rows for every such case.
+    slack: int = 0
 
 
 class Encoding(NamedTuple):

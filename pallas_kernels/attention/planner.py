@@ -48,10 +48,19 @@ class Runs(NamedTuple):
     counts: np.ndarray
     # How many first keys, all before either's tokens, it has in common with the run before it.
     common: np.ndarray | None = None
+    slack: np.ndarray | None = None  # it may start so much later. Only the device knows.
 
     def take(self, some: slice) -> "Runs":
-        common = None if self.common is None else self.common[some]
-        return Runs(self.slots[some], self.starts[some], self.counts[some], common)
+        return Runs._make(None if each is None else each[some] for each in self)
+
+    @property
+    def latest_starts(self) -> np.ndarray:
+        return self.starts if self.slack is None else self.starts + self.slack
+
+    @property
+    def num_unsettled(self) -> int:
+        """How many first runs it takes to include all that have slack."""
+        return 0 if self.slack is None else int(np.flatnonzero(self.slack).max(initial=-1)) + 1
 
 
 class Sight(NamedTuple):
@@ -102,7 +111,7 @@ def _count_before_mosaic(form: ScheduleFormat, runs: Runs, sight: Sight) -> int:
     if form.widened_pages:
         _, pages = _widened_pages(runs, sight)
         count = max(count, (pages[::-1].cumsum() > form.widened_pages).sum())
-    return int(count)
+    return max(int(count), runs.num_unsettled)
 
 
 def _widened_pages(runs: Runs, sight: Sight) -> tuple[np.ndarray, np.ndarray]:
@@ -199,7 +208,8 @@ def _whole_tasks(
 
     own = np.zeros((len(firsts), TASK_WORDS), np.int32)
     own[:, FIRST_TOKEN], own[:, NUM_TOKENS], own[:, SLOT] = firsts, runs.counts, runs.slots
-    own[:, FIRST_KEY], own[:, END_KEY] = np.maximum(covered, first_keys), runs.starts + runs.counts
+    own[:, FIRST_KEY] = np.maximum(covered, first_keys)
+    own[:, END_KEY] = runs.latest_starts + runs.counts
     own[:, _LEVEL] = len(tree)
     own[:, KIND] = NARROW if form.tiling.narrow else WIDE
     if runs.counts.max(initial=0) > form.tokens_in(form.tiling.tiles[0]):
@@ -208,7 +218,7 @@ def _whole_tasks(
             own[own[:, NUM_TOKENS] <= form.tokens_in(narrow), KIND] = NARROW
         positions = runs.starts[run] + before
         own[:, FIRST_KEY] = np.maximum(own[:, FIRST_KEY], sight.first_keys(positions))
-        ends = positions + own[:, NUM_TOKENS] + sight.lookahead
+        ends = runs.latest_starts[run] + before + own[:, NUM_TOKENS] + sight.lookahead
         own[:, END_KEY] = np.minimum(own[:, END_KEY], ends)
     if not shared:
         return own

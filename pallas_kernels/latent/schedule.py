@@ -165,6 +165,7 @@ def _count_absorbed(form: LatentFormat, runs: Runs) -> int:
     # Sparse attention is dense only while there is nothing to choose.
     fits = (pages.cumsum() <= form.expanded_pages) & (starts + counts <= form.max_length)
     most = min(np.append(fits, False).argmin(), form.expanded.max_sequences)
+    most = min(most, len(counts) - runs.num_unsettled)
     return len(counts) - int(np.append(0, savings[:most].cumsum()).argmax())
 
 
@@ -175,7 +176,7 @@ def _count_pages(runs: Runs) -> np.ndarray:
 def _by_token(runs: Runs, top_k: int) -> Runs:
     """Returns a run for each token, whose keys are the ones that it has chosen."""
     run, ordinal = repeat_indices(runs.counts)
-    lasts = np.minimum(runs.starts[run] + ordinal, top_k - 1)
+    lasts = np.minimum(runs.latest_starts[run] + ordinal, top_k - 1)
     return Runs(np.arange(len(run)), lasts, np.ones_like(run))
 
 

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.types.errors import RequestError
@@ -151,6 +153,8 @@ class Slot:
     adapter_slot: int
     last_sampled: int | None = None
     kept: tuple = ()  # the body's output, until a token is drawn from it
+    state_rows: tuple = ()  # after each token of its last chunk, if that had draft tokens
+    has_sampled: bool = False
     inputs: tuple = ()  # all so far, if the model has recurrent state
 
 
@@ -195,6 +199,7 @@ class SimulatedExecutor:
             state_rows=state_rows,
             offload=OffloadCapacity(*pools) if pools else None,
         )
+        self.draft = None  # a draft head: (request, generated, count) -> so many tokens
         self.version = 0  # of the weights
         self.host = [None] * host_pages, [None] * host_states
         self.copies = {}  # those under way, each with its future and the writes that it has left
@@ -245,6 +250,8 @@ class SimulatedExecutor:
                 admission.adapter_slot,
             )
         result = StepResult({}, {}, {})
+        if self.capacity.drafts_on_devices:
+            plan = self._settle(plan)
         fed = [chunk for chunk in plan.chunks if chunk.token_ids]
         if self.states:
             self._recur(plan, fed)
@@ -354,6 +361,37 @@ class SimulatedExecutor:
         assert len(pages) % num_groups == 0
         return [pages[group::num_groups] for group in range(num_groups)]
 
+    def _settle(self, plan):
+        """Return the plan as the devices run it, with real positions and draft tokens."""
+        chunks, states = [], dict(plan.states or {})
+        size, groups = self.capacity.page_size, len(self.capacity.windows)
+        for chunk in plan.chunks:
+            slot, count = self.slots[chunk.slot], chunk.num_draft_tokens
+            if count or chunk.slack:
+                accepted, first = slot.length - chunk.start, chunk.start // size
+                assert slot.has_sampled and len(chunk.token_ids) == 1 + count
+                assert 0 <= accepted <= chunk.slack <= self.capacity.speculation.max_draft_tokens
+                assert (
+                    len(chunk.pages) // groups
+                    == (chunk.start + chunk.slack + count) // size - first + 1
+                )
+                rows = slot.length // size - first, (slot.length + count) // size - first + 1
+                chunk = replace(
+                    chunk,
+                    start=slot.length,
+                    token_ids=[LAST_SAMPLED, *self.draft(slot.request, slot.generated, count)],
+                    pages=chunk.pages[rows[0] * groups : rows[1] * groups],
+                )
+                if states:
+                    own = states[chunk.slot]
+                    if chunk.slack:
+                        assert len(slot.state_rows) == chunk.slack + 1
+                        states[chunk.slot] = own._replace(source=slot.state_rows[accepted])
+                    slot.state_rows = (*dict(own.snapshots).values(), own.target)
+            slot.has_sampled |= chunk.samples
+            chunks.append(chunk)
+        return replace(plan, chunks=chunks, states=states)
+
     def _input(self, slot, token_id):
         assert token_id != LAST_SAMPLED or self.capacity.feeds_back_on_devices
         if token_id > FIRST_FEATURE:
@@ -439,6 +477,7 @@ class SimulatedExecutor:
                 break
         (result.token_ids[chunk.slot], logprobs), *result.accepted[chunk.slot] = drawn
         slot.length -= len(outputs) - len(drawn)
+        slot.inputs = slot.inputs[: len(slot.inputs) - len(outputs) + len(drawn)]
         if logprobs is not None:
             result.logprobs[chunk.slot] = logprobs
 
@@ -569,6 +608,7 @@ class Rig:
             held = [page for page in run.pages if page != NO_PAGE]
             assert all(writers.get(page, run.slot) == run.slot for page in held)
             ahead = capacity.speculation.max_draft_tokens if capacity.speculation else 0
+            ahead *= 1 + capacity.drafts_on_devices
             spare = (
                 -(-ahead // capacity.page_size) * len(capacity.windows) * bool(run.steps_in_flight)
             )

@@ -18,6 +18,11 @@ from tests.engine.simulator import FULL, POISON, VOCABULARY, Rig, adapter, is_br
 ANSWERS = {}  # by request id, for a proposer to cheat with
 
 
+def mostly_right(rng, coming, count):
+    drafts = [each if rng.random() < 0.8 else rng.choice([0, POISON]) for each in coming]
+    return (drafts + [1] * count)[:count]
+
+
 def random_tiles(rng, prompt, length):
     """Place tiles by the prompt's tokens, so that equal prompts often differ only in images."""
     tiles, start = [], 0
@@ -121,6 +126,9 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
         state_rows=sequences + rng.choice([1, 2, 8, 40]) if recurrent else 0,
         max_num_batched_tokens=max(length, rng.choice([1, 5, 16, 64])),
     )
+    rig.executor.draft = lambda request, generated, count: mostly_right(
+        rng, ANSWERS[request.id][len(generated) :], count
+    )
     choose_end, cuts = rig.scheduler._prefill._end_with_least_padding, []
 
     def counting_cuts(run, step):
@@ -185,6 +193,7 @@ def run_scenario(seed, local, images, grammars, stages, speculation, tail, recur
 
     seen.update(preemptions=rig.scheduler.stats().num_preemptions, cuts=sum(cuts))
     seen["accepted tokens"] = rig.scheduler.stats().num_accepted_tokens
+    seen["slack"] = sum(c.slack > 0 for plan in rig.executor.plans for c in plan.chunks)
     seen["swaps"] = len(rig.executor.loads) - len(set(rig.executor.loads))
     seen["late masks"] = sum(not c.token_ids for plan in rig.executor.plans for c in plan.chunks)
     changes = Counter(pairwise(plan.copy_is_gone for plan in rig.executor.plans))
@@ -266,8 +275,7 @@ def test_requests_end_as_if_alone_with_speculation(monkeypatch, count, stages):
 
     def propose(_, sequence, limit):
         coming = ANSWERS[sequence.request.id][len(sequence.output_token_ids) :]
-        drafts = [each if rng.random() < 0.8 else rng.choice([0, POISON]) for each in coming]
-        return (drafts + [1] * limit)[:limit]
+        return mostly_right(rng, coming, limit)
 
     monkeypatch.setattr(DraftModelProposer, "propose", propose)
     seen = run_scenarios(range(count), True, True, True, stages, Speculation(5))
@@ -330,6 +338,43 @@ def test_requests_end_as_if_alone_with_offload_and_weight_updates(monkeypatch, c
 def test_requests_with_images_end_as_if_alone_with_recurrent_state():
     seen = run_scenarios(range(30), local=False, images=True, grammars=False, recurrent=True)
     assert min(seen["hits"], seen["preemptions"]) >= 10
+
+
+@pytest.mark.parametrize("count", [15, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"local": True, "images": False},
+        {"local": False, "images": False, "recurrent": True},
+        pytest.param(
+            {"local": False, "images": False, "tail": True, "offload": True}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {"local": False, "images": False, "recurrent": True, "offload": True},
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["windows", "recurrent", "offload", "recurrent-offload"],
+)
+def test_requests_end_as_if_alone_while_a_heads_verdicts_are_unread(count, features):
+    head = Speculation(4, taps=(0,), pass_cost=0.01)
+    seen = run_scenarios(range(count), grammars=True, speculation=head, **features)
+    for kind in ("preemptions", "aborts", "hits", "stop", "length", "accepted tokens", "slack"):
+        assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
+
+
+@pytest.mark.parametrize("count", [15, pytest.param(200, marks=pytest.mark.slow)])
+def test_recurrent_state_is_rolled_back_after_draft_tokens_from_the_host(monkeypatch, count):
+    rng = random.Random(0)
+
+    def propose(_, sequence, limit):
+        coming = ANSWERS[sequence.request.id][len(sequence.output_token_ids) :]
+        return mostly_right(rng, coming, limit)
+
+    monkeypatch.setattr(DraftModelProposer, "propose", propose)
+    seen = run_scenarios(range(count), False, False, True, 2, Speculation(3), recurrent=True)
+    for kind in ("preemptions", "aborts", "hits", "accepted tokens"):
+        assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"
 
 
 def run_scenarios(

@@ -162,8 +162,11 @@ def test_nothing_compiles_after_warm_up_with_speculation(tiny, monkeypatch, opti
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"method": "eagle", "model": "m", "num_speculative_tokens": 2}, "ngram or draft_model"),
-        ({"num_speculative_tokens": 2}, "ngram or draft_model, not None"),
+        (
+            {"method": "eagle", "model": "m", "num_speculative_tokens": 2},
+            "ngram, draft_model, eagle3, mtp",
+        ),
+        ({"num_speculative_tokens": 2}, "ngram, draft_model, eagle3, mtp, not None"),
         ({"method": "ngram"}, "num_speculative_tokens must be from 1 to 32, not None"),
         (NGRAM | {"num_speculative_tokens": True}, "from 1 to 32, not True"),
         (NGRAM | {"prompt_lookup_min": 4}, "prompt_lookup_min must be from 1 to 3"),

@@ -36,6 +36,11 @@ _STORAGES = {
     "torch HalfStorage": np.dtype(np.float16),
     "torch BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
 }
+_INTEGER_STORAGES = {
+    "torch LongStorage": np.dtype(np.int64),
+    "torch IntStorage": np.dtype(np.int32),
+    "torch BoolStorage": np.dtype(np.bool_),
+}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # a signature, then the lengths of two fields
@@ -67,8 +72,12 @@ class _Refused(Exception):
     """The file may be valid, but it is more than a dictionary of float tensors."""
 
 
-def read_pickled(path: Path) -> dict[str, Tensor]:
-    """Return the tensors by name. Only their descriptions are read, and all are checked."""
+def read_pickled(path: Path, *, is_head: bool = False) -> dict[str, Tensor]:
+    """Return the tensors by name. Only their descriptions are read, and all are checked.
+
+    A draft head has tensors of integers too.
+    """
+    storages = _STORAGES | (_INTEGER_STORAGES if is_head else {})
     with path.open("rb") as file:
         start = file.read(len(LFS_POINTER))
         if start == LFS_POINTER.encode():
@@ -77,11 +86,12 @@ def read_pickled(path: Path) -> dict[str, Tensor]:
             if start.startswith(b"\x80"):
                 raise _Refused("is a bare pickle, as torch wrote before version 1.6")
             archive = _Archive(path, file)
-            tensors = _interpret(archive.description(), archive.storage)
+            tensors = _interpret(archive.description(), archive.storage, storages)
             if not isinstance(tensors, dict) or not all(map(_is_tensor, tensors.values())):
                 raise _Refused("is not a dictionary of tensors")
         except _Refused as reason:
-            raise ConfigError(f"{path} {reason}, so it is refused. {_CONVERT}") from None
+            way_out = "Use a copy in safetensors." if is_head else _CONVERT
+            raise ConfigError(f"{path} {reason}, so it is refused. {way_out}") from None
         except (
             *(zipfile.BadZipFile, struct.error, EOFError, NotImplementedError, RuntimeError),
             *(ValueError, TypeError, LookupError, OverflowError, OSError),
@@ -127,7 +137,9 @@ class _Archive:
         return self._zip.read(entry)
 
 
-def _interpret(pickle: bytes, storage: Callable[[Any], StoredTensor]) -> Any:
+def _interpret(
+    pickle: bytes, storage: Callable[[Any], StoredTensor], storages: dict[str, Any]
+) -> Any:
     """Follow the few instructions that a dictionary of tensors needs."""
     stack: list[Any] = []
     outer: list[list[Any]] = []  # the stacks that marks have set aside
@@ -165,9 +177,9 @@ def _interpret(pickle: bytes, storage: Callable[[Any], StoredTensor]) -> Any:
                 stack.pop()
                 _require(isinstance(stack[-1], dict))
             case "GLOBAL":
-                stack.append(_global(argument))
+                stack.append(_global(argument, storages))
             case "STACK_GLOBAL":
-                stack.append(_global(" ".join(_pop(stack, 2))))
+                stack.append(_global(" ".join(_pop(stack, 2)), storages))
             case "BINPERSID":
                 stack.append(storage(stack.pop()))
             case "REDUCE":
@@ -191,7 +203,7 @@ def _set_items(target: Any, items: list[Any]) -> None:
     target.update(zip(items[::2], items[1::2], strict=True))
 
 
-def _global(name: str) -> Any:
+def _global(name: str, storages: dict[str, Any]) -> Any:
     match name:
         case "collections OrderedDict":
             return lambda: {}  # noqa: PIE807 (`dict` would take arguments, and hash them)
@@ -199,8 +211,8 @@ def _global(name: str) -> Any:
             return _tensor
         case "torch._utils _rebuild_parameter":
             return lambda tensor, _requires_grad, _hooks: tensor
-        case _ if name in _STORAGES:
-            return _STORAGES[name]
+        case _ if name in storages:
+            return storages[name]
     raise _Refused(f"asks for {name[:100].replace(' ', '.')!r}, which float tensors do not need")
 
 

@@ -28,7 +28,8 @@ def parse(config: Settings) -> ModelConfig:
     first_sparse = config.count("first_k_dense_replace", least=0, most=MAX_COUNT)
     mlps = [moe if moe and index >= first_sparse else dense for index in range(count)]
     model = llama_like(config, [attention] * count, mlps)
-    return replace(model, skipped_prefixes=draft_layer_prefixes(config))
+    skipped = draft_layer_prefixes(config)
+    return replace(model, skipped_prefixes=skipped, mtp_prefix=next(iter(skipped), None))
 
 
 FAMILIES = {

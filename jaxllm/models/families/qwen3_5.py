@@ -83,7 +83,7 @@ def _model(config: Settings, delta_net: GatedDeltaNet, mlps: Sequence[FeedForwar
         else LlamaBlock(self_attn=attention, mlp=mlp, **norms)
         for is_recurrent, mlp in zip(_recurrent_layers(config), mlps, strict=True)
     )
-    return replace(read_model(config, blocks, norm), skipped_prefixes=("mtp.",))
+    return replace(read_model(config, blocks, norm), skipped_prefixes=("mtp.",), mtp_prefix="mtp.")
 
 
 def _recurrent_layers(config: Settings) -> list[bool]:

@@ -59,7 +59,7 @@ class Programs:
         *,
         is_draft: bool = False,
     ) -> None:
-        self._unused = _NOT_FOR_A_DRAFT if is_draft else _ON_REQUEST
+        self._unused: tuple[str, ...] = _NOT_FOR_A_DRAFT if is_draft else _ON_REQUEST
         self.layout, self.capacity = layout, capacity
         self.weights, self._model_tree = jax.tree.flatten(model)
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
@@ -133,7 +133,12 @@ class Programs:
 
     def needs_finish(self, kind: str, bucket: int) -> bool:
         """Whether such a step leaves its last MLP to `finish`."""
-        return kind == "forward" and bucket >= MIN_UNFINISHED_TOKENS and self.layout.is_last
+        may_leave = self.layout.is_last and self.layout.model.num_layers not in self.capacity.taps
+        return kind == "forward" and bucket >= MIN_UNFINISHED_TOKENS and may_leave
+
+    def indices_of(self, module: str) -> list[int]:
+        """Return where the weights of a module, such as `.lm_head`, are among all."""
+        return [index for index, path in enumerate(self._paths) if path.startswith(module)]
 
     @property
     def mesh(self) -> Mesh:
@@ -152,6 +157,7 @@ class Programs:
             layout.layers,
             self.groups,
             self.state,
+            self.capacity.taps,
             self.schedules and (self.schedules.index_of_layer, self.schedules.formats),
         ]
 
@@ -163,6 +169,7 @@ class Programs:
             groups=self.groups,
             page_size=self.capacity.page_size,
             schedules=self.schedules,
+            taps=self.capacity.taps,
         )
         for tokens in self.token_buckets:
             idle = (self.schedules.idle(tokens),) if self.schedules else ()

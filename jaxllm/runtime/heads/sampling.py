@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import accumulate, chain, islice
 
+import jax
 import numpy as np
 
 from jaxllm.runtime.compile.buckets import bucket_for
@@ -15,6 +16,7 @@ from jaxllm.types.step import Admission, Chunk, Mask, StepPlan, StepResult
 
 type BySlot[T] = dict[int, T]
 type Drawn = tuple[int, PackedLogprobs | None]
+type CountAccepted = Callable[[Chunk, list[Drawn]], int]  # may wait for the devices
 type ReadScores = Callable[[], BySlot[list[PackedLogprobs]]]
 
 
@@ -78,6 +80,7 @@ class SamplingHead:
         rows = sampled + [row for pair in drafting for row in batching.before_draft_tokens(*pair)]
         most = self._programs.row_buckets[-1]
         blocks = [self._draw(rows[at : at + most], masked) for at in range(0, len(rows), most)]
+        count_accepted = self._start_verifying()
 
         def read() -> StepResult:
             drawn = chain.from_iterable(block() for block in blocks)
@@ -85,7 +88,7 @@ class SamplingHead:
             accepted = {}
             for chunk, _ in drafting:
                 each = [*islice(drawn, chunk.num_draft_tokens), last[chunk.slot]]
-                last[chunk.slot], *accepted[chunk.slot] = _verify(each, chunk)
+                last[chunk.slot], *accepted[chunk.slot] = each[: 1 + count_accepted(chunk, each)]
             return StepResult(
                 {slot: token for slot, (token, _) in last.items()},
                 {slot: entry for slot, (_, entry) in last.items() if entry is not None},
@@ -106,7 +109,7 @@ class SamplingHead:
             rows["is_masked"][: len(slots)] = [slot in masked for slot in slots]
             rows["bans_stops"] &= ~rows["is_masked"]
         kind = "sample_lora" if self._alters_head(rows) else "sample_full" if full else "sample"
-        drawn = self._run(f"{kind}_{bucket}", metadata.pack(rows))
+        drawn = self._run(f"{kind}_{bucket}", self._words(sampled, rows))
         wanted = [self._slots.settings[slot].logprobs for slot in slots] if full else []
 
         def read() -> Iterable[Drawn]:
@@ -117,6 +120,13 @@ class SamplingHead:
             return zip(words[:, 0].tolist(), entries, strict=False)
 
         return read
+
+    def _words(self, sampled: list[batching.Sampled], rows: np.ndarray) -> np.ndarray | jax.Array:
+        return metadata.pack(rows)
+
+    def _start_verifying(self) -> CountAccepted:
+        """Start whatever follows a step's samples. Here the host compares the draft tokens."""
+        return _count_accepted
 
     def _score(self, placed: batching.Placed) -> ReadScores:
         wanted = [
@@ -162,13 +172,13 @@ def _packed(words: np.ndarray, wanted: list[int | None]) -> list[PackedLogprobs 
     return [None if top is None else by_top[top][row] for row, top in enumerate(wanted)]
 
 
-def _verify(drawn: list[Drawn], chunk: Chunk) -> list[Drawn]:
-    """Return the sampled tokens up to the first that differs from the draft token in its place.
+def _count_accepted(chunk: Chunk, drawn: list[Drawn]) -> int:
+    """Count the draft tokens before the first that differs from the token sampled in its place.
 
     A token's random key depends only on its position. So while each draft token is accepted, the
     next sample is the very one that would be drawn without speculation.
     """
     for index, draft_token in enumerate(chunk.token_ids[-chunk.num_draft_tokens :]):
         if drawn[index][0] != draft_token:
-            return drawn[: index + 1]
-    return drawn
+            return index
+    return chunk.num_draft_tokens

@@ -1,7 +1,6 @@
 """Divides a device's memory: weights and activations first, the KV cache in what is left."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from msgspec import structs
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.layers.adapters import abstract_lora_pool, staging_bytes
-from jaxllm.layers.groups import Group, count_arrays, one_group, within
+from jaxllm.layers.groups import count_arrays, within
 from jaxllm.layers.kv_cache import abstract_cache, cache_groups
 from jaxllm.layers.recurrent import abstract_memories
 from jaxllm.models.decoder import Model
@@ -17,12 +16,12 @@ from jaxllm.parallel.sharding import Layout, bytes_per_device
 from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.devices import nccl
 from jaxllm.runtime.devices.allocator import SPACER_BYTES, Memory
+from jaxllm.runtime.drafting.build import draft_capacity, draft_state
 from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
 from jaxllm.runtime.planning.offload import buffer_bytes, with_offload
 from jaxllm.runtime.planning.state_rows import with_state_rows
 from jaxllm.runtime.step import functions as step
-from jaxllm.runtime.step.drafter import draft_capacity
 from jaxllm.runtime.tail import layer_copies, pages_to_hold
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
@@ -143,8 +142,8 @@ def _units(config: EngineConfig, stages: list[StageBytes], capacity: Capacity) -
     one, length = structs.replace(capacity, num_pages=1, state_rows=1), config.max_model_len
     groups = cache_groups(stages[0].layout, length, capacity.stage_starts)
     parts = [(stage.layout, within(groups, stage.layout.layers)) for stage in stages]
-    parts += [(s.draft.layout, one_group(s.draft.layout.model)) for s in stages if s.draft]
-    return [step.abstract_state(layout, one, own, length) for layout, own in parts]
+    drafts = [draft_state(stage.draft.layout, one, length) for stage in stages if stage.draft]
+    return [step.abstract_state(layout, one, own, length) for layout, own in parts] + drafts
 
 
 def _affordable_rows(
@@ -176,6 +175,8 @@ def _fixed_budgets(
     for part, weights, packed, in_tail, adapters, staging, draft in stages:
         own = within(groups, part.layers)
         tail_pages = max(tail_pages, pages_to_hold(in_tail, count_arrays(own), page_bytes))
+        tapped = 2 * len(capacity.taps) * capacity.max_num_batched_tokens * part.model.hidden_size
+        tapped *= part.dtype.itemsize  # they outlive their layers
         packing = int(PACKING_ROOM * max(in_tail, default=0))
         budgets.append(
             MemoryBudget(
@@ -183,8 +184,10 @@ def _fixed_budgets(
                 packed_weights=packed - sum(in_tail),
                 adapters=adapters,
                 kv_cache=0,
-                state=_state_bytes(part, capacity, own, length),
-                working=max(activation_bytes(part, capacity), packing) + staging,
+                state=_state_bytes(
+                    part, step.abstract_state(part, capacity, own, length), capacity
+                ),
+                working=max(activation_bytes(part, capacity) + tapped, packing) + staging,
                 driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
                 nccl=nccl.scratch_bytes(part),
                 recurrent_state=bytes_per_device(abstract_memories(part, capacity.state_rows)),
@@ -249,8 +252,7 @@ def _add_pages(
     )
 
 
-def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], length: int) -> int:
-    state = step.abstract_state(layout, capacity, groups, length)
+def _state_bytes(layout: Layout, state: step.State, capacity: Capacity) -> int:
     others = buffer_bytes(layout, state, capacity) + (SPACER_BYTES if layout.gpu else 0)
     return bytes_per_device(state._replace(memories=None)) + others
 
@@ -258,13 +260,15 @@ def _state_bytes(layout: Layout, capacity: Capacity, groups: Sequence[Group], le
 def _with_draft(
     budget: MemoryBudget, draft: StageBytes, main: Capacity, length: int
 ) -> tuple[MemoryBudget, int]:
-    """Return the budget with a draft model in it, and the bytes of one page of its cache."""
+    """Return the budget with a draft model or head in it, and the bytes of one of its pages."""
     layout, capacity = draft.layout, draft_capacity(main)
     page_bytes = bytes_per_device(abstract_cache(layout, 1, main.page_size))
+    # A head's inputs, side by side and through their norms.
+    taps = main.max_num_batched_tokens * 4 * len(main.taps) * layout.model.hidden_size * 4
     return budget._replace(
         weights=budget.weights + draft.weights,
-        state=budget.state + _state_bytes(layout, capacity, one_group(layout.model), length),
-        working=max(budget.working, activation_bytes(layout, capacity)),
+        state=budget.state + _state_bytes(layout, draft_state(layout, main, length), main),
+        working=max(budget.working, activation_bytes(layout, capacity) + taps),
     ), page_bytes * layout.model.num_layers
 
 

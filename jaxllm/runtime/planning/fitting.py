@@ -12,6 +12,7 @@ from jaxllm.progress import log
 from jaxllm.quantization.precision import with_precision
 from jaxllm.runtime.devices.absent import abstract_layout
 from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.drafting.build import draft_layout, draft_module
 from jaxllm.runtime.planning import offload
 from jaxllm.runtime.planning.balance import balance, stage_layouts
 from jaxllm.runtime.planning.budget import (
@@ -25,7 +26,6 @@ from jaxllm.runtime.planning.budget import (
 )
 from jaxllm.runtime.planning.limits import batch_limits
 from jaxllm.runtime.planning.suggestions import Changes, suggest_flags
-from jaxllm.runtime.step.drafter import draft_layout
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
 
@@ -101,6 +101,7 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
 def plan_memory(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> Fit:
     """Return the memory budgets, or raise DoesNotFitError with flags that would fit."""
     attempt = attempt_longest if config.options.max_model_len == FIT_MEMORY else attempt_fit
+    cached_draft = cache(draft_module)
     build, mine = cache(Model), abstract_layout(config, layout.gpu)
 
     @cache
@@ -113,7 +114,7 @@ def plan_memory(config: EngineConfig, layout: Layout, model: Model, memory: Memo
         stages = [measure_stage(built(part), part) for part in parts]
         if config.draft is not None:
             small = draft_layout(config.draft.model, other)
-            stages[0] = stages[0]._replace(draft=measure_stage(build(small), small))
+            stages[0] = stages[0]._replace(draft=measure_stage(cached_draft(small), small))
         return stages
 
     stages = stages_of(mine, config.options.pipeline_parallel_size)

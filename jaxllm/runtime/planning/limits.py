@@ -1,5 +1,8 @@
 """How much one step may hold, by the options or else by the device."""
 
+from msgspec import structs
+
+from jaxllm.config.draft_head import DraftHeadConfig
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.vision import PATCHES_PER_STEP, SquareTower, VisionConfig
@@ -9,7 +12,7 @@ from jaxllm.parallel.sharding import Layout
 from jaxllm.runtime.compile.buckets import token_buckets
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.step import Capacity, StepCosts, TileCapacity
+from jaxllm.types.step import Capacity, Speculation, StepCosts, TileCapacity
 
 LARGE_GPU_BYTES = 70 << 30
 # These GPUs read so many bytes in about 3 ms, and the host takes about 1 ms for a step.
@@ -17,6 +20,7 @@ FAST_GPUS, QUICK_WEIGHT_BYTES = (90, 100, 103), 8 << 30
 QUICK_TOKENS = 32  # up to here, a step takes about as long as reading the weights
 # A GPU reads a weight in the time that it takes to multiply it by about so many tokens.
 TOKENS_PER_READ = 200
+HEAD_PASS_OVERHEAD = 0.02  # of a step: the launch and the sampler of a draft head's pass
 MULTIPLIES_PER_HOST_STEP = 300 * 10**9  # what an H100 does in the host's millisecond for a step
 
 
@@ -53,7 +57,7 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         max_loras=layout.lora.slots if layout.lora else 0,
         windows=windows_of(groups),
         stage_starts=starts,
-        speculation=options.speculative.speculation if options.speculative else None,
+        speculation=_speculation(config),
         tiles=tile_capacity(vision, tokens) if vision else None,
         step_costs=_step_costs(layout, tokens) if layout.gpu else None,
     )
@@ -63,6 +67,20 @@ def quick_tokens(layout: Layout, weight_bytes: int) -> int:
     """Return `Capacity.quick_tokens` for a device that holds so many bytes of weights."""
     is_fast = layout.gpu is not None and layout.gpu.compute_capability in FAST_GPUS
     return QUICK_TOKENS if is_fast and weight_bytes < QUICK_WEIGHT_BYTES else 0
+
+
+def _speculation(config: EngineConfig) -> Speculation | None:
+    if (options := config.options.speculative) is None:
+        return None
+    if not (config.draft and isinstance(head := config.draft.model, DraftHeadConfig)):
+        return options.speculation
+
+    def per_token(model: ModelConfig, rows: int) -> int:
+        return _count_weights(model)[1] + rows * model.hidden_size
+
+    own = per_token(head, head.draft_vocab_size or head.vocab_size)
+    cost = own / per_token(config.model, head.vocab_size) + HEAD_PASS_OVERHEAD
+    return structs.replace(options.speculation, taps=head.taps, pass_cost=cost)
 
 
 def _step_costs(layout: Layout, tokens: int) -> StepCosts:

@@ -27,11 +27,12 @@ from jaxllm.runtime.compile.xla import compile_program, xla_options
 from jaxllm.runtime.devices import describe
 from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices, target_of
 from jaxllm.runtime.devices.allocator import Memory
+from jaxllm.runtime.drafting.build import draft_layout, draft_module, draft_programs
+from jaxllm.runtime.drafting.programs import HeadPrograms
 from jaxllm.runtime.offload.programs import copy_programs
 from jaxllm.runtime.planning import fitting, offload
 from jaxllm.runtime.planning.balance import stage_layouts
 from jaxllm.runtime.planning.budget import GIB, MemoryBudget
-from jaxllm.runtime.step.drafter import draft_capacity, draft_layout
 from jaxllm.runtime.transfer import TransferPrograms
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.step import Capacity
@@ -99,7 +100,7 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
     }
     if config.draft is not None:
         small = draft_layout(config.draft.model, layouts[0])
-        drafts = Programs(Model(small), small, draft_capacity(capacity), length, is_draft=True)
+        drafts = draft_programs(draft_module(small), small, stages[0], length)
         parts["draft."] = (drafts, budgets[0])
     jobs = {
         prefix + name: _Job(programs, name, own)
@@ -142,6 +143,8 @@ def make_plan(config: EngineConfig, gpu: GpuModel) -> Plan:
 
 def _extremes(programs: Programs) -> list[str]:
     """Return the smallest and largest programs, as those between would take many minutes."""
+    if isinstance(programs, HeadPrograms):
+        return programs.extremes
     sizes, rows = (programs.token_buckets[0], programs.token_buckets[-1]), programs.row_buckets[-1]
     kinds = ["", "_lora"] if programs.layout.lora else [""]
     names = [f"forward{kind}_{size}" for kind in kinds for size in sizes]

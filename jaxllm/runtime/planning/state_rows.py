@@ -19,4 +19,7 @@ def with_state_rows(config: EngineConfig, capacity: Capacity, affordable: int) -
     rows = sequences
     if caching:  # the last sequence to start may still read a snapshot
         rows = max(sequences + 1, min(affordable, MOST_ROWS_PER_SEQUENCE * sequences))
+    if capacity.speculation:  # a row for each token of a chunk, in two steps, as far as they fit
+        drafting = 2 * (1 + capacity.speculation.max_draft_tokens) * sequences
+        rows = max(rows, min(affordable, rows + drafting))
     return structs.replace(capacity, max_num_seqs=sequences, state_rows=rows)

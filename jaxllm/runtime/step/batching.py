@@ -164,10 +164,14 @@ class SlotSettings:
         rows = padded[: len(slots)]
         rows[:] = self._metadata[slots]
         rows["index"] = [end - 1 for _, end in sampled]
+        self.fill_draws(rows, slots, positions)
+        return padded
+
+    def fill_draws(self, rows: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> None:
+        """Set the fields that follow from the position of the token that is drawn."""
         rows["bans_stops"] = positions < self._first_stop[slots]
         keys = _splitmix64(self._keys[slots], positions.astype(np.uint64))
         rows["key_low"], rows["key_high"] = keys.astype(np.uint32), (keys >> 32).astype(np.uint32)
-        return padded
 
 
 def _splitmix64(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:

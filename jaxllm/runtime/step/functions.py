@@ -41,13 +41,16 @@ class State(NamedTuple):
     # slot keeps for a deferred sample. After a large step, only rows for the head are finished.
     # In a pipeline, a stage also finds its input here.
     hidden: jax.Array
-    last_tokens: jax.Array  # int32 [slots]
+    # int32 [slots]. With a draft head, as many follow for the samples after each draft token.
+    last_tokens: jax.Array
     # In a stage that does not sample, these two have one row: XLA crashes on none.
     penalties: Penalties[jax.Array]
     masks: jax.Array  # uint8 [slots, vocabulary / 8]: the tokens that a grammar allows next
     lora_pool: LoraPool | None  # of adapters
     features: jax.Array | None  # [tile slots, tokens, (1 + deep stack) * hidden]: of images
     memories: dict[int, Memory] | None  # of recurrent layers, by their indices
+    taps: jax.Array | None  # [max tokens, taps * hidden]: what a draft head reads of the last step
+    drafts: Any  # only in a draft head's own state: `runtime.drafting.functions.Drafts`
 
 
 def abstract_state(
@@ -62,11 +65,13 @@ def abstract_state(
     cache = abstract_cache(layout, capacity.num_pages, capacity.page_size)
     rows = -(-max_model_len // capacity.page_size)
     depth = 1 + (model.vision.deep_stack if model.vision else 0)
+    taps = len(capacity.taps) * model.hidden_size
+    drawn = 1 + (capacity.speculation.max_draft_tokens if capacity.speculation and taps else 0)
     fields = [
         [cache] * count_arrays(groups),
         [layout.array((slots, rows * group.pieces), jnp.int32) for group in groups],
         layout.array((capacity.max_num_batched_tokens + slots, model.stream_width), layout.dtype),
-        layout.array((slots,), jnp.int32),
+        layout.array((drawn * slots,), jnp.int32),
         jax.tree.map(
             lambda row: layout.array((sampled, *row.shape), row.dtype),
             penalties.blank(model.vocab_size),
@@ -76,6 +81,8 @@ def abstract_state(
         tiles
         and layout.array((tiles.slots, tiles.tokens, depth * model.hidden_size), layout.dtype),
         abstract_memories(layout, capacity.state_rows) or None,
+        layout.array((capacity.max_num_batched_tokens, taps), layout.dtype) if taps else None,
+        None,
     ]
     return State._make(fields)
 
@@ -98,6 +105,7 @@ def forward(
     groups: Sequence[Group],
     page_size: int,
     schedules: Schedules | None,
+    taps: Sequence[int] = (),
     observed: bool = False,
     finished: bool = True,
 ) -> tuple[State, list[jax.Array] | None]:
@@ -144,7 +152,18 @@ def forward(
     state = state._replace(memories=memories.by_layer if memories else None)
     hidden = jax.lax.dynamic_update_slice(hidden, stream[-1], (0, 0))
     state = state._replace(caches=caches.arrays, page_tables=tables, hidden=hidden)
+    if state.taps is not None:
+        tapped = jnp.hstack([_tapped(model, stream, layer, layout) for layer in taps])
+        state = state._replace(taps=jax.lax.dynamic_update_slice(state.taps, tapped, (0, 0)))
     return state, stream if observed else None
+
+
+def _tapped(model: Model, stream: list[jax.Array], layer: int, layout: Layout) -> jax.Array:
+    """Return a layer's input as transformers has it, or the final norm's output."""
+    if layer < layout.model.num_layers:
+        return layout.model.residual_scale * stream[layer]
+    assert model.model.norm is not None
+    return model.model.norm(stream[layer])
 
 
 def finish(model: Model, state: State, words: jax.Array) -> tuple[State, None]:
@@ -170,7 +189,8 @@ def sample(
         gpu=gpu,
     )
     slots, tokens = _slots_to_write(state, rows["slot"]), jnp.maximum(drawn, 0)
-    state = state._replace(last_tokens=state.last_tokens.at[slots].set(tokens, mode="drop"))
+    places = slots + rows["depth"] * len(state.masks)
+    state = state._replace(last_tokens=state.last_tokens.at[places].set(tokens, mode="drop"))
     reported = jnp.where(drawn == sampling.NON_FINITE, NON_FINITE, drawn)[:, None]
     if not full:
         return state, reported

@@ -41,6 +41,7 @@ SAMPLE = np.dtype(
         ("has_bias", np.int32),
         ("bans_stops", np.int32),
         ("is_masked", np.int32),
+        ("depth", np.int32),  # with a draft head: how many draft tokens it follows
         ("adapter", np.int32),
     ]
 )

@@ -1,0 +1,1 @@
+"""Draft heads: how their configs are read, with no JAX, and the modules that run them."""

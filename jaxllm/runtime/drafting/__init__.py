@@ -1,0 +1,1 @@
+"""Runs a draft head: drafting, verifying and accepting, with no trip to the host."""
