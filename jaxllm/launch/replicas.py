@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from jaxllm.config.options import EngineOptions
+from jaxllm.engine.balance import Balancer
 from jaxllm.engine.loop import Emit
 from jaxllm.engine.messages import (
     Abort,
@@ -25,7 +26,6 @@ from jaxllm.engine.messages import (
     UpdateWeights,
 )
 from jaxllm.interrupts import deferred_interrupt
-from jaxllm.launch.balance import Balancer
 from jaxllm.launch.labels import label_of
 from jaxllm.types.step import Capacity
 

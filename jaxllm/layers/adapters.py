@@ -130,6 +130,10 @@ def staging_bytes(model: Any, layout: Layout) -> int:
 def bind[Model](model: Model, layout: Layout, lora_pool: LoraPool, slots: jax.Array) -> Model:
     """Return the model with each token's adapter bound, by `slots` [tokens]. Negative is none."""
     segments = segment(slots, lora_pool.ranks, lora_pool.matrices.shape[1])
+    in_attention = segments
+    if layout.ranks > 1:
+        own_slots = mesh.own_rows(slots, layout.ranks)
+        in_attention = segment(own_slots, lora_pool.ranks, lora_pool.matrices.shape[1])
     window = None
     if layout.lora and layout.lora.fully_sharded:
         window = jnp.array(layout.windows(Axis.HIDDEN)[0], jnp.int32)[mesh.rank()][None]
@@ -140,8 +144,9 @@ def bind[Model](model: Model, layout: Layout, lora_pool: LoraPool, slots: jax.Ar
         own = window if region.windowed else None
         before, after = (own, None) if region.layer.inputs is Axis.HIDDEN else (None, own)
         shape = (region.inputs, region.outputs)
+        tokens = in_attention if ".self_attn." in region.modules[0] else segments
         adapters = Adapters(
-            lora_pool.matrices, segments, place, *shape, before, after, region.experts
+            lora_pool.matrices, tokens, place, *shape, before, after, region.experts
         )
         owners = Owners(slots, lora_pool.ranks) if region.layer.stacked else None
         return replace(region.layer, adapters=adapters, owners=owners)

@@ -19,8 +19,10 @@ class FullNormAttention(Attention):
         self.q_norm, self.k_norm = (
             nnx.data(RMSNorm(layout, spec.full_norm, axis)) for axis in axes
         )
-        # The elements on all devices: a copied KV head counts each time, and padding is zero.
-        self.counts = tuple(int((layout.indices(axis) != PADDING).sum()) for axis in axes)
+        # The elements on a rank's devices: a copied KV head counts each time, and padding is zero.
+        self.counts = tuple(
+            int((layout.indices(axis) != PADDING).sum()) // layout.ranks for axis in axes
+        )
 
     def project(self, x: jax.Array, norm: RMSNorm | None) -> jax.Array:
         assert self.q_norm is not None

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import PADDING, Axis, Layout
+from jaxllm.types.errors import ConfigError
 from pallas_kernels.matrix import Composite, Product
 
 
@@ -40,6 +41,12 @@ class Gathered(Composite):
     @classmethod
     def of(cls, weight: Any, inputs: Axis, layout: Layout) -> Self:
         """Wrap a weight that is sharded along `inputs.evenly`, for x sharded along `inputs`."""
+        if layout.ranks > 1 and inputs.unit:
+            raise ConfigError(
+                "The checkpoint's attention weights are in activation order, which its config.json "
+                "does not say, and attention data parallelism cannot split those. Use "
+                "--tensor-parallel-size in the place of --data-parallel-size."
+            )
         width = layout.indices(inputs.evenly).size
         if inputs == inputs.evenly:  # the padding is at the end, and zero already
             return cls(weight, ((0, width),), 0)

@@ -91,6 +91,7 @@ class Layout:
     expert_parallel: bool = False
     batch_invariant: bool = False
     stage: range | None = None  # the layers on this mesh, if it is one stage of a pipeline
+    ranks: int = 1  # of attention data parallelism. Each has all heads, on adjacent devices.
 
     @property
     def layers(self) -> range:
@@ -126,7 +127,12 @@ class Layout:
         if axis.within:
             own = self.indices(replace(axis, within=None))
             return np.where(own == PADDING, PADDING, own + axis.within[0])
-        devices, whole = self.mesh.shape[TENSOR], np.arange(self.size(axis))
+        ranks = self.ranks if axis.sharding == "tensor" and axis.unit else 1
+        shards = self._shards(axis, self.mesh.shape[TENSOR] // ranks)
+        return shards if ranks == 1 else np.tile(shards, (ranks, 1))
+
+    def _shards(self, axis: Axis, devices: int) -> np.ndarray:
+        whole = np.arange(self.size(axis))
         if not self.is_split(axis) or devices == 1:
             return np.broadcast_to(whole, (devices, len(whole)))
         if axis.unit is None:

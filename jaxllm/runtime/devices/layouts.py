@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.gpus import count_gpus, has_nvidia_gpu
+from jaxllm.config.ranks import count_ranks
 from jaxllm.parallel.mesh import stage_meshes
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, muted
@@ -71,7 +72,8 @@ def layouts_on(devices: list[jax.Device], config: EngineConfig, gpu: Gpu | None)
 
 def lay_out(config: EngineConfig, mesh: Mesh, gpu: Gpu | None) -> Layout:
     modes = config.options.enable_expert_parallel, config.options.batch_invariant
-    return Layout(config.model, mesh, choose_dtype(config, gpu), gpu, config.lora, *modes)
+    dtype, ranks = choose_dtype(config, gpu), count_ranks(config.options)
+    return Layout(config.model, mesh, dtype, gpu, config.lora, *modes, ranks=ranks)
 
 
 def _open_only(count: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from jaxllm.launch.prefixes import Block, PrefixIndex, blocks_of
+from jaxllm.engine.prefixes import Block, PrefixIndex, blocks_of
 from jaxllm.types.requests import EngineOutput, EngineRequest
 
 # How long an answer will be is unknown. An open one weighs as much as this many prompt tokens.
