@@ -37,7 +37,8 @@ def as_ranks(options: EngineOptions) -> RankedOptions:
         "tensor_parallel_size": options.tensor_parallel_size * ranks,
     }
     # Each rank would want to evict the packed copy at a time of its own.
-    return RankedOptions(**values | {"packed_weights": "off", "attention_ranks": ranks})
+    values["packed_weights"] = "off"
+    return RankedOptions(**values, attention_ranks=ranks)
 
 
 def why_not_ranks(options: EngineOptions, model: ModelConfig) -> str | None:

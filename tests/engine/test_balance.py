@@ -6,9 +6,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from jaxllm.engine import balance, prefixes
 from jaxllm.engine.balance import Balancer
 from jaxllm.engine.prefixes import PrefixIndex, blocks_of
-from jaxllm.launch import balance, prefixes
 from jaxllm.types.requests import EngineOutput, EngineRequest, SamplerSettings, Tile
 from jaxllm.types.token_ids import TokenIds
 from tests.engine.simulator import adapter

@@ -2,12 +2,12 @@
 
 import pytest
 from msgspec.structs import replace
-from tests.launch.test_balance import ROOMY, place, text
 
 from jaxllm.engine.balance import Balancer
 from jaxllm.types.requests import Tile
 from jaxllm.types.step import TileCapacity
 from tests.engine.simulator import Rig, solo
+from tests.engine.test_balance import ROOMY, place, text
 from tests.engine.test_scheduler import chunk_sizes, request
 
 
