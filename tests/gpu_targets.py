@@ -8,6 +8,7 @@ from jaxllm.models.decoder import Model
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.devices.absent import abstract_layout, compile_only_devices, target_of
+from jaxllm.runtime.planning.limits import tile_capacity
 from jaxllm.types.step import Capacity
 from tests.layouts import config_of
 
@@ -32,6 +33,7 @@ def programs_for(folder, capability, devices=1, dtype="bfloat16", **options):
         max_num_seqs=config.options.max_num_seqs or min(1024, tokens),
         max_num_batched_tokens=tokens,
         max_loras=layout.lora.slots if layout.lora else 0,
+        tiles=config.model.vision and tile_capacity(config.model.vision, tokens),
         packed_weights=config.options.packed_weights == "on",
         state_rows=1024 * bool(config.model.recurrent_layers),
     )

@@ -8,6 +8,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxllm import ConfigError, RequestError
@@ -15,6 +16,7 @@ from jaxllm.cli import main
 from jaxllm.config.options import EngineOptions
 from jaxllm.models.resolve import resolve
 from tests.frontend.support import frontend_of
+from tests.pictures import data_url, noise, saved, url_part, user
 from tests.server.http.support import HELLO, served
 from tests.server.reciter import write_model
 from tests.tiny_fp8 import alter_config
@@ -22,6 +24,7 @@ from tests.tiny_fp8 import alter_config
 PAIRS = ("INST", "AVAILABLE_TOOLS", "TOOL_RESULTS", "SYSTEM_PROMPT", "THINK")
 SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", *(f"[{end}{n}]" for n in PAIRS for end in ("", "/"))]
 SPECIAL += ["[TOOL_CALLS]", "[TOOL_CONTENT]", "[ARGS]", "[CALL_ID]", "[PREFIX]", "[SUFFIX]"]
+SPECIAL += ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
 MODE = {"tokenizer_mode": "mistral"}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
@@ -197,6 +200,63 @@ def test_random_chats_get_the_tokens_of_mistral_common(tmp_path, version):
         assert frontend.encode(text) == reference.instruct_tokenizer.tokenizer.encode(
             text, True, False
         )
+
+
+def with_tower(folder):
+    """Pixtral's sizes, but for a longest side of 280."""
+
+    def nest(values):
+        tower = {"patch_size": 14, "image_size": 280}
+        values.update(text_config=values.copy(), vision_config=tower, model_type="mistral3")
+        values.update(architectures=None, image_token_index=SPECIAL.index("[IMG]"))
+
+    alter_config(folder, nest)
+    return frontend_of(folder, **MODE)
+
+
+def image(width, height):
+    return url_part(data_url(saved(noise(width, height))))
+
+
+def test_a_lone_image_goes_before_its_text_and_others_stay_in_place(tmp_path):
+    frontend = with_tower(write_mistral(tmp_path, 13))
+
+    def written(*parts):
+        return frontend.decode(frontend.render_chat(user(*parts)).token_ids)
+
+    assert written("a", "b", image(29, 9)) == "<s>[INST][IMG][IMG][IMG_END]a\n\nb[/INST]"
+    two = "<s>[INST]a[IMG][IMG_BREAK][IMG][IMG_END]b[IMG][IMG_END][/INST]"
+    assert written("a", image(9, 29), "b", image(1, 1)) == two
+    assert (
+        frontend.render_chat(user("[IMG]", image(1, 1))).token_ids.count(SPECIAL.index("[IMG]"))
+        == 1
+    )
+    with pytest.raises(RequestError, match="only a user's message may hold an image"):
+        frontend.render_chat([{"role": "system", "content": [image(1, 1)]}])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [7, 13])
+def test_chats_with_images_get_the_tokens_of_mistral_common(tmp_path, version, monkeypatch):
+    library = Path(pytest.importorskip("mistral_common").__file__).parent
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+    # Its pixels need OpenCV, and are not compared.
+    pixels = "mistral_common.tokens.tokenizers.image.transform_image"
+    monkeypatch.setattr(pixels, lambda *_: np.zeros(1))
+    tekken = json.loads((library / "data/tekken_240718.json").read_text())
+    tekken["image"] = {"image_patch_size": 14, "max_image_size": 280, "spatial_merge_size": 2}
+    frontend = with_tower(write_mistral(tmp_path, version, tekken))
+    reference, rng = MistralTokenizer.from_file(tmp_path / "tekken.json"), random.Random(version)
+    sizes = [(9, 29), (400, 41), (300, 2), (61, 500)]  # the second rounds up to one more row
+    choices = [{"type": "text", "text": text} for text in TEXTS] + [image(*each) for each in sizes]
+    for _ in range(100):
+        messages = [
+            user(*rng.choices(choices, k=rng.randint(1, 3)))[0] for _ in rng.choice(["1", "12"])
+        ]
+        expected = reference.encode_chat_completion(ChatCompletionRequest.from_openai(messages))
+        assert list(frontend.render_chat(messages).token_ids) == expected.tokens
 
 
 def test_the_flags_of_mistrals_serve_commands_are_accepted(tmp_path, capsys):

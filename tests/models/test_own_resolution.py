@@ -150,9 +150,9 @@ def test_videos_match_alone_and_beside_images(scene, llm):
 @slow
 def test_images_after_preemption(scene):
     cases = [(f"{number} @", name) for number, name in enumerate("ABC")]
-    pages = 36 if scene.family.startswith("gemma") else 30
-    with scene.engine(max_model_len=120, num_gpu_blocks_override=pages) as llm:
-        scene.check(llm, *cases, params=scored(40))
+    pages = 20 if scene.family.startswith("gemma") else 50
+    with scene.engine(max_model_len=200, num_gpu_blocks_override=pages) as llm:
+        scene.check(llm, *cases, params=scored(100))
         assert llm._client.stats().num_preemptions
 
 

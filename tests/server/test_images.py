@@ -1,15 +1,17 @@
 import math
 
+import httpx
 import pytest
 from grpc import StatusCode
 
+from jaxllm import LLM, SamplingParams
 from jaxllm.server.admission.off_loop import lanes_for
 from jaxllm.server.grpc import requests
 from jaxllm.server.options import ServerOptions
 from jaxllm.types.errors import RequestError
 from jaxllm.v1 import inference_pb2 as pb
 from tests.frontend.support import frontend_of
-from tests.pictures import data_url, noise, processor_of, saved, user
+from tests.pictures import data_url, movie, noise, processor_of, saved, user
 from tests.server.harness import refused, scored, serving
 from tests.tiny_models import reference_model
 
@@ -76,4 +78,37 @@ def test_a_server_answers_about_an_image_whose_token_is_outside_the_vocabulary(t
     for position, row in zip(positions, expected.tolist(), strict=True):
         for entry in (position.token, *position.top):
             assert entry.logprob == pytest.approx([*row, -math.inf][entry.token_id], abs=1e-3)
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_server_answers_about_a_video_as_python_does(tiny, tmp_path):
+    folder, data = tiny("qwen3_vl"), movie(12)
+
+    def asking(url):
+        return user({"type": "video_url", "video_url": {"url": url}}, "What happens?")
+
+    with LLM(folder, dtype="float32") as llm:
+        params = SamplingParams(temperature=0, max_tokens=4)
+        [expected] = llm.chat(asking(data_url(data)), params, mm_processor_kwargs={"fps": 4})
+    (tmp_path / "a.mp4").write_bytes(data)
+    with serving(tmp_path, folder, "--dtype=float32") as server:
+        address = f"{server.ready().url}/v1/chat/completions"
+        body = {"temperature": 0, "max_tokens": 4, "mm_processor_kwargs": {"fps": 4}}
+
+        def post(url):
+            return httpx.post(
+                address, json=body | {"messages": asking(url)}, timeout=120, trust_env=False
+            )
+
+        for url, message in [
+            (data_url(data[:40]), "Video 1 of 1"),
+            ((tmp_path / "a.mp4").as_uri(), "--allowed-local-media-path"),
+            (f"http://{server.address}/a.mp4", "--allowed-media-domains"),
+        ]:
+            response = post(url)
+            assert response.status_code == 400 and message in response.text
+        answer = post(data_url(data)).json()
+    assert answer["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+    assert answer["choices"][0]["message"]["content"] == expected.outputs[0].text
     assert "Traceback" not in server.log
