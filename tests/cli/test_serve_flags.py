@@ -381,3 +381,9 @@ def test_the_manifest_and_the_image_make_a_command_that_the_probes_can_reach():
     assert (server.host, ports) == ("0.0.0.0", {"http": server.port, "grpc": server.grpc_port})
     waiting = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert waiting + server.shutdown_timeout < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_only_parser_plugin_that_is_accepted_is_one_that_is_built_in():
+    line = "acme/model --reasoning-parser nano_v3 --reasoning-parser-plugin "
+    assert read(line + "./nano_v3_reasoning_parser.py")[1].reasoning_parser == "nano_v3"
+    assert "can only be nano_v3_reasoning_parser.py" in refusal(line + "other.py")

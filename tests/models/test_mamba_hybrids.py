@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from jaxllm import LLM, ConfigError, LoRARequest
+from jaxllm import LLM, ConfigError, LoRARequest, SamplingParams
 from jaxllm.cli import main
 from tests.configs.models import MODELS
 from tests.layouts import config_of
@@ -47,6 +47,19 @@ def test_chunked_and_preempted_batches_match_transformers(tiny, family, caching,
 
 
 @pytest.mark.slow
+def test_rejected_draft_tokens_leave_no_trace_in_the_state(tiny):
+    # Every token has occurred before, so there is always a draft, which a random model rejects.
+    prompt = {"prompt_token_ids": [*range(3, 259), 5]}
+    lookup = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    folder = tiny("nemotron_h", max_position_embeddings=512)
+    params, answers = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True), []
+    for options in ({}, {"speculative_config": lookup}):
+        with LLM(folder, **LIMITS | {"max_model_len": 512}, **options) as llm:
+            answers.append(llm.generate(prompt, params)[0].outputs[0].token_ids)
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "split",
     [
@@ -77,7 +90,7 @@ def test_four_bit_checkpoints_match_with_an_adapter_too(tiny, tmp_path, format_,
     from tests.tiny_groups import FORMATS, wide
 
     written = FORMATS[format_](wide(tiny, family, **WIDE[family]), tmp_path / "model")
-    targets = r".*\.(in|up|down|q|o|fc._latent)_proj"
+    targets = rf".*\.(in|up|down|q|o{'|fc._latent' * ('latent' in family)})_proj"
     adapted = adapt(copy.deepcopy(written.dequantized), tmp_path / "a", target_modules=targets)
     requests = [None, LoRARequest("a", 1, str(tmp_path / "a"))]
     with LLM(written.folder, enable_lora=True, **options, **LIMITS) as llm:
@@ -106,7 +119,7 @@ def test_check_passes_modelopts_mix_of_static_fp8_and_nvfp4_under_nvidias_names(
     alter_tensors(folder, lambda old: dict.fromkeys(old) | {stored(n): old[n] for n in old})
     quantization = config_of(folder).model.quantization
     assert quantization.scheme("model.layers.3.mamba.in_proj").activations == "static"
-    assert quantization.scheme("model.layers.0.mlp.experts.up_proj").element == "nvfp4"
+    assert quantization.scheme("model.layers.2.mlp.experts.up_proj").element == "nvfp4"
     limits = ["--max-model-len=128", "--max-num-seqs=4", "--num-gpu-blocks-override=64"]
     assert main(["check", str(folder), *limits, "--max-num-batched-tokens=64", "-tp=2"]) == 0
 

@@ -5,6 +5,15 @@ import pytest
 from jaxllm import ConfigError
 from tests.config.test_families import parse, rope_of
 from tests.layouts import config_of
+from tests.models import test_qwen3_5
+from tests.models.test_family_features import one_bucket  # noqa: F401 (a fixture)
+
+
+@pytest.mark.slow
+def test_chunked_and_preempted_batches_match_transformers(tiny, monkeypatch):
+    test_qwen3_5.test_chunked_and_preempted_batches_match_transformers(
+        tiny, "minimax_m2", True, monkeypatch
+    )
 
 
 def test_the_published_config_rotates_half_of_a_head_and_quantizes_all_projections(configs):
