@@ -13,7 +13,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks import conversations, processes
+from benchmarks import conversations, embeddings, processes
 from benchmarks.adapters import write_adapter
 from benchmarks.measure import STARTS, Job
 from benchmarks.processes import Side
@@ -28,7 +28,8 @@ from jaxllm.models.resolve import resolve
 
 SUITES = {"basic": [*WORKLOADS, "restart", "lora"], "real": ["coldstart", *REAL_WORK]}
 GROUPS = [list(WORKLOADS), ["restart"], ["lora"], SUITES["real"]]  # each shares an engine
-GROUPS += [[case] for case in conversations.CASES]
+APART = [*conversations.CASES, embeddings.CASE]  # only if named, and with no floor
+GROUPS += [[case] for case in APART]
 CASES = [case for group in GROUPS for case in group]
 
 
@@ -37,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", type=Path, help="a folder with a config.json")
     suites = "; ".join(f"{name} is {', '.join(cases)}" for name, cases in SUITES.items())
-    apart = f". Only if named: {', '.join(conversations.CASES)}"
+    apart = f". Only if named: {', '.join(APART)}"
     add("cases", nargs="*", metavar="case", help=f"a case or a suite (both): {suites}{apart}")
     add("--engine", type=json.loads, default={}, metavar="JSON", help="more arguments of each LLM")
     add("--ours", type=json.loads, default={}, metavar="JSON", help="the same, not for the peers")
@@ -74,6 +75,11 @@ def mistakes(args: argparse.Namespace) -> Iterator[str]:
 
 def impossible_cases(config: EngineConfig, shrink: int) -> dict[str, str]:
     """Returns the cases that this model cannot run, each with the reason."""
+    if config.pooling is not None:
+        others = (case for case in CASES if case != embeddings.CASE)
+        return dict.fromkeys(
+            others, f"this model does not generate; name the case {embeddings.CASE}"
+        )
     reasons = {}
     if config.model.moe:
         reasons["lora"] = "the adapters of the lora case are for a model without experts"
@@ -116,6 +122,8 @@ def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], 
         values = sum(2 * s.num_heads * s.head_dim for s in states if isinstance(s, PagedKV))
         size = 4 if args.shrink > 1 else 2  # a smoke test may run on a CPU, in float32
         settings |= conversations.settings(cases[0], values * size, args.shrink)
+    if embeddings.CASE in cases:
+        settings |= embeddings.settings(args.shrink)
     if "lora" in cases:
         settings |= LORA_SETTINGS
         adapters = [write_adapter(root, n, model).lora_path for n in range(1, ADAPTERS + 1)]
@@ -139,9 +147,7 @@ def launches(
         start = job.cases[0].replace("restart", "startup")  # which finds what that one left
         cache = scratch / f"{side.name}-{start}-{repeat}" if start in STARTS else None
         yield side, job._replace(engine=side.engine, settings=job.settings | side.settings), cache
-    has_floor = [
-        case for case in CASES if case in cases - {*STARTS, "capacity", *conversations.CASES}
-    ]
+    has_floor = [case for case in CASES if case in cases - {*STARTS, "capacity", *APART}]
     if has_floor and not args.peer_only:
         side = every_side[0]._replace(name="floor", module="benchmarks.floor")
         settings = jobs[-1].settings | side.settings
@@ -159,6 +165,8 @@ def main() -> None:
         if case in args.cases:
             command_line.error(reason)
         cases.discard(case)
+    if not cases:
+        cases.add(embeddings.CASE)
     if "restart" in cases:
         cases.add("startup")
 

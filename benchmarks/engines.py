@@ -5,6 +5,7 @@ This also runs in vLLM's interpreter and on older checkouts, so it uses only jax
 
 import importlib
 import logging
+import math
 import os
 import re
 import sys
@@ -69,6 +70,17 @@ class OfflineEngine(Engine):
         if len(answers) > 8 and len({answer[-1] for answer in answers}) == 1:
             print("Every answer ended on the same token. Are the logits NaN?", file=sys.stderr)
         return Batch(seconds, answers, [result.num_cached_tokens or 0 for result in results])
+
+    def embed(self, prompts: list[Tokens]) -> float:
+        """Embeds the prompts, and returns the seconds that it took."""
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        start = time.perf_counter()
+        results = self.llm.embed(requests, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        firsts = [result.outputs.embedding[0] for result in results]
+        if len(firsts) != len(prompts) or not all(map(math.isfinite, firsts)):
+            raise RuntimeError(f"{self.package} did not return the embeddings that were asked for")
+        return seconds
 
     def facts(self) -> dict[str, Any]:
         """Returns the engine's version and other facts about this run."""

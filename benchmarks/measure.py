@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from benchmarks import conversations
-from benchmarks.engines import ENGINES, Engine
+from benchmarks import conversations, embeddings
+from benchmarks.engines import ENGINES, Engine, OfflineEngine
 from benchmarks.figures import figures
 from benchmarks.real_work import REAL_WORK, Client, Figures
 from benchmarks.workloads import WORKLOADS, Workload
@@ -54,9 +54,11 @@ def report(case: str, values: dict[str, Any]) -> None:
     print(json.dumps({"case": case} | values), flush=True)
 
 
-def case_figures(case: str, engine: Engine, job: Job) -> Figures:
+def case_figures(case: str, engine: OfflineEngine, job: Job) -> Figures:
     if case in REAL_WORK:
         yield from REAL_WORK[case](Client(engine, case, job.vocab_size, job.shrink))
+    elif case == embeddings.CASE:
+        yield from embeddings.measure(engine, job.vocab_size, job.shrink)
     elif case in conversations.CASES:
         yield from conversations.take_turns(Client(engine, "turns", job.vocab_size, job.shrink))
     else:
@@ -66,7 +68,8 @@ def case_figures(case: str, engine: Engine, job: Job) -> Figures:
 
 def main(job: Job) -> None:
     with closing(ENGINES[job.engine](job.settings, job.adapters)) as engine:
-        run_workload(engine, job.vocab_size, WORKLOADS["startup"].shrunk(job.shrink))
+        if embeddings.CASE not in job.cases:
+            run_workload(engine, job.vocab_size, WORKLOADS["startup"].shrunk(job.shrink))
         started = time.time() - psutil.Process().create_time()
         report("run", engine.facts())  # now too, in case the process does not get to its end
         for case in job.cases:

@@ -50,6 +50,7 @@ ROWS = [
             Row(case, "cached_tokens", "tokens of a turn that were cached"),
         )
     ),
+    Row("embed", "input_tokens_per_s", "tokens/s, in texts of 16 to 512"),
 ]
 
 CHECKOUT_TARGET = 0.98  # a change may cost a row 2%
@@ -125,6 +126,8 @@ TARGETS: dict[tuple[str, bool], dict[str, float]] = {
             ("nemotron-3-nano-30b-a3b", 1.7, 1.1, None),
         ]
     },
+    ("qwen3-embedding-0.6b", False): {"embed.input_tokens_per_s": 1.3},
+    ("bert-base", False): {"embed.input_tokens_per_s": 1.3},
     ("llama-4-maverick-fp8-4l", True): {
         "latency.ms_per_token": 1.15,
         "throughput.output_tokens_per_s": 1,

@@ -16,6 +16,7 @@ from pathlib import Path
 from random import Random
 
 from benchmarks.adapters import write_adapter
+from benchmarks.pooling_traffic import PoolingTraffic
 from benchmarks.server import Server, serving
 from benchmarks.tokenizer import write_tokenizer
 from benchmarks.traffic import ADAPTER_NAMES, MAX_MODEL_LEN, VOCAB_SIZE, Traffic
@@ -33,6 +34,14 @@ CONFIG = {
 }
 FLAGS = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--num-gpu-blocks-override=9"]
 FLAGS += ["--enable-lora", "--max-loras=2"]
+# By task: what makes the model do it, and the flags that it then takes.
+POOLERS = {
+    "embed": ({}, ["--convert=embed", *FLAGS[:3]]),
+    "classify": (
+        {"model_type": "bert", "num_labels": 1},
+        ["--convert=classify", "--max-num-seqs=4", f"--max-num-batched-tokens={MAX_MODEL_LEN}"],
+    ),
+}
 CLIENTS, ROUNDS = 16, 10
 WARM_ROUNDS = 3  # in which pools and caches fill
 MAX_GROWTH_BYTES = 16 << 20  # in the rounds after those
@@ -50,32 +59,36 @@ class Report:
     faults: list[str]
 
 
-async def soak(root: Path, requests: int, seed: int) -> Report:
-    (root / "config.json").write_text(json.dumps(CONFIG))
+async def soak(root: Path, requests: int, seed: int, task: str = "generate") -> Report:
+    changes, flags = POOLERS.get(task, ({}, FLAGS))
+    (root / "config.json").write_text(json.dumps(CONFIG | changes))
     write_tokenizer(root, VOCAB_SIZE)
     model = resolve(EngineOptions(model=str(root), load_format="dummy")).model
-    adapters = [Path(write_adapter(root, number, model).lora_path) for number in (1, 2, 3, 4)]
+    numbers = () if task in POOLERS else (1, 2, 3, 4)
+    adapters = [Path(write_adapter(root, number, model).lora_path) for number in numbers]
     environment = {
         "JAXLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         # Empty, so that the start shows what compiling looks like.
         "JAXLLM_CACHE_DIR": str(root / "cache"),
         "JAX_LOG_COMPILES": "1",
     }
-    async with serving(root, FLAGS, root / "log", environment) as server:
+    async with serving(root, flags, root / "log", environment) as server:
         traffic, outcomes, resident = Traffic(server, adapters), Counter[str](), []
         for name, folder in zip(ADAPTER_NAMES, adapters, strict=False):
             await traffic.load(name, folder)
+        sender = PoolingTraffic(server, embeds=task == "embed") if task in POOLERS else traffic
 
         async def client(numbers: Iterator[int]) -> None:
             for number in numbers:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    outcome = await traffic.send(Random(f"{seed} {number}"))
+                    outcome = await sender.send(Random(f"{seed} {number}"))
                 outcomes[outcome] += 1
 
         for first in range(ROUNDS):
-            numbers = iter(range(first, requests, ROUNDS))
-            await asyncio.gather(*(client(numbers) for _ in range(CLIENTS)))
-            if not (await _once_idle(server))[PREEMPTIONS]:  # chance may give a short run none
+            left = iter(range(first, requests, ROUNDS))
+            await asyncio.gather(*(client(left) for _ in range(CLIENTS)))
+            # Chance may give a short run no preemption.
+            if sender is traffic and not (await _once_idle(server))[PREEMPTIONS]:
                 await traffic.overfill()
             metrics = await _once_idle(server)
             resident.append(server.resident_bytes())
@@ -102,9 +115,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--task", choices=["generate", *POOLERS], default="generate")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        report = asyncio.run(soak(Path(root), args.requests, args.seed))
+        report = asyncio.run(soak(Path(root), args.requests, args.seed, args.task))
     print(", ".join(f"{count:,} {name}" for name, count in report.outcomes.most_common()))
     print(f"Preemptions: {report.preemptions:,}. Every page returned after each round.")
     print("Resident MiB after each round:", *(size >> 20 for size in report.resident_bytes))

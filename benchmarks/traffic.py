@@ -42,7 +42,7 @@ class WrongAnswerError(Exception):
     pass
 
 
-def _expect(holds: bool, answer: object) -> None:
+def expect(holds: bool, answer: object) -> None:
     if not holds:
         raise WrongAnswerError(repr(answer)[:1000])
 
@@ -85,8 +85,8 @@ class Traffic:
             answer = await response.json()
         if response.status == 404 and body["model"] != MODEL_NAME:
             return "adapter absent"
-        _expect(response.status == 200, answer)
-        _expect(
+        expect(response.status == 200, answer)
+        expect(
             answer["usage"]["completion_tokens"] == body["max_tokens"] * body.get("n", 1), answer
         )
         return "completion"
@@ -97,8 +97,8 @@ class Traffic:
         body |= {"max_tokens": rng.randint(1, 30)}
         async with self._server.http.post("/v1/chat/completions", json=body) as response:
             *events, done, _ = (await response.text()).split("\n\n")
-        _expect(done == "data: [DONE]", done)
-        _expect(json.loads(events[-1][6:])["choices"][0]["finish_reason"] is not None, events)
+        expect(done == "data: [DONE]", done)
+        expect(json.loads(events[-1][6:])["choices"][0]["finish_reason"] is not None, events)
         return "chat stream"
 
     async def _responses(self, rng: Random) -> str:
@@ -106,13 +106,13 @@ class Traffic:
         body: dict[str, Any] = {"model": MODEL_NAME, "input": "é?", "ignore_eos": True}
         body |= {"max_output_tokens": rng.randint(1, 8)}
         first = await self._last_event("/v1/responses", body)
-        _expect(first["type"] == "response.incomplete", first)
+        expect(first["type"] == "response.incomplete", first)
         path = f"/v1/responses/{first['response']['id']}"
         body["previous_response_id"] = first["response"]["id"]
         count = await self._json("POST", "/v1/responses/input_tokens", body)
         second = await self._json("POST", "/v1/responses", body)
-        _expect(second["usage"]["input_tokens"] == count["input_tokens"], second)
-        _expect(await self._json("GET", path) == first["response"], first)
+        expect(second["usage"]["input_tokens"] == count["input_tokens"], second)
+        expect(await self._json("GET", path) == first["response"], first)
         await self._json("DELETE", path)
         return "responses"
 
@@ -122,19 +122,19 @@ class Traffic:
         count = await self._json("POST", "/v1/messages/count_tokens", body)
         usage = (await self._json("POST", "/v1/messages", body))["usage"]
         tokens = usage["input_tokens"] + usage["cache_read_input_tokens"]
-        _expect(tokens == count["input_tokens"], usage)
+        expect(tokens == count["input_tokens"], usage)
         last = await self._last_event("/v1/messages", body)
-        _expect(last["type"] == "message_stop", last)
+        expect(last["type"] == "message_stop", last)
         return "messages"
 
     async def _json(self, method: str, path: str, body: object = None) -> Any:
         async with self._server.http.request(method, path, json=body) as response:
-            _expect(response.ok, await response.text())
+            expect(response.ok, await response.text())
             return await response.json()
 
     async def _last_event(self, path: str, body: dict[str, Any]) -> Any:
         async with self._server.http.post(path, json=body | {"stream": True}) as response:
-            _expect(response.ok, text := await response.text())
+            expect(response.ok, text := await response.text())
         return json.loads(text.rpartition("\ndata: ")[2])
 
     async def _grpc_stream(self, rng: Random) -> str:
@@ -143,9 +143,9 @@ class Traffic:
         try:
             count = sum([len(chunk.delta.token_ids) async for chunk in call])
         except grpc.aio.AioRpcError as error:
-            _expect(error.code() == grpc.StatusCode.NOT_FOUND and model != MODEL_NAME, error)
+            expect(error.code() == grpc.StatusCode.NOT_FOUND and model != MODEL_NAME, error)
             return "adapter absent"
-        _expect(count == sampling["max_tokens"] * sampling.get("n", 1), count)
+        expect(count == sampling["max_tokens"] * sampling.get("n", 1), count)
         return "gRPC stream"
 
     async def _constrained(self, rng: Random) -> str:
@@ -156,7 +156,7 @@ class Traffic:
         }
         async with self._server.http.post("/v1/completions", json=body) as response:
             answer = await response.json()
-        _expect(response.ok and bool(re.fullmatch(PATTERN, answer["choices"][0]["text"])), answer)
+        expect(response.ok and bool(re.fullmatch(PATTERN, answer["choices"][0]["text"])), answer)
         return "constrained"
 
     async def _http_disconnect(self, rng: Random) -> str:
@@ -187,7 +187,7 @@ class Traffic:
         headers = {"Content-Type": "application/json"}
         async with self._server.http.post(path, data=body, headers=headers) as response:
             answer = await response.json()
-        _expect(response.status in (400, 404) and bool(answer["error"]["message"]), answer)
+        expect(response.status in (400, 404) and bool(answer["error"]["message"]), answer)
         return "refused"
 
     async def _swap(self, rng: Random) -> str:
@@ -195,7 +195,7 @@ class Traffic:
         if rng.random() < 0.5:
             body = {"lora_name": name}
             async with self._server.http.post("/v1/unload_lora_adapter", json=body) as response:
-                _expect(response.status in (200, 404), await response.text())
+                expect(response.status in (200, 404), await response.text())
         await self.load(name, rng.choice(self._adapters))
         return "adapter swap"
 

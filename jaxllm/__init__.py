@@ -6,23 +6,39 @@ from typing import Any
 # Type checkers and editors find these in __init__.pyi.
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
     "Delta",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "GenerationError",
     "JaxllmError",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
 ]
 
 # Searched in this order, the lightest first, when a name is used: `import jaxllm` costs nothing.
-_MODULES = ("types.errors", "types.prompts", "types.lora", "types.outputs", "types.sampling", "llm")
+_MODULES = (
+    "types.errors",
+    "types.prompts",
+    "types.lora",
+    "types.outputs",
+    "types.pooling",
+    "types.sampling",
+    "llm",
+)
 
 
 def __getattr__(name: str) -> Any:

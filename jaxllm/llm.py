@@ -11,7 +11,7 @@ from functools import partial
 from itertools import batched, islice
 from numbers import Integral
 from types import NoneType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
 
@@ -19,6 +19,7 @@ from jaxllm import progress
 from jaxllm.config.options import EngineOptions
 from jaxllm.frontend import Frontend, Generation, Prompt
 from jaxllm.frontend.beams import BeamSearch
+from jaxllm.frontend.pooling import Pooled, arguments
 from jaxllm.garbage import collecting_rarely
 from jaxllm.launch import Client
 from jaxllm.launch.lora_requests import Lease, LoraRequests
@@ -30,6 +31,15 @@ from jaxllm.types.errors import GenerationError, JaxllmError, RequestError
 from jaxllm.types.lora import LoRARequest
 from jaxllm.types.neutral import GENERATE, takes_neutral
 from jaxllm.types.outputs import Delta, RequestOutput
+from jaxllm.types.pooling import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingParams,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from jaxllm.types.prompts import PromptType
 from jaxllm.types.sampling import SamplingParams
 from jaxllm.types.step import KV_CACHE, WEIGHTS
@@ -180,6 +190,76 @@ class LLM:
                 beam.text = frontend.decode(beam.tokens)
         return outputs
 
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Return each prompt's embedding. `prompt_name` puts one of the model's prompts first."""
+        started = self._start_pooled(
+            "embed", prompts, pooling_params, tokenization_kwargs, prompt_name
+        )
+
+        def output(each: Pooled) -> EmbeddingRequestOutput:
+            embedding = EmbeddingOutput(each.vector().tolist())
+            return EmbeddingRequestOutput(each.request_id, embedding, *_prompts_of(each))
+
+        return self._pool([(each,) for each in started], output, lora_request, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Return the probability of each of the model's labels, for each prompt."""
+        started = self._start_pooled("classify", prompts, pooling_params, tokenization_kwargs)
+
+        def output(each: Pooled) -> ClassificationRequestOutput:
+            probs = ClassificationOutput(each.vector().tolist())
+            return ClassificationRequestOutput(each.request_id, probs, *_prompts_of(each))
+
+        return self._pool([(each,) for each in started], output, lora_request, use_tqdm)
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score each document of `data_2` against the one query of `data_1`, or against its own.
+
+        A cross-encoder reads each pair. An embedding model gives the cosine of the two embeddings.
+        """
+        frontend = self._client.frontend.pooling("score")
+        queries, documents = (
+            [checks.text("Each text to score", each) for each in _as_batch(given, NoneType)]
+            for given in (data_1, data_2)
+        )
+        [params] = _one_each("pooling_params", pooling_params or PoolingParams(), 1, PoolingParams)
+        settings = arguments.tokenization(tokenization_kwargs, chat_template=chat_template)
+        scoring = frontend.start_scoring(queries, documents, params, settings)
+
+        def output(*pair: Pooled) -> ScoringRequestOutput:
+            score = ScoringOutput(scoring.score(pair))
+            return ScoringRequestOutput(pair[-1].request_id, score, *_prompts_of(*pair))
+
+        return self._pool(scoring.by_pair, output, lora_request, use_tqdm)
+
     def get_tokenizer(self) -> Any:
         """Return the model's transformers tokenizer."""
         return self._client.frontend.tokenizer
@@ -248,6 +328,7 @@ class LLM:
         shows_progress: bool = False,
     ) -> list[_Request]:
         """Prepare and check every request, so that a bad one is refused before any work is done."""
+        self._client.frontend.check_generates()
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         count = len(inputs)
@@ -307,8 +388,8 @@ class LLM:
                     rate = num_tokens / (time.perf_counter() - start)
                     bar.set_postfix_str(f"{num_tokens} tokens, {rate:.1f} tokens/s", refresh=False)
                     bar.update(len(ended))
-        if any(request.failure for request in requests):
-            raise _batch_error(requests)
+        if failures := {at: each.failure for at, each in enumerate(requests) if each.failure}:
+            raise _batch_error(failures, [request.output for request in requests])
         return [request.output for request in requests if request.output]
 
     def _extend_beams(self, searches: Sequence[BeamSearch], params: BeamSearchParams) -> None:
@@ -323,6 +404,60 @@ class LLM:
         for search, own in prompts.items():
             if own:
                 search.advance(list(islice(positions, len(own))))
+
+    def _start_pooled(
+        self,
+        task: str,
+        prompts: Any,
+        params: Any,
+        tokenization: Any,
+        prompt_name: str | None = None,
+    ) -> list[Pooled]:
+        frontend = self._client.frontend.pooling(task)
+        inputs = list(map(arguments.text_or_prompt, _as_batch(prompts, element_of_one=Integral)))
+        each = _one_each("pooling_params", params or PoolingParams(), len(inputs), PoolingParams)
+        settings = arguments.tokenization(tokenization, prompt_name=prompt_name)
+        with progress.interruptible():
+            return frontend.start(inputs, each, settings)
+
+    @collecting_rarely()
+    def _pool[T](
+        self,
+        groups: Sequence[tuple[Pooled, ...]],
+        output: Callable[..., T],
+        lora_request: Any,
+        use_tqdm: bool | Callable[..., Any],
+    ) -> list[T]:
+        """Run prompts, and make an output of each group of them. Groups may share a prompt."""
+        loras = _one_each("lora_request", lora_request, len(groups), LoRARequest, NoneType)
+        leases = self._loras.resolve(filter(None, loras))
+        owners: dict[Pooled, list[int]] = {}
+        for index, (group, lora) in enumerate(zip(groups, loras, strict=True)):
+            if not isinstance(lease := leases.get(lora), Lease | None):
+                raise RequestError(str(lease))
+            for each in group:
+                owners.setdefault(each, []).append(index)
+                if loras[owners[each][0]] != lora:
+                    raise RequestError("Documents that share a query need the same lora_request.")
+                if lease is not None:
+                    each.use_adapter(lease.adapter)
+        running, outputs = list(owners), cast(list[T], [None] * len(groups))
+        failures: dict[int, JaxllmError] = {}
+        with (
+            _bar(use_tqdm, len(running), "Processing") as bar,
+            closing(self._client.stream(running)) as steps,
+        ):
+            for step in steps:
+                for at, item in step:
+                    for index in owners[running[at]]:
+                        if isinstance(item, GenerationError):
+                            failures[index] = item
+                        elif all(each.finished for each in groups[index]):
+                            outputs[index] = output(*groups[index])  # while the devices work
+                bar.update(len(step))
+        if failures:
+            raise _batch_error(failures, outputs)
+        return outputs
 
     def _deltas(self, request: _Request) -> Generator[Delta]:
         with closing(self._client.stream([request.generation])) as steps:
@@ -343,6 +478,12 @@ def _plain_copy(token_ids: list[int]) -> list[int] | None:
         return msgspec.convert(token_ids, list[int])
     except msgspec.ValidationError:
         return None
+
+
+def _prompts_of(*group: Pooled) -> tuple[list[int], int]:
+    """Return the prompts' token ids end to end, and how many were cached."""
+    first, *others = (each.prompt.token_ids[:] for each in group)
+    return sum(others, first), sum(each.num_cached_tokens for each in group)
 
 
 def _built[T](positions: Sequence[T] | None) -> list[T] | None:
@@ -386,21 +527,22 @@ def _report_broken_adapters(requests: list[_Request]) -> None:
 
 
 @contextmanager
-def _bar(use_tqdm: bool | Callable[..., Any], total: int) -> Iterator[Any]:
-    make = partial(progress.bar, "Generating", unit="prompt", disable=not use_tqdm)
+def _bar(
+    use_tqdm: bool | Callable[..., Any], total: int, title: str = "Generating"
+) -> Iterator[Any]:
+    make = partial(progress.bar, title, unit="prompt", disable=not use_tqdm)
     if callable(use_tqdm):
-        make = partial(use_tqdm, desc="Generating")
+        make = partial(use_tqdm, desc=title)
     # With miniters 0 the token count moves even while no prompt finishes.
     with progress.interruptible(), make(total=total, miniters=0) as bar:
         yield bar
 
 
-def _batch_error(requests: list[_Request]) -> GenerationError:
-    failed = [index for index, request in enumerate(requests) if request.failure]
-    cause = str(requests[failed[0]].failure).rstrip(".")
-    others = " The others are in this error's `outputs`." if len(failed) < len(requests) else ""
+def _batch_error(failures: Mapping[int, JaxllmError], outputs: list[Any]) -> GenerationError:
+    cause = str(failures[first := min(failures)]).rstrip(".")
+    others = " The others are in this error's `outputs`." if len(failures) < len(outputs) else ""
     return GenerationError(
-        f"{len(failed)} of {len(requests)} requests failed, the first at index {failed[0]}: "
+        f"{len(failures)} of {len(outputs)} requests failed, the first at index {first}: "
         f"{cause}.{others}",
-        [request.output for request in requests],
+        outputs,
     )

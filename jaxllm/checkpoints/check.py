@@ -37,8 +37,8 @@ def check_tensors(checkpoint: ModelCheckpoint, model: nnx.Module, layout: Layout
     if EMBEDDING not in stored and EMBEDDING.removeprefix("model.") in stored:
         raise ConfigError(
             "The checkpoint was saved from a bare model, whose tensor names lack 'model.'. "
-            "Embedding models are saved so, and do not generate text. If this one was trained to "
-            "generate, load it with transformers' AutoModelForCausalLM, and save that."
+            "Embedding models are saved so: to embed with it, add --runner pooling. If it was "
+            "trained to generate, load it with transformers' AutoModelForCausalLM, and save that."
         )
     if layout.model.tie_word_embeddings and HEAD in stored:
         stored.setdefault(EMBEDDING, stored[HEAD])  # some tools keep this one of the tied pair

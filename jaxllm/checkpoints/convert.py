@@ -38,6 +38,11 @@ def convert(options: EngineOptions, out: str) -> int:
     with staged(out) as folder:
         # Nothing runs, so these types only keep the log free of advice about others.
         config = resolve(replace(options, dtype="float32", kv_cache_dtype="bfloat16"))
+        if config.pooling is not None:
+            raise ConfigError(
+                f"{options.model!r} embeds or classifies, and only a model that generates can be "
+                "converted. Serve it as it is."
+            )
         small_files = _small_files(config)
         tensors = exported(_checked_checkpoint(config))
         size = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())

@@ -28,7 +28,7 @@ _CHECKED = frozenset(
         *("gpu_memory_utilization", "block_size", "num_gpu_blocks_override"),
         *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
         *("enable_expert_parallel", "distributed_executor_backend", "limit_mm_per_prompt"),
-        "language_model_only",
+        *("language_model_only", "runner", "convert", "pooler_config"),
         *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "fully_sharded_loras"),
         *("lora_modules", "lora_target_modules", "batch_invariant", "packed_weights"),
         "trust_remote_code",  # with no effect
@@ -131,7 +131,7 @@ def _table(subject: str, outcome: Outcome) -> list[str]:
         line("limit, times the noise", "", "", f"{GROUP_LIMIT:.1f}", f"{TOKEN_LIMIT:.1f}"),
     ]
     for verdict in outcome.verdicts:
-        in_nats = verdict.part.kind in ("head", "serving")
+        in_nats = verdict.part.kind in ("head", "serving") and not outcome.pools
         sizes = (f"{x:.4f} nat" if in_nats else f"{x:.3%}" for x in verdict[1:3])
         ratios = (
             "-" if x is None else f"{x:.1f}" for x in (verdict.worst_group, verdict.worst_token)

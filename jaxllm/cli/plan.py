@@ -27,7 +27,7 @@ GIB = 2**30
 _CHECKED = frozenset(
     {
         *("model", "revision", "download_dir", "load_format", "generation_config", "dtype"),
-        "override_generation_config",
+        *("override_generation_config", "runner", "convert", "pooler_config"),
         *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
         *("gpu_memory_utilization", "block_size", "num_gpu_blocks_override"),
         *("tensor_parallel_size", "enable_expert_parallel", "skip_tokenizer_init"),
@@ -90,7 +90,11 @@ def _write_json(value: dict[str, Any]) -> None:
 def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]:
     """Return the JSON report. docs/plan.md describes its keys, which must never change."""
     capacity, total = plan.capacity, GPUS[args.gpu].memory_bytes
-    states = capacity.offload and capacity.offload.states
+    states, has_cache = capacity.offload and capacity.offload.states, not config.model.is_encoder
+    requests = capacity.num_pages // capacity.pages_for(config.max_model_len)
+    if not has_cache:
+        in_a_step = capacity.max_num_batched_tokens // config.max_model_len
+        requests = min(capacity.max_num_seqs, in_a_step)
     stages = [
         {"first_layer": first, "device_bytes": {**budget._asdict(), "total": total}}
         for first, budget in zip(capacity.stage_starts, plan.budgets, strict=True)
@@ -99,13 +103,13 @@ def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]
         "runs": True,
         "dtype": plan.dtype,
         "max_model_len": config.max_model_len,
-        "kv_tokens": capacity.num_tokens,
-        "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail,
+        "kv_tokens": capacity.num_tokens * has_cache,
+        "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail * has_cache,
         "recurrent_states": capacity.state_rows,
         "offloaded_kv_tokens": capacity.num_offloaded_tokens,
         "offloaded_recurrent_states": states.slots if states else 0,
         "offload_host_bytes": capacity.offload.num_bytes if capacity.offload else 0,
-        "full_length_requests": capacity.num_pages // capacity.pages_for(config.max_model_len),
+        "full_length_requests": requests,
         "device_bytes": {**max(plan.budgets, key=sum)._asdict(), "total": total},
         "stages": stages,
         "floor_seconds_per_token": plan.floor._asdict(),
@@ -156,6 +160,7 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
     states = f"  Recurrent states: {capacity.state_rows:,}. A running sequence holds one" + (
         ", and the prefix cache the rest" * options.enable_prefix_caching
     )
+    floors = [("Decode", floor.decode)] * (config.pooling is None) + [("Prefill", floor.prefill)]
     return [
         [
             f"{options.model} {verb} on {options.num_devices} x {gpu} in {plan.types}.",
@@ -179,13 +184,13 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
             f"  A step: up to {capacity.max_num_batched_tokens:,} tokens of "
             f"{capacity.max_num_seqs:,} sequences",
         ],
-        _programs_text(plan),
+        _programs_text(plan, "pool" if config.pooling else "sample"),
         [
             "Speed floor for one request: an estimate from the GPU's peak figures, which leaves",
             "out attention, adapters and collectives",
             *(
                 f"  {name}: {1000 * seconds:.3g} ms a token, so at most {1 / seconds:,.0f} tokens/s"
-                for name, seconds in (("Decode", floor.decode), ("Prefill", floor.prefill))
+                for name, seconds in floors
             ),
         ],
         *([report["notes"]] if report["notes"] else []),
@@ -212,12 +217,12 @@ def _memory_text(budget: MemoryBudget, total: int, options: EngineOptions) -> li
     return [f"  {name:<15}{size / GIB:7.2f} GiB  {note}".rstrip() for name, size, note in rows]
 
 
-def _programs_text(plan: Plan) -> list[str]:
+def _programs_text(plan: Plan, head: str) -> list[str]:
     def counted(counts: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
     done = "traced" if plan.why_not_compiled else f"compiled, of {plan.program_count}"
-    step = "A step is one forward and one sample, and a large one has a finish between them."
+    step = f"A step is one forward and one {head}, and a large one may have a finish between them."
     lines = [f"Programs ({len(plan.programs)} {done}). {step}"]
     for name, (collectives, kernels, temporary_bytes) in plan.programs.items():
         lines.append(f"  {name}")

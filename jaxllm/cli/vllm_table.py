@@ -233,13 +233,11 @@ GROUPS = [
         lists="kv_cache_dtype_skip_layers",
     ),
     _refused(
-        "Only text generation is served, from text, token ids and images.",
-        runner=_only("auto", "generate"),
-        task=_only("auto", "generate"),
-        convert=_only("auto", "none"),
+        "Prompts are made of text, token ids and images.",
         switches="enable_prompt_embeds enable_mm_embeds",
-        values="pooler_config diffusion_config",
+        values="diffusion_config",
     ),
+    _refused("To embed or classify, use --runner or --convert.", task=_only("auto", "generate")),
     _refused(
         "A model is read from its Hugging Face config.json. Change that with --hf-overrides.",
         config_format=_only("auto", "hf", "mistral"),

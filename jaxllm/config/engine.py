@@ -8,6 +8,7 @@ from jaxllm.config.images import ImageConfig
 from jaxllm.config.lora import LoraConfig, lora_config
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import EngineOptions
+from jaxllm.config.pooling import PoolingConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class EngineConfig:
     eos_token_ids: tuple[int, ...]  # from the config files; the tokenizer may add its own
     sampling_defaults: dict[str, Any]  # SamplingParams fields set by generation_config.json
     images: ImageConfig | None  # None exactly when `model.vision` is
+    pooling: PoolingConfig | None = None  # None exactly when `model.pooler` is
     replica: int = 0  # which of `options.data_parallel_size` this engine is
     draft: "EngineConfig | None" = None  # for speculation. Only its model and its files count.
 

@@ -1,5 +1,6 @@
 """Which of a model's files are needed, and what is wrong when they are not there."""
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +16,8 @@ PROCESSOR_CONFIG = "processor_config.json"
 IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 VIDEO_PROCESSOR_CONFIG = "video_preprocessor_config.json"
 SENTENCE_TRANSFORMERS_MODULES = "modules.json"
+SENTENCE_TRANSFORMERS_INPUTS = "sentence_bert_config.json"
+SENTENCE_TRANSFORMERS_PROMPTS = "config_sentence_transformers.json"
 CONFIG_FILES = (
     "config.json",
     GENERATION_CONFIG,
@@ -24,6 +27,8 @@ CONFIG_FILES = (
     IMAGE_PROCESSOR_CONFIG,
     VIDEO_PROCESSOR_CONFIG,
     SENTENCE_TRANSFORMERS_MODULES,
+    SENTENCE_TRANSFORMERS_INPUTS,
+    SENTENCE_TRANSFORMERS_PROMPTS,
 )
 SINGLE_WEIGHT_FILE = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -49,6 +54,11 @@ _TOKENIZER_SETTINGS = (
     "chat_template.json",
 )
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+def is_pooling_config(name: str) -> bool:
+    """Whether a file is that of sentence-transformers' pooling step."""
+    return re.fullmatch(r"\w*Pooling/config\.json", name) is not None
 
 
 def list_folder(folder: Path) -> set[str]:

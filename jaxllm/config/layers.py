@@ -166,7 +166,7 @@ class Attention(Mixer):
     stored_fused: bool = False  # the checkpoint has one `qkv_proj`: all of q, then k, then v
 
     @property
-    def state(self) -> PagedKV | SharedKV:
+    def state(self) -> PagedKV | SharedKV | None:
         return PagedKV(self.num_kv_heads, self.head_dim, self.window)
 
     def projections(self, hidden_size: int) -> Iterator[Projection]:

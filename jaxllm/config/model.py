@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from jaxllm.config.encoder import EncoderInputs
 from jaxllm.config.layers import (
     Block,
     Layer,
@@ -15,6 +16,7 @@ from jaxllm.config.layers import (
     SharedKV,
 )
 from jaxllm.config.names import Names
+from jaxllm.config.pooling import Pooler, TokenClassifier
 from jaxllm.config.quantization import Quantization
 from jaxllm.config.vision import VisionConfig
 
@@ -33,6 +35,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap), before the scale
     layer_inputs: LayerInputs | None = None
+    encoder_inputs: EncoderInputs | None = None
+    pooler: Pooler | None = None  # if it embeds or classifies, and so generates nothing
     # Under M-RoPE: whether a token's time (0), row (1) or column (2) turns each pair of a head.
     rope_axes: tuple[int, ...] = ()
     vision: VisionConfig | None = None  # None also if images are turned off
@@ -47,6 +51,15 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether each token sees its whole text, which must then lie in one step."""
+        return self.encoder_inputs is not None
+
+    @property
+    def has_lm_head(self) -> bool:
+        return self.pooler is None or isinstance(self.pooler.classifier, TokenClassifier)
 
     @property
     def default_length(self) -> int:

@@ -64,6 +64,19 @@ class EngineOptions:
     hf_overrides: dict[str, Any] | None = option(
         None, "Settings that replace those in config.json. Nested configs are merged."
     )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto",
+        "`pooling` embeds or classifies instead of generating. `auto` does so if config.json or "
+        "sentence-transformers' files say that the model is made for that.",
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = option(
+        "auto", "Make a model embed or classify, whatever its files say. It implies `pooling`."
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None,
+        'Settings that replace a pooling model\'s own, such as `{"pooling_type": "MEAN", '
+        '"use_activation": false}`.',
+    )
     seed: int = option(
         0,
         "Seeds dummy weights, and requests that have no seed of their own.",

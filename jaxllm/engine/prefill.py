@@ -40,6 +40,8 @@ class PrefillChunker:
 
     def chunk_end(self, sequence: Sequence, start: int, step: OpenStep) -> int:
         """Return where a chunk from `start` would end if there were enough pages."""
+        if self._capacity.whole_prompts:
+            return sequence.length if sequence.length <= step.budget else start
         fair = max(start + step.chunk_limit(start), self._tiles.whole_around(sequence, start).stop)
         end = min(sequence.length, start + step.budget, fair)
         return self._tiles.reach(sequence, start, end, step.tiles)

@@ -34,7 +34,7 @@ from jaxllm.types.step import (
 )
 
 NON_FINITE_MESSAGE = (
-    "The model's logits for this request are NaN or infinite. The likely cause is an overflow: "
+    "The model's outputs for this request are NaN or infinite. The likely cause is an overflow: "
     "try --dtype bfloat16 or --dtype float32. If that does not help, the weights are damaged."
 )
 NO_LORA_MESSAGE = (
@@ -247,6 +247,9 @@ class Scheduler:
                 run.sequence.prompt_logprobs += scores
             if not chunk.samples or run.deferred:
                 continue
+            if result.pooled is not None:
+                outputs.append(self._end_pooled(run, result.pooled[run.slot]))
+                continue
             token_id, logprobs = result.token_ids[run.slot], result.logprobs.get(run.slot)
             if chunk.num_draft_tokens:
                 drawn = [(token_id, logprobs), *result.accepted[run.slot]]
@@ -254,6 +257,12 @@ class Scheduler:
             else:
                 outputs.append(self._append_token(run, token_id, logprobs))
         return outputs
+
+    def _end_pooled(self, run: Run, vector: bytes | None) -> EngineOutput:
+        if vector is None:
+            return self._fail(run)
+        self._end(run)
+        return run.sequence.pooled(vector)
 
     def _append_token(
         self, run: Run, token_id: int, logprobs: PackedLogprobs | None

@@ -91,13 +91,21 @@ class Sequence:
             self.request.id, [token_id], reason, None if logprobs is None else [logprobs]
         )
         if position == self.prompt_length:
-            output.num_cached_tokens = self.num_cached_tokens or 0
-            if self.num_local_tokens is not None:
-                output.num_loaded_tokens = max(0, output.num_cached_tokens - self.num_local_tokens)
-            output.prefill_seconds = time.monotonic() - self.admitted_at
-            if self.request.sampler.prompt_logprobs is not None:
-                output.prompt_logprobs = self.prompt_logprobs
+            self._describe_prefill(output)
         return output
+
+    def pooled(self, vector: bytes) -> EngineOutput:
+        """Return the only output of a request that ends with its prompt."""
+        self._describe_prefill(output := EngineOutput(self.request.id, [], "stop", pooled=vector))
+        return output
+
+    def _describe_prefill(self, first: EngineOutput) -> None:
+        first.num_cached_tokens = self.num_cached_tokens or 0
+        if self.num_local_tokens is not None:
+            first.num_loaded_tokens = max(0, first.num_cached_tokens - self.num_local_tokens)
+        first.prefill_seconds = time.monotonic() - self.admitted_at
+        if self.request.sampler.prompt_logprobs is not None:
+            first.prompt_logprobs = self.prompt_logprobs
 
     def error(self, message: str) -> EngineOutput:
         return EngineOutput(self.request.id, [], "error", error=message)

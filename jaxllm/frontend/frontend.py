@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import media_limits
+from jaxllm.config.pooling import PoolingConfig
 from jaxllm.frontend import cache_scope
 from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.chat_format import ChatFormat
@@ -21,6 +22,8 @@ from jaxllm.frontend.generation import Generation
 from jaxllm.frontend.grammars.constraints import Constraints
 from jaxllm.frontend.images.prompts import ImagePrompts
 from jaxllm.frontend.parsed_generation import ParsedGeneration
+from jaxllm.frontend.pooling.frontend import PoolingFrontend, wrong_task
+from jaxllm.frontend.pooling.texts import TextTokenizer
 from jaxllm.frontend.prompt import (
     Prompt,
     StartedPrompt,
@@ -79,7 +82,8 @@ class Frontend:
             if token_id is not None and 0 <= token_id < self._vocab_size
         }
         self.constraints: Constraints | None = None
-        if self._tokenizer is not None:
+        self._pooling = None if config.pooling is None else self._new_pooling(config.pooling)
+        if self._tokenizer is not None and config.pooling is None:
             backend = self._tokenizer.pretrained.backend_tokenizer
             self.constraints = Constraints(backend, self._vocab_size, self._eos_token_ids)
         self._lock = threading.Lock()
@@ -110,6 +114,16 @@ class Frontend:
         """The tool call and reasoning parsers that the model's chat format has built in, if any."""
         return self._chat.parser_names if self._chat else None
 
+    def pooling(self, wanted: str) -> PoolingFrontend:
+        """Return what prepares requests to embed, classify or score, if the model does that."""
+        if self._pooling is None or wanted not in ("score", self._pooling.config.task):
+            raise wrong_task(self.config, wanted)
+        return self._pooling
+
+    def check_generates(self) -> None:
+        if self._pooling is not None:
+            raise wrong_task(self.config, "generate text")
+
     def check_template_kwargs(self, variables: Mapping[str, Any] | None) -> None:
         if self._chat is not None:
             self._chat.checked_extras(variables)
@@ -117,7 +131,7 @@ class Frontend:
     def shorten_context(self, max_model_len: int) -> None:
         """Lower `max_model_len` to what fits in memory. Call it before any request starts."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)
-        for part in (self._encoder, self._literal_encoder, self._images):
+        for part in (self._encoder, self._literal_encoder, self._images, self._pooling):
             if part is not None:
                 part.max_model_len = max_model_len
 
@@ -262,6 +276,7 @@ class Frontend:
         new_generation: Callable[..., Generation] = Generation,
     ) -> Generation:
         """Check a request and prepare it in the current cache scope, without sending it."""
+        self.check_generates()
         params = params.clone()
         token_ids = self._engine_token_ids(prompt, params.n)
         shown = TokenIds.of(prompt.token_ids) if prompt.tiles else token_ids
@@ -299,6 +314,14 @@ class Frontend:
             pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
             eos_token_id=None if passes_eos else self._eos_token_id,
         )
+
+    def _new_pooling(self, config: PoolingConfig) -> PoolingFrontend:
+        tokenizer, texts = self._tokenizer, None
+        if tokenizer is not None and self._encoder is not None:
+            # The model's own is for chats, and most rerankers inherit one that does not suit them.
+            template = self.config.options.chat_template and tokenizer.pretrained.chat_template
+            texts = TextTokenizer(tokenizer, self._encoder, config, template)
+        return PoolingFrontend(self.config, texts)
 
     def _from_parts(self, parts: Sequence[str | int], overflow: Overflow) -> Prompt:
         """Tokenize special tokens' ids among texts, in which such a token's name is only text."""

@@ -61,7 +61,8 @@ def fetch_config(options: EngineOptions) -> tuple[Path, str | None]:
         )
     if options.load_format != "dummy":
         files.refuse_other_formats(source.names, options.model)
-    source.fetch((name for name in files.CONFIG_FILES if name in source.names), "config")
+    configs = [name for name in files.CONFIG_FILES if name in source.names]
+    source.fetch([*configs, *filter(files.is_pooling_config, source.names)], "config")
     return source.folder, source.commit
 
 

@@ -15,3 +15,4 @@ class Batch(NamedTuple):
     cos_sin: jax.Array | None = None  # of this block's RoPE, if it has one
     recurrence: jax.Array | None = None  # instead of `paging`: the schedule of recurrent state
     layer_input: jax.Array | None = None  # [tokens, width]: this block's, if the model has them
+    text_bounds: jax.Array | None = None  # in an encoder, int32 [tokens, 2]: each one's own text

@@ -36,6 +36,8 @@ def group_layers(
     The stages of a pipeline share the page tables, so a group takes its layers from all of them.
     `pieces` has each layer's pages in a row, if not one.
     """
+    if model.is_encoder:
+        return one_group(model)
     stages = stage_layers(stage_starts, model.num_layers)
 
     def kinds(length: int) -> list[Group]:

@@ -63,6 +63,8 @@ def pieces_by_layer(layout: Layout) -> dict[int, int]:
 
 def tokens_in_a_row(layout: Layout, block_size: int) -> int:
     """Return `Capacity.page_size`. A page of the widest layers holds at least `block_size`."""
+    if layout.model.is_encoder:  # its pages hold nothing, so the scheduler counts one for a text
+        return layout.model.max_length
     pieces = pieces_by_layer(layout).values()
     return math.lcm(block_size * max(pieces), *pieces)
 
@@ -79,6 +81,8 @@ def abstract_cache(layout: Layout, num_pages: int, page_size: int) -> jax.ShapeD
     Those are the sizes of the first layer, in rows of `page_size` tokens. A layer with other heads
     views the same bytes in its own shape. A latent takes the place of both a key and a value.
     """
+    if layout.model.is_encoder:
+        return layout.array((num_pages, 1), layout.cache_dtype, split=1)
     first = layout.model.paged_layers[0]
     state, tokens = _state(layout, first), page_size // pieces_by_layer(layout)[first]
     parts = 1 if isinstance(state, PagedLatent) else 2

@@ -11,11 +11,22 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.config import latent
+from jaxllm.config import encoder as encoder_specs
+from jaxllm.config import latent, pooling
 from jaxllm.config import layers as specs
 from jaxllm.config import mamba as mamba_specs
-from jaxllm.layers import attention, full_norm_attention, mlp, moe, norm, rope, sink_attention
+from jaxllm.layers import (
+    attention,
+    encoder,
+    full_norm_attention,
+    mlp,
+    moe,
+    norm,
+    rope,
+    sink_attention,
+)
 from jaxllm.layers.batch import Batch
+from jaxllm.layers.classifier import Classifier
 from jaxllm.layers.delta_net import GatedDeltaNet
 from jaxllm.layers.gated_attention import GatedAttention
 from jaxllm.layers.gated_shared_moe import GatedSharedMoE
@@ -55,6 +66,9 @@ LAYERS: dict[type[specs.Layer], Callable[[Layout, Any], nnx.Module]] = {
     specs.ParallelMoE: ParallelMoE,
     specs.LayerInputGate: LayerInputGate,
     specs.Scale: Scale,
+    encoder_specs.LayerNorm: encoder.LayerNorm,
+    encoder_specs.EncoderAttention: encoder.EncoderAttention,
+    encoder_specs.GeluMLP: encoder.GeluMLP,
 }
 
 
@@ -84,11 +98,14 @@ class Decoder(nnx.Module):
         self.embed_tokens = Embedding(layout) if embeds else None
         inputs = layout.model.layer_inputs
         self.layer_inputs = LayerInputs(layout, inputs) if inputs and layout.is_first else None
+        first = layout.model.encoder_inputs if layout.is_first else None
+        self.inputs = encoder.EncoderInputs(layout, first) if first else None
         self.layers = nnx.List(
             Block(layout, block) if index in layout.layers else None
             for index, block in enumerate(layout.model.layers)
         )
-        self.norm = norm.RMSNorm(layout, layout.model.norm) if layout.is_last else None
+        has_norm = layout.is_last and not isinstance(layout.model.norm, encoder_specs.NoNorm)
+        self.norm = norm.RMSNorm(layout, layout.model.norm) if has_norm else None
 
 
 class Model(nnx.Module):
@@ -96,7 +113,10 @@ class Model(nnx.Module):
 
     def __init__(self, layout: Layout) -> None:
         self.model = Decoder(layout)
-        self.lm_head = Head(layout) if layout.is_last else None
+        self.lm_head = Head(layout) if layout.is_last and layout.model.has_lm_head else None
+        spec = layout.model.pooler.classifier if layout.is_last and layout.model.pooler else None
+        self.classifier = Classifier(layout, spec) if isinstance(spec, pooling.Classifier) else None
+        self.is_encoder = layout.model.is_encoder
         vision = layout.model.vision
         self.vision = build_tower(layout, vision) if vision and layout.is_first else None
         self.ropes = tuple(block.mixer.rope for block in layout.model.layers)
@@ -142,7 +162,7 @@ class Model(nnx.Module):
             for kind in dict.fromkeys(self.ropes)
         }
         x, inputs = self._split(x)
-        stream = [x]
+        stream, bounds = [x], encoder.text_bounds(positions) if self.is_encoder else None
         for index, block in enumerate(self.model.layers):
             if block is None:
                 continue
@@ -150,6 +170,8 @@ class Model(nnx.Module):
                 if memories and index in memories.by_layer:
                     batch = Batch(positions, recurrence=memories.schedule)
                     x, memories.by_layer[index] = block.mix(x, batch, memories.by_layer[index])
+                elif self.is_encoder:
+                    x, _ = block.mix(x, Batch(positions, text_bounds=bounds), None)
                 elif block.spec.mixer.state is not None:
                     state, paging = caches.take(self.kv_layers[index])
                     batch = Batch(positions, paging, cos_sins[self.ropes[index]])
@@ -175,6 +197,11 @@ class Model(nnx.Module):
         assert self.lm_head is not None
         assert self.model.norm is not None
         return self.lm_head(x[:, : self.hidden_size], self.model.norm, self.model.embed_tokens)
+
+    def normed(self, x: jax.Array) -> jax.Array:
+        """Return the final hidden states [rows, hidden] for the body's output, for a pooler."""
+        x = x[:, : self.hidden_size]
+        return x if self.model.norm is None else self.model.norm(x)
 
     def _split(self, x: jax.Array) -> tuple[jax.Array, Sequence[jax.Array | None]]:
         """Return the hidden states in x [tokens, stream width], and each block's input."""

@@ -30,7 +30,7 @@ type Windows = list[AttentionWindow | None]  # for each layer
 class Family:
     """How to read the checkpoints of one `model_type`."""
 
-    architecture: str  # as in config.json's `architectures`
+    architecture: str  # as in config.json's `architectures`, which may also name another head
     parse: Callable[[Settings], ModelConfig]  # is given the text model's keys, with the defaults
     defaults: dict[str, Any]  # for keys that a file leaves out, as in transformers' config class
     names: Names = field(default_factory=Names)  # where not canonical, unless `parse` sets them

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.config.settings import Settings
+from jaxllm.models import pooling
 from jaxllm.models.families import parse_model_config, text_settings
 from jaxllm.progress import log, muted
 from jaxllm.types.errors import ConfigError
@@ -53,7 +54,8 @@ def _meaning(config: Settings, overrides: dict[str, Any]) -> object:
         config = _applied(config, overrides)
         with muted(log.name, lambda _: True):  # only the config that runs gets warnings
             models = [parse_model_config(config, length) for length in (None, INT32_MAX)]
-            return models, text_settings(config).get("eos_token_id")
+            head = pooling.task_of_architecture(config), [*map(config.get, pooling.KEYS)]
+            return models, head, text_settings(config).get("eos_token_id")
     except ConfigError:
         return None
 

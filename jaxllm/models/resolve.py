@@ -24,7 +24,7 @@ from jaxllm.models.draft_heads.mtp import mtp_of
 from jaxllm.models.families import parse_model_config, text_settings
 from jaxllm.models.generation import read_generation_config, sampling_defaults
 from jaxllm.models.overrides import overridden, refuse_conflicting_keys
-from jaxllm.models.purpose import refuse_embedding_model
+from jaxllm.models.pooling import with_pooler
 from jaxllm.progress import log
 from jaxllm.quantization.precision import log_unquantized_inputs, with_precision, with_safe_dtype
 from jaxllm.types.errors import ConfigError
@@ -66,7 +66,7 @@ def _resolve_draft(given: SpeculativeOptions, main: EngineConfig) -> EngineConfi
         shared = {name: getattr(main.options, name) for name in ("download_dir", "load_format")}
         plain: dict[str, Any] = {"limit_mm_per_prompt": {"image": 0}, "generation_config": "vllm"}
         try:
-            options = EngineOptions(**given.draft, **shared, **plain)
+            options = EngineOptions(**given.draft, **shared, **plain, runner="generate")
             draft = _resolve_eagle3(given, options, main) or _resolve_model(
                 options, main.max_model_len
             )
@@ -112,10 +112,10 @@ def _allow_wrong_text() -> None:
 def _resolve_model(options: EngineOptions, main_length: int | None = None) -> EngineConfig:
     """Resolve one model. A draft model runs at `main_length`, whatever its own limit is."""
     folder, commit = fetch_config(options)
-    refuse_embedding_model(folder, options.model)
     settings = overridden(_read_settings(folder, options), options.hf_overrides or {})
     length = None if options.max_model_len == FIT_MEMORY else options.max_model_len
     model = parse_model_config(settings, main_length or length)
+    model, options, pooling = with_pooler(model, settings, folder, options)
     model, options = with_safe_dtype(model, options)
     log_unquantized_inputs(model)
     if options.enable_expert_parallel and model.moe is None:
@@ -159,6 +159,7 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
         eos_token_ids=tuple(token for token in eos if 0 <= token < model.vocab_size),
         sampling_defaults=sampling_defaults(options, generation),
         images=images,
+        pooling=pooling,
     )
 
 

@@ -18,6 +18,7 @@ from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.drafting.drafter import Drafter, VerifyingHead
 from jaxllm.runtime.drafting.stage import HeadStage
 from jaxllm.runtime.heads.head import Finish, Head, NoHead, ReadResult
+from jaxllm.runtime.heads.pooling import PoolingHead
 from jaxllm.runtime.heads.sampling import SamplingHead
 from jaxllm.runtime.offload.mover import Mover, all_of
 from jaxllm.runtime.stage import Stage
@@ -68,9 +69,11 @@ class DeviceExecutor:
         schedules = first.programs.schedules
         self._attention = schedules and AttentionPlanner(schedules, self.capacity)
         altered = adapters.alters_head if adapters else {}
-        self._head: Head = (
-            SamplingHead(last, self._slots, altered) if last.layout.is_last else NoHead()
-        )
+        self._head: Head = NoHead()
+        if last.layout.is_last and (pooler := last.layout.model.pooler):
+            self._head = PoolingHead(last, pooler, altered)
+        elif last.layout.is_last:
+            self._head = SamplingHead(last, self._slots, altered)
         self._draft_stages: list[Stage] = []
         self._drafter, draft_model = None, None
         if isinstance(draft, HeadStage):
@@ -202,6 +205,8 @@ class DeviceExecutor:
             tokens = batching.token_metadata(placed, adapters, self.capacity, record, bucket)
             if self._tiles:
                 self._tiles.fill(placed, tokens)
+            if first.layout.model.is_encoder:
+                tokens["token_type"] = self._slots.token_types(tokens)
             if plan.states:
                 tokens["recurrence"] = batching.recurrence(placed, plan.states, bucket)
             adapted = (tokens["adapter"] != NO_ADAPTER).any()

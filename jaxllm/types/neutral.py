@@ -21,7 +21,6 @@ ENGINE: Table = {
     "code_revision": (),
     "compilation_config": (),
     "config_format": ("auto", "hf", "mistral"),  # such repositories have config.json too
-    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "default_mm_loras": (),
     "disable_custom_all_reduce": ANY,  # there is none
@@ -40,10 +39,8 @@ ENGINE: Table = {
     "offload_num_in_group": (1,),
     "offload_params": (),
     "offload_prefetch_step": (1,),
-    "pooler_config": (),
     "profiler_config": (),
     "quantization_config": (),
-    "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "spec_method": (),
     "spec_model": (),

@@ -103,6 +103,9 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     tiles: list[Tile] = []  # in the order of their positions
     constraint: Constraint | None = None
     cache_scope: bytes = b""  # only requests with the same one share pages and images' features
+    # For a model with a pooler, whose requests end with their prompts and have max_tokens 1.
+    num_unpooled_tokens: int = 0  # at the start of the prompt
+    second_text_at: int | None = None  # where the tokens of type 1 start, in a pair
 
     @property
     def prompt_identity(self) -> Hashable:
@@ -148,6 +151,7 @@ class EngineOutput(Struct, array_like=True, gc=False):
     prefill_seconds: float = 0.0  # since it left the queue; in the first output only
     replica: int = 0  # filled in on the way from the engine
     num_loaded_tokens: int = 0  # those of the cached tokens that came from host memory
+    pooled: bytes | None = None  # in the place of tokens: a pooler's float32 vector
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):

@@ -91,6 +91,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     # are the prefix cache's snapshots.
     state_rows: int = 0
     offload: OffloadCapacity | None = None  # the prefix cache's room in host memory
+    whole_prompts: bool = False  # none may be cut into chunks
 
     @property
     def num_stages(self) -> int:
@@ -220,6 +221,8 @@ class StepResult(Struct):
     # For a chunk with draft tokens, `token_ids` has the token sampled in the place of the first.
     # These follow it, one for each accepted draft token.
     accepted: dict[int, list[tuple[int, PackedLogprobs | None]]] = {}
+    # From a pooler, for each chunk that samples: a float32 vector, or None if it is not finite.
+    pooled: dict[int, bytes | None] | None = None
 
 
 # By slot, then by layer: the residual stream, float32 [the chunk's tokens, hidden], on its way into

@@ -60,6 +60,26 @@ class InferenceServiceStub:
                 request_serializer=jaxllm_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=jaxllm_dot_v1_dot_inference__pb2.GenerateChunk.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/jaxllm.v1.InferenceService/Embed',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/jaxllm.v1.InferenceService/Classify',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/jaxllm.v1.InferenceService/Score',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/jaxllm.v1.InferenceService/Rerank',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/jaxllm.v1.InferenceService/Tokenize',
                 request_serializer=jaxllm_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -124,6 +144,35 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Returns a vector for each input. The model's task must be "embed".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Returns the probability of each label for each input. The model's task must be "classify".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores pairs of a query and a document: with a classifier of one label, which reads both, or by
+        the cosine of their embeddings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by their scores for one query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would give the model for the same prompt.
         """
@@ -182,6 +231,26 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=jaxllm_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=jaxllm_dot_v1_dot_inference__pb2.GenerateChunk.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -283,6 +352,114 @@ class InferenceService:
             '/jaxllm.v1.InferenceService/GenerateStream',
             jaxllm_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             jaxllm_dot_v1_dot_inference__pb2.GenerateChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.InferenceService/Embed',
+            jaxllm_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.InferenceService/Classify',
+            jaxllm_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.InferenceService/Score',
+            jaxllm_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.InferenceService/Rerank',
+            jaxllm_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -17,7 +17,16 @@ from jaxllm.verify.reference.decoder import Decoder
 from jaxllm.verify.reference.layers import Text
 from jaxllm.verify.reference.tower import encode
 from jaxllm.verify.reference.weights import Weights
-from jaxllm.verify.verdicts import Distances, Label, Part, Verdict, judge, of_logprobs, of_stream
+from jaxllm.verify.verdicts import (
+    Distances,
+    Label,
+    Part,
+    Verdict,
+    judge,
+    of_logprobs,
+    of_stream,
+    of_vectors,
+)
 
 SCORED_TOKENS = 48  # the last of each prompt: a row of logits is large
 
@@ -58,7 +67,8 @@ class Comparison:
             part = Part("layer", index, bisect_right(self._stage_starts, index) - 1)
             yield judge(part, of_stream(given, observed, lanes, self._weights.bits), self._labels)
             free = lanes[2]
-        yield from self._outputs(np.stack([observed, observed, free]))
+        outputs = self._outputs if self._model.pooler is None else self._pooled
+        yield from outputs(np.stack([observed, observed, free]))
 
     def _stream(self, layer: int) -> np.ndarray:
         """Return the deployment's input to a layer: [tokens, hidden]."""
@@ -90,6 +100,22 @@ class Comparison:
         if is_feature.any():
             yield verdict(Part("tower", stage=0), is_feature)
         return lanes[1]
+
+    def _pooled(self, x: np.ndarray) -> Iterator[Verdict]:
+        exact, rounded, free = self.decoder.pooled(x)
+        labels = [Label(trace.probe.name, ("the prompts",)) for trace in self._traces]
+
+        def distances(answers: list[Answer], lane: np.ndarray) -> Distances:
+            failed = np.full_like(exact[0], np.nan).tobytes()
+            ours = np.stack([np.frombuffer(each.pooled or failed, np.float32) for each in answers])
+            return of_vectors(ours, exact, lane, self._weights.bits)
+
+        head = distances([trace.observed for trace in self._traces], rounded)
+        yield judge(Part("head", stage=len(self._stage_starts) - 1), head, labels)
+        first = distances([trace.served for trace in self._traces], free)
+        again = distances([trace.plain for trace in self._traces], free)  # from any prefix cache
+        worse = first._replace(error=np.maximum(first.error, again.error))
+        yield judge(Part("serving"), worse, labels, singly=not self._model.moe)
 
     def _outputs(self, x: np.ndarray) -> Iterator[Verdict]:
         rows = np.concatenate([np.r_[rows][-SCORED_TOKENS:] for rows in self.decoder.rows])

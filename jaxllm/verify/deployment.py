@@ -28,6 +28,7 @@ class Answer:
     token_ids: list[int] = field(default_factory=list)
     # By position: of the token that follows it. A request that met a NaN lacks the rest.
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    pooled: bytes | None = None  # in the place of both, from a pooler
 
 
 @dataclass
@@ -97,6 +98,8 @@ class Deployment:
         self._observer = _Observer(executor, step_tokens)
         top = min(MAX_LOGPROBS, config.model.vocab_size)
         self._scored = SamplerSettings(logprobs=top, prompt_logprobs=top)
+        if config.pooling is not None:
+            self._scored = SamplerSettings()
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._ids = itertools.count()
         self._engine = EngineThread(
@@ -150,6 +153,7 @@ class Deployment:
                             raise ConfigError(output.error)
                         answer = answers[output.request_id]
                         answer.token_ids += output.token_ids
+                        answer.pooled = output.pooled
                         for rows in (output.prompt_logprobs, output.logprobs):
                             answer.logprobs += map(TokenLogprobs.unpacked, rows or ())
                         unfinished -= output.finish_reason is not None

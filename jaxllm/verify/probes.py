@@ -87,7 +87,10 @@ def make_probes(
     if vision and len((image := _with_image(text[:MIN_PROMPT], vision, rng)).token_ids) <= room:
         batches.append([image])
         step_tokens = max(step_tokens, image.tiles[0].num_features * bool(vision.bidirectional))
-    for batch in batches:
+    if config.pooling is not None:
+        batches = [[probe._replace(new_tokens=1) for probe in batch] for batch in batches]
+        step_tokens = length + 2 * short if capacity.whole_prompts else step_tokens
+    for batch in batches if config.pooling is None else ():
         batch[-1] = batch[-1]._replace(new_tokens=NEW_TOKENS + MORE_ALONE)
     return batches, min(step_tokens, capacity.max_num_batched_tokens)
 

@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     prompts: dict[str, int]  # the tokens that were compared, by the prompt's name
     verdicts: list[Verdict]  # up to the first that departs
     gaps: list[str]  # what these prompts could not reach
+    pools: bool = False  # its head gives vectors, not logprobs
 
     @property
     def departure(self) -> Verdict | None:
@@ -145,4 +146,4 @@ def _compare(weights: Weights, run: _Run, dtype: str) -> Outcome:
             f"The prompts reached {int(100 * np.mean(reached))}% of the experts. "
             "A larger --prompt-length reaches more."
         )
-    return Outcome(dtype, len(run.stage_starts), prompts, verdicts, gaps)
+    return Outcome(dtype, len(run.stage_starts), prompts, verdicts, gaps, model.pooler is not None)

@@ -69,6 +69,16 @@ def of_logprobs(observed: np.ndarray, exact: np.ndarray, rounded: np.ndarray) ->
     return Distances(_rms(observed - exact), _rms(rounded - exact).clip(1e-6))
 
 
+def of_vectors(
+    observed: np.ndarray, exact: np.ndarray, rounded: np.ndarray, bits: int
+) -> Distances:
+    """Measure a pooler's results against the reference's. Each is [prompts, size]."""
+    size = _rms(exact).clip(1e-30)
+    # A classifier may have one logit, whose own rounding is then a single draw.
+    noise = np.maximum(_rms(rounded - exact), size.max() * 2.0**-bits / 2)
+    return Distances(_rms(observed - exact), noise, size)
+
+
 def judge(
     part: Part, distances: Distances, labels: Sequence[Label], *, singly: bool = True
 ) -> Verdict:

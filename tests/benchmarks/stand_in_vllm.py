@@ -119,6 +119,11 @@ class LLM:
         assert lora_request is None or self._settings["enable_lora"]
         return [self._answer(*request) for request in zip(prompts, sampling_params, strict=True)]
 
+    def embed(self, prompts, *, use_tqdm):
+        assert self._settings["runner"] == "pooling"
+        assert all(len(each["prompt_token_ids"]) <= self._length for each in prompts)
+        return [SimpleNamespace(outputs=SimpleNamespace(embedding=[1.0])) for _ in prompts]
+
     def _answer(self, prompt, params):
         tokens = prompt["prompt_token_ids"]
         assert len(tokens) + params.max_tokens <= self._length

@@ -20,6 +20,7 @@ from benchmarks.rows import ROWS, TARGETS
 from benchmarks.table import read, tables
 from benchmarks.workloads import Workload
 from jaxllm.models.decoder import Model
+from tests import tiny_poolers
 from tests.layouts import layout_of
 from tests.server.harness import ROOT
 from tests.tiny_models import reference_model
@@ -147,7 +148,7 @@ def test_vllm_runs_every_case_in_four_engines_and_goes_on_after_a_failure(
         "failed in scoring: ValueError('The stand-in scores nothing.')"
     ], run.stderr
     [table] = parse_tables(run.stdout)
-    left_out = ("scoring", "recompute", "offload")
+    left_out = ("scoring", "recompute", "offload", "embed")
     assert list(table) == [(row.case, row.unit) for row in ROWS if row.case not in left_out]
     assert table["capacity", "tokens, when filled"][1] == "1,024"
     # startup, restart, lora with the user's own cache, and coldstart
@@ -165,6 +166,17 @@ def test_conversations_are_found_again_only_with_offload(tiny, tmp_path, with_vl
     assert float(table["recompute", unit][0]) == 0 and float(table["offload", unit][0]) >= 176
     assert table["offload", "s for a round of 16 turns"][1]
     assert "With offload, jaxllm has" in run.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "head"), [("Bert", "Model"), ("Qwen3", "ForCausalLM")])
+def test_both_engines_embed(tmp_path, with_vllm, family, head):
+    tiny_poolers.write(tmp_path / "model", family, head)
+    run = bench(tmp_path, tmp_path / "model", "embed", *with_vllm)
+    assert run.returncode == 0, run.stderr
+    [table] = parse_tables(run.stdout)
+    [(ours, theirs, *_)] = table.values()
+    assert ours and theirs
 
 
 @pytest.mark.slow

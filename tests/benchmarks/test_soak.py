@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from benchmarks.soak import soak
 
 KINDS = {
@@ -13,3 +15,12 @@ def test_a_short_soak_leaks_nothing_and_compiles_nothing(tmp_path):
     assert not report.faults
     assert report.outcomes.total() == 300 and report.outcomes.keys() >= KINDS
     assert report.preemptions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "path"), [("embed", "/v1/embeddings"), ("classify", "/classify")])
+def test_a_pooler_gives_each_text_one_result_and_leaks_nothing(tmp_path, task, path):
+    report = asyncio.run(soak(tmp_path, requests=300, seed=0, task=task))
+    assert not report.faults
+    kinds = {path, "/score", "/rerank", "gRPC pooling", "HTTP disconnect", "refused"}
+    assert report.outcomes.keys() == kinds

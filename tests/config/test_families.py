@@ -286,7 +286,7 @@ def test_newer_dtype_key_wins():
     ("values", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LM.*Qwen3ForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*LlamaForCausal"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "Classification.*LlamaForCausal"),
         ({"model_type": None}, "model_type is missing.*llama"),
         ({"hidden_act": "gelu"}, "'gelu'.*silu"),
         ({"is_causal": False}, "is_causal"),

@@ -172,10 +172,12 @@ def test_an_eagle_draft_is_refused_from_its_config(hub, sign):
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
-def test_an_embedding_model_is_refused_before_its_weights_are_downloaded(hub, load_format):
-    hub.push(NEEDED | {"modules.json": json.dumps(POOLING).encode()})
+def test_an_embedding_model_is_known_before_its_weights_are_downloaded(hub, load_format):
+    modules = json.dumps([each | {"path": "1_Pooling"} for each in POOLING]).encode()
+    hub.push(NEEDED | {"modules.json": modules, "1_Pooling/config.json": b"{}"})
+    assert resolve(REPO, load_format=load_format).model.pooler.method == "MEAN"
     with pytest.raises(ConfigError, match="is an embedding model"):
-        resolve(REPO, load_format=load_format)
+        resolve(REPO, load_format=load_format, runner="generate")
     assert not SHARDS.keys() & hub.downloads
 
 
@@ -194,7 +196,7 @@ def test_plan_refuses_what_does_not_generate(folder, capsys):
     describe(folder, BASE | {"draft_vocab_size": 100})
     assert main(plan) and "EAGLE draft" in capsys.readouterr().err
     (describe(folder, BASE) / "modules.json").write_text(json.dumps(POOLING), "utf-16")
-    assert main(plan) and "embedding model" in capsys.readouterr().err
+    assert main([*plan, "--runner=generate"]) and "embedding model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("named", ["new/w.safetensors", "new.safetensors.index.json"])

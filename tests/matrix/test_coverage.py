@@ -4,6 +4,7 @@ from itertools import combinations, product
 from pathlib import Path
 
 from jaxllm.models.families import FAMILIES
+from tests import tiny_poolers
 from tests.matrix.cases import AXES, CASES, QUICK, SPREAD, table
 from tests.matrix.models import OUTSIDE_THE_MATRIX, model_type_of, tiny_family
 
@@ -42,7 +43,8 @@ def test_only_pairs_with_no_meaning_are_missing():
 
 def test_every_model_type_is_served():
     names = [*map(tiny_family, CASES), *OUTSIDE_THE_MATRIX]
-    assert set(map(model_type_of, names)) == set(FAMILIES), "add it to tests/tiny_models.py"
+    served = {*map(model_type_of, names), *tiny_poolers.ENCODER_TYPES}
+    assert served == set(FAMILIES), "add it to tests/tiny_models.py"
 
 
 def test_one_gpu_can_run_every_value_that_needs_no_second():

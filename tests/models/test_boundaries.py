@@ -21,10 +21,11 @@ TOKENIZER_FORMATS = (
 ALLOWED = tuple(
     f"jaxllm/{path}" for path in ("models/", *CHAT_FORMATS, *IMAGE_PROCESSORS, *TOKENIZER_FORMATS)
 )
-# vLLM names some formats after a family, and these files list the values of its flags.
-FLAG_VALUES = re.compile('"(mistral|deepseek_v32|gpt_oss_mxfp4)"')
+# vLLM names some formats after a family, as sentence-transformers does a file. These list them.
+FLAG_VALUES = re.compile('"(mistral|deepseek_v32|gpt_oss_mxfp4|sentence_bert_config.json)"')
 FLAG_LISTS = (
     "cli/vllm_table.py",
+    "config/files.py",
     "config/options.py",
     "config/quantization.py",
     "types/neutral.py",

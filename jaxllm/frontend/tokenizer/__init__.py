@@ -56,5 +56,10 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokenize texts side by side, with no special tokens."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [each.ids for each in encodings]
+
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.pieces.decode(token_ids)

@@ -3,6 +3,7 @@
 No family imports JAX, so a config is parsed, or refused, at once and in any process.
 """
 
+import re
 from dataclasses import replace
 from importlib import import_module
 
@@ -39,6 +40,7 @@ _REGISTRY = (
     "minimax_m2",
     "smollm3",
     "gpt_oss",
+    "bert",
 )
 
 FAMILIES: dict[str, Family] = {
@@ -47,6 +49,9 @@ FAMILIES: dict[str, Family] = {
     for model_type, family in import_module(f"{__name__}.{module}").FAMILIES.items()
 }
 
+# The ends of the names of other architectures that a pooler serves. Encoders have two more.
+_OTHER_HEADS = ("model", "forsequenceclassification")
+_PRETRAINING_HEADS = ("formaskedlm", "forpretraining")
 # Where a file has these beside its `text_config`, they hold for the text.
 _OUTER_KEYS = (
     *("model_type", "quantization_config", "compression_config", "quantization"),
@@ -119,8 +124,10 @@ def _family(config: Settings) -> Family:
         raise config.unsupported(*_REFUSED_TYPES[model_type])
     # Old Llama files spell it LLaMA, and some conversions name a sibling family.
     known = {_plain(each.architecture) for each in FAMILIES.values()}
-    generates = not architectures or any(_plain(name) in known for name in architectures)
-    if model_type not in FAMILIES or not generates:
+    known |= {re.sub("model$", head, name) for name in known for head in _PRETRAINING_HEADS}
+    known |= {re.sub("(for.*|model)$", head, name) for name in known for head in _OTHER_HEADS}
+    is_known = not architectures or any(_plain(name) in known for name in architectures)
+    if model_type not in FAMILIES or not is_known:
         named = f"the architecture {architectures[0]!r}" if architectures else "a model"
         raise config.unsupported(f"{named} of type {model_type!r}", f"It runs {supported}.")
     return FAMILIES[model_type]

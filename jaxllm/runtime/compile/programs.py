@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxllm.config.pooling import Pooler
 from jaxllm.layers.adapters import abstract_lora_pool, abstract_upload
 from jaxllm.layers.groups import one_group, windows_of, within
 from jaxllm.layers.kv_cache import cache_groups
@@ -16,7 +17,7 @@ from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.compile import buckets
 from jaxllm.runtime.step import functions as step
-from jaxllm.runtime.step import metadata, penalties
+from jaxllm.runtime.step import metadata, penalties, pooling
 from jaxllm.runtime.step.encoders import encoder_for
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.runtime.tail import layer_copies
@@ -84,9 +85,9 @@ class Programs:
         tokens, rows = capacity.max_num_batched_tokens, capacity.max_num_seqs
         self.token_buckets = buckets.at_least(least, buckets.token_buckets(tokens, on_gpu))
         self.row_buckets = buckets.at_least(least, buckets.row_buckets(rows, on_gpu))
-        self.schedules = (
-            Schedules(layout, capacity, max_model_len, self.token_buckets) if on_gpu else None
-        )
+        self.schedules = None
+        if on_gpu and not layout.model.is_encoder:
+            self.schedules = Schedules(layout, capacity, max_model_len, self.token_buckets)
         self.scored_rows = max(least, min(MAX_SCORED_ROWS, tokens))
         self.token_record = metadata.token(layout.model, len(windows_of(groups)))
         self._encoder = encoder_for(layout)
@@ -96,7 +97,9 @@ class Programs:
 
         self._all: dict[str, Program] = {}
         self._add_body()
-        if layout.is_last:
+        if layout.is_last and layout.model.pooler:
+            self._add_pooler(layout.model.pooler)
+        elif layout.is_last:
             self._add_head()
         if encoder := self._encoder:
             for size in encoder.buckets:
@@ -118,7 +121,8 @@ class Programs:
     @property
     def first_needed(self) -> list[str]:
         """The programs that nearly any use runs, which are compiled while the weights load."""
-        names = self.body("forward", self.token_buckets[0], False), f"sample_{self.row_buckets[0]}"
+        names = [self.body("forward", self.token_buckets[0], False)]
+        names += [f"{head}_{self.row_buckets[0]}" for head in ("sample", "pool")]
         return [name for name in names if name in self._all]
 
     @cached_property
@@ -134,6 +138,8 @@ class Programs:
     def needs_finish(self, kind: str, bucket: int) -> bool:
         """Whether such a step leaves its last MLP to `finish`."""
         may_leave = self.layout.is_last and self.layout.model.num_layers not in self.capacity.taps
+        pooler = self.layout.model.pooler
+        may_leave &= pooler is None or pooler.method == "LAST"  # the others read other rows
         return kind == "forward" and bucket >= MIN_UNFINISHED_TOKENS and may_leave
 
     def indices_of(self, module: str) -> list[int]:
@@ -186,6 +192,12 @@ class Programs:
         set_pages = partial(step.set_pages, groups=self.groups)
         self._all["set_pages"] = Program(set_pages, (_SLOT, pages))
         self._all["mark"] = Program(step.mark, ())
+
+    def _add_pooler(self, pooler: Pooler) -> None:
+        for rows in self.row_buckets:
+            adapted = f"pool_lora_{rows}" if self.layout.model.has_lm_head else None
+            pool = partial(pooling.pool, pooler=pooler)
+            self._add(pool, pooling.POOL, rows, f"pool_{rows}", adapted)
 
     def _add_head(self) -> None:
         for rows in self.row_buckets:

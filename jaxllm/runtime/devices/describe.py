@@ -20,13 +20,12 @@ def describe_back_ends(layout: Layout) -> str:
         return "Every operation: XLA" + ", batch-invariant" * layout.batch_invariant + "."
     extras = ", routing, experts" * bool(layout.model.moe) + ", LoRA" * bool(layout.lora)
     extras += ", the tower's attention" * bool(layout.model.vision)
+    extras += " and sampling" * (layout.model.pooler is None)
     if layout.batch_invariant:
-        return (
-            f"Attention, RoPE, norms, linear layers{extras} and sampling: Triton, batch-invariant."
-        )
-    usual = f"Attention, RoPE with the KV write, small-batch linear layers{extras} and sampling"
-    usual += ": Triton"
-    if layout.gpu.mosaic:
+        return f"Attention, RoPE, norms, linear layers{extras}: Triton, batch-invariant."
+    rope = "" if layout.model.is_encoder else " RoPE with the KV write,"
+    usual = f"Attention,{rope} small-batch linear layers{extras}: Triton"
+    if layout.gpu.mosaic and not layout.model.is_encoder:
         usual += ". Large steps' prefill attention and gated products, where shapes and types allow"
         usual += ": Pallas Mosaic GPU"
     if not (quantization := layout.model.quantization):

@@ -1,5 +1,6 @@
 """How much memory a program needs beside the weights and the state."""
 
+from jaxllm.config.encoder import GeluMLP
 from jaxllm.config.layers import MLP, Attention, GatedAttention, GatedDeltaNet
 from jaxllm.config.mamba import Mamba2
 from jaxllm.config.quantization import GroupScheme
@@ -12,6 +13,7 @@ from jaxllm.runtime.planning.latent import latent_attention_bytes
 from jaxllm.runtime.step.encoders import encoder_for
 from jaxllm.runtime.step.schedules import heads_of
 from jaxllm.types.step import Capacity, mask_size
+from pallas_kernels.attention.dense.reference import QUERY_BLOCK
 from pallas_kernels.attention.schedule import ScheduleFormat
 from pallas_kernels.delta_rule.schedule import BLOCK
 from pallas_kernels.mixed_input import MIN_WIDENED_TOKENS
@@ -26,7 +28,8 @@ def activation_bytes(layout: Layout, capacity: Capacity, max_model_len: int | No
     It cannot be measured first, because the size of the cache is compiled into the programs.
     """
     model, size = layout.model, layout.local_size
-    mlps = [*model.specs(MLP), model.moe and model.moe.shared_expert]
+    mlps: list[MLP | GeluMLP | None] = [*model.specs(MLP), *model.specs(GeluMLP)]
+    mlps += [model.moe.shared_expert] if model.moe else []
     inner = max((size(Axis(mlp.intermediate_size, "tensor")) for mlp in mlps if mlp), default=0)
     attentions = model.specs(Attention)
     queries, keys = (max((size(head_axes(a)[n]) for a in attentions), default=0) for n in (0, 1))
@@ -54,6 +57,13 @@ def activation_bytes(layout: Layout, capacity: Capacity, max_model_len: int | No
     body += latent_attention_bytes(layout, capacity, max_model_len or model.max_length)
     logits = max(capacity.max_num_seqs, MAX_SCORED_ROWS) * layout.model.vocab_size * 4
     head = 4 * logits + widens * size(Axis.VOCAB) * size(Axis.HIDDEN) * itemsize
+    if model.pooler is not None:  # a mask of tokens for each prompt, and the normed tokens
+        pooled = 8 * capacity.max_num_seqs + 12 * model.hidden_size
+        head = head * model.has_lm_head + pooled * (
+            capacity.max_num_batched_tokens + capacity.max_num_seqs
+        )
+    if model.is_encoder and not layout.gpu:  # one head's scores for a block of queries
+        body += 3 * 4 * QUERY_BLOCK * capacity.max_num_batched_tokens
     if layout.lora:  # A x in float32, for three fused parts and in eight pieces
         body += capacity.max_num_batched_tokens * 3 * layout.lora.max_rank * 4 * 8
         head += logits // layout.mesh.size

@@ -17,7 +17,8 @@ def balance(model: Model, stages: int) -> tuple[int, ...]:
     decoder, starts = model.model, model.possible_stage_starts
     sizes = list(map(bytes_per_device, decoder.layers))
     sizes[0] += bytes_per_device([decoder.embed_tokens, decoder.layer_inputs, model.vision])
-    sizes[-1] += bytes_per_device(model.lm_head) or bytes_per_device(decoder.embed_tokens)  # tied
+    if model.lm_head is not None:  # which has no weight of its own if it is tied
+        sizes[-1] += bytes_per_device(model.lm_head) or bytes_per_device(decoder.embed_tokens)
     runs = [sum(sizes[start:end]) for start, end in pairwise([*starts, len(sizes)])]
     return tuple(starts[index] for index in split_evenly(runs, stages))
 

@@ -222,7 +222,10 @@ def _add_pages(
         return _explain_no_room(layout, fullest, usable, cure)
 
     needed = capacity.rows_for(length)
-    if (rows := options.num_gpu_blocks_override) is not None:
+    rows = options.num_gpu_blocks_override
+    if layout.model.is_encoder:  # one for each text, and the spare one that admission asks for
+        rows = 2 * capacity.max_num_seqs
+    elif rows is not None:
         if rows > fitting:
             return f"--num-gpu-blocks-override is {rows}, but only {fitting} pages fit. Lower it."
         cure = "Raise --num-gpu-blocks-override"

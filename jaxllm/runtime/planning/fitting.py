@@ -63,13 +63,13 @@ def fit(config: EngineConfig, layout: Layout, model: Model, memory: Memory) -> C
         )
     layers = stage_layers(capacity.stage_starts, layout.model.num_layers)
     for own, budget in zip(layers, stages, strict=True):
+        cache = f" and {budget.kv_cache / GIB:.2f} GiB of KV cache ({capacity.num_tokens} tokens)"
         log.info(
-            "Each device%s holds %.2f GiB of weights%s and %.2f GiB of KV cache (%d tokens), and "
-            "keeps %.2f GiB to work in.",
+            "Each device%s holds %.2f GiB of weights%s%s, and keeps %.2f GiB to work in.",
             f" with layers {own[0]} to {own[-1]}" if len(stages) > 1 else "",
             budget.weights / GIB,
             f", {budget.adapters / GIB:.2f} GiB of adapter slots" if layout.lora else "",
-            *(budget.kv_cache / GIB, capacity.num_tokens),
+            "" if layout.model.is_encoder else cache,
             (budget.state + budget.working) / GIB,
         )
     if capacity.state_rows:

@@ -32,6 +32,14 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
     sequences, tokens = (32, 256)
     if layout.gpu:
         sequences, tokens = (1024, 8192) if memory.total >= LARGE_GPU_BYTES else (256, 2048)
+    if is_encoder := layout.model.is_encoder:
+        tokens = max(tokens, config.max_model_len)
+        if (options.max_num_batched_tokens or tokens) < config.max_model_len:
+            raise ConfigError(
+                f"--max-num-batched-tokens is {options.max_num_batched_tokens}, but an encoder "
+                f"takes a text of up to {config.max_model_len} tokens in one step. Raise it, or "
+                "lower --max-model-len."
+            )
     vision = layout.model.vision
     whole = vision.max_tile_tokens if vision and vision.bidirectional else 0
     tokens = options.max_num_batched_tokens or max(
@@ -59,7 +67,8 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
         stage_starts=starts,
         speculation=_speculation(config),
         tiles=tile_capacity(vision, tokens) if vision else None,
-        step_costs=_step_costs(layout, tokens) if layout.gpu else None,
+        step_costs=_step_costs(layout, tokens) if layout.gpu and not is_encoder else None,
+        whole_prompts=is_encoder,
     )
 
 
@@ -95,7 +104,7 @@ def _count_weights(model: ModelConfig) -> tuple[int, int]:
     every = [each for block in model.layers for each in block.projections(model.hidden_size)]
     read = sum(each.matrices * each.inputs * each.outputs for each in every)
     multiplied = sum(each.active * each.inputs * each.outputs for each in every)
-    return read + model.vocab_size * model.hidden_size, multiplied
+    return read + model.vocab_size * model.hidden_size * model.has_lm_head, multiplied
 
 
 def tile_capacity(vision: VisionConfig, step_tokens: int) -> TileCapacity:

@@ -150,7 +150,7 @@ def _extremes(programs: Programs) -> list[str]:
     names = [f"forward{kind}_{size}" for kind in kinds for size in sizes]
     names += [f"finish{kind}_{FINISHED_ROWS}" for kind in kinds]
     names += [*programs.first_needed, f"sample{kinds[-1] or '_full'}_{rows}", f"score{kinds[-1]}"]
-    names.append(f"set_masks_{rows}")
+    names += [f"set_masks_{rows}", f"pool_{rows}"]
     names += [f"encode_{tiles}" for tiles in programs.tile_buckets[-1:]]
     return [name for name in dict.fromkeys(names) if name in programs.names]
 
@@ -220,11 +220,12 @@ def _floor(model: Model, layout: Layout, gpu: GpuModel, packed_bytes: int) -> Fl
     MLP.
     """
     read = layout.local_size(Axis.VOCAB) * layout.model.hidden_size * layout.dtype.itemsize
+    read *= layout.model.has_lm_head
     saved = packed_bytes / 3  # 12 bits are read for 16
     decode, prefill = (read - saved) / gpu.bytes_per_s, 0.0
     for weight, names in named_weights(model):
         axes, size = weight.sources[0].axes, bytes_per_device(weight)
-        if Axis.VOCAB in axes or names[0].startswith(TOWER):
+        if Axis.VOCAB in axes or names[0].startswith((TOWER, "model.inputs.")):
             continue
         one_token = on_average = 1.0
         if Axis.EXPERTS in axes and (moe := layout.model.moe):

@@ -140,6 +140,7 @@ class SlotSettings:
         self._metadata = metadata.padding(metadata.SAMPLE, slots)
         self._keys = np.zeros(slots, np.uint64)
         self._first_stop = np.zeros(slots, np.int64)  # the position from which it may stop
+        self._second_text_at = np.zeros(slots, np.int64)
 
     def admit(self, admission: Admission) -> None:
         slot, settings = admission.slot, admission.request.sampler
@@ -155,6 +156,11 @@ class SlotSettings:
         identity = f"{settings.seed} {settings.sample_index}".encode()
         self._keys[slot] = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
         self._first_stop[slot] = len(admission.request.prompt_token_ids) + settings.min_tokens
+        self._second_text_at[slot] = admission.request.second_text_at or np.iinfo(np.int32).max
+
+    def token_types(self, tokens: np.ndarray) -> np.ndarray:
+        """Return whether each token, by its metadata, is in the second text of a pair."""
+        return tokens["position"] >= self._second_text_at[tokens["slot"]]
 
     def sample_metadata(self, sampled: list[Sampled], bucket: int) -> np.ndarray:
         """Return the `sample` program's metadata, with random keys, padded to `bucket`."""

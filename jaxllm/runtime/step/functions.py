@@ -61,7 +61,8 @@ def abstract_state(
     lora_pool: LoraPool | None = None,
 ) -> State:
     model, slots = layout.model, capacity.max_num_seqs
-    tiles, sampled = capacity.tiles if layout.is_first else None, slots if layout.is_last else 1
+    tiles = capacity.tiles if layout.is_first else None
+    sampled = slots if layout.is_last and model.pooler is None else 1
     cache = abstract_cache(layout, capacity.num_pages, capacity.page_size)
     rows = -(-max_model_len // capacity.page_size)
     depth = 1 + (model.vision.deep_stack if model.vision else 0)
@@ -118,6 +119,8 @@ def forward(
     if layout.is_first:
         known_ids = jnp.where(ids == LAST_SAMPLED, state.last_tokens[slots], ids)
         x = model.embed(known_ids)
+    if (inputs := model.model.inputs) is not None:
+        x = inputs(x, positions, tokens["token_type"])
     deep_stack: list[jax.Array] = []
     if state.features is not None:
         is_feature = (ids <= FIRST_FEATURE)[:, None]

@@ -21,6 +21,7 @@ def token(model: ModelConfig, groups: int) -> np.dtype:
             *[("recurrence", np.int32, (schedule.COLUMNS,))] * bool(model.recurrent_layers),
             *[("rope", np.int32, (3,))] * bool(vision and model.rope_axes),  # time, row and column
             *[("horizon", np.int32)] * bool(vision and vision.bidirectional),  # the last it sees
+            *[("token_type", np.int32)] * model.is_encoder,
         ]
     )
 

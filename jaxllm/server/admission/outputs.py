@@ -144,7 +144,8 @@ class OutputCollector:
 
     def _note_first_outputs(self, outputs: list[EngineOutput]) -> None:
         for output in outputs:
-            if output.token_ids and (found := self._unstarted.pop(output.request_id, None)):
+            has_result = output.token_ids or output.pooled
+            if has_result and (found := self._unstarted.pop(output.request_id, None)):
                 tracker, index = found
                 tracker.record_prefill(index, output)
 

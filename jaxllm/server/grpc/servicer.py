@@ -7,7 +7,7 @@ import jaxllm
 from jaxllm.config.declaring import INT32_MAX
 from jaxllm.frontend import Overflow
 from jaxllm.server.endpoint import ParsedRequest
-from jaxllm.server.grpc import requests
+from jaxllm.server.grpc import pooling, requests
 from jaxllm.server.grpc.calls import GrpcCall
 from jaxllm.server.grpc.generate import GenerateEndpoint
 from jaxllm.server.grpc.requests import refuse_unknown_fields
@@ -28,6 +28,22 @@ class InferenceService:
     async def GenerateStream(self, request: pb.GenerateRequest, call: GrpcCall) -> None:
         # Not a generator: a cancelled one would hold its pages until it is garbage collected.
         await self._service.generate(GenerateEndpoint(self._service, streamed=True), call)
+
+    async def Embed(self, request: pb.EmbedRequest, call: GrpcCall) -> bytes:
+        await self._service.generate(pooling.PoolingEndpoint(self._service, pooling.embed), call)
+        return call.response
+
+    async def Classify(self, request: pb.ClassifyRequest, call: GrpcCall) -> bytes:
+        await self._service.generate(pooling.PoolingEndpoint(self._service, pooling.classify), call)
+        return call.response
+
+    async def Score(self, request: pb.ScoreRequest, call: GrpcCall) -> bytes:
+        await self._service.generate(pooling.PoolingEndpoint(self._service, pooling.score), call)
+        return call.response
+
+    async def Rerank(self, request: pb.RerankRequest, call: GrpcCall) -> bytes:
+        await self._service.generate(pooling.PoolingEndpoint(self._service, pooling.rerank), call)
+        return call.response
 
     async def Tokenize(self, request: pb.TokenizeRequest, call: GrpcCall) -> pb.TokenizeResponse:
         def parse(body: pb.TokenizeRequest) -> ParsedRequest[pb.TokenizeResponse]:
@@ -93,4 +109,5 @@ def _model_info(service: Service) -> pb.ModelInfo:
         server_version=jaxllm.__version__,
         max_images=min(config.images.limit, INT32_MAX) if config.images else 0,
         served_names=service.model_names,
+        task=config.pooling.task if config.pooling else "generate",
     )

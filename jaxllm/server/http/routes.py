@@ -15,7 +15,7 @@ from jaxllm.server.http.anthropic.endpoint import MessagesEndpoint
 from jaxllm.server.http.body import BodyBudget
 from jaxllm.server.http.calls import HttpCall
 from jaxllm.server.http.endpoint import KEY_INDEX, CountingEndpoint, HttpEndpoint, Json, JsonRequest
-from jaxllm.server.http.openai import fields, models, tokens
+from jaxllm.server.http.openai import fields, models, pooling, tokens
 from jaxllm.server.http.openai.chat import ChatEndpoint
 from jaxllm.server.http.openai.completions import CompletionEndpoint
 from jaxllm.server.http.openai.endpoint import encode_error
@@ -33,12 +33,20 @@ type _Parse = Callable[[JsonRequest], ParsedRequest[bytes]]
 def _endpoints(
     service: Service, checker: fields.FieldChecker, store: ResponseStore
 ) -> dict[str, HttpEndpoint]:
-    """Return the endpoint for each path that generates. A new protocol adds its line here."""
+    """Return the endpoint for each path that runs the model. A new protocol adds its line."""
+    score, rerank = (
+        pooling.ScoreEndpoint(service, checker),
+        pooling.RerankEndpoint(service, checker),
+    )
     return {
         "/v1/completions": CompletionEndpoint(service, checker),
         "/v1/chat/completions": ChatEndpoint(service, checker),
         "/v1/responses": ResponsesEndpoint(service, checker, store),
         "/v1/messages": MessagesEndpoint(service, checker),
+        "/v1/embeddings": pooling.EmbeddingEndpoint(service, checker),
+        "/classify": pooling.ClassificationEndpoint(service, checker),
+        **dict.fromkeys(("/score", "/v1/score"), score),
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), rerank),
         "/invocations": InvocationEndpoint(service, checker),
     }
 

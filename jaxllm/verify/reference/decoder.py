@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.config import encoder as encoder_specs
 from jaxllm.config import latent
 from jaxllm.config import layers as specs
 from jaxllm.config.mamba import Mamba2
-from jaxllm.verify.reference import layers, mamba
+from jaxllm.config.pooling import TokenClassifier
+from jaxllm.verify.reference import encoder, layers, mamba
 from jaxllm.verify.reference.functions import log_softmax
 from jaxllm.verify.reference.latent import LatentAttention, SparseLatentAttention
 from jaxllm.verify.reference.layers import Batch, RMSNorm, Text
@@ -37,6 +39,9 @@ TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.GatedSharedMoE: layers.GatedSharedMoE,
     specs.ParallelMoE: layers.ParallelMoE,
     specs.LayerInputGate: layers.LayerInputGate,
+    encoder_specs.LayerNorm: encoder.LayerNorm,
+    encoder_specs.EncoderAttention: encoder.EncoderAttention,
+    encoder_specs.GeluMLP: encoder.GeluMLP,
 }
 
 
@@ -79,7 +84,9 @@ class Decoder:
 
     def embed(self) -> np.ndarray:
         """Return [tokens, hidden], with no lanes, and with no features in the places of tiles."""
-        return self._weights.look_up(self._token_ids, self._adapters) * self._model.embedding_scale
+        x = self._weights.look_up(self._token_ids, self._adapters) * self._model.embedding_scale
+        inputs = self._model.encoder_inputs
+        return encoder.with_inputs(self._weights, inputs, x, self._positions) if inputs else x
 
     def layer(self, index: int, x: np.ndarray, hint: np.ndarray) -> np.ndarray:
         """Run the next block. `hint` [tokens, hidden] is its output elsewhere, to settle ties."""
@@ -102,11 +109,31 @@ class Decoder:
 
     def logprobs(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return [lanes, rows, vocabulary], from the last block's output."""
-        normed = RMSNorm(self._weights, "model.norm", self._model.norm)(x[:, rows])
-        logits = self._weights.linear(HEAD, normed, self._adapters[rows])
+        return log_softmax(self._logits(x, rows))
+
+    def pooled(self, x: np.ndarray) -> np.ndarray:
+        """Return [lanes, texts, size]: the pooler's results, from the last block's output."""
+        assert self._model.pooler is not None
+        method, classifier = self._model.pooler.method, self._model.pooler.classifier
+        if isinstance(classifier, TokenClassifier):
+            logits = self._logits(x, np.array([rows.stop - 1 for rows in self.rows]))
+            if classifier.baseline_id is not None:
+                logits = logits - logits[..., [classifier.baseline_id]]
+            return logits[..., classifier.token_ids]
+        kept = {"CLS": slice(1), "LAST": slice(-1, None), "MEAN": slice(None)}[method]
+        means = np.stack([self._normed(x[:, rows][:, kept]).mean(1) for rows in self.rows], axis=1)
+        return means if classifier is None else encoder.classify(self._weights, classifier, means)
+
+    def _normed(self, x: np.ndarray) -> np.ndarray:
+        if isinstance(self._model.norm, encoder_specs.NoNorm):
+            return x
+        return RMSNorm(self._weights, "model.norm", self._model.norm)(x)
+
+    def _logits(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        logits = self._weights.linear(HEAD, self._normed(x[:, rows]), self._adapters[rows])
         if cap := self._model.logit_cap:
             logits = cap * np.tanh(logits / cap)
-        return log_softmax(logits * self._model.logit_scale)
+        return logits * self._model.logit_scale
 
     def _make_layer_inputs(self, spec: specs.LayerInputs, x: np.ndarray) -> np.ndarray:
         weights, module, ids = self._weights, "model.layer_inputs", self._token_ids

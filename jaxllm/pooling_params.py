@@ -1,0 +1,5 @@
+"""`PoolingParams`, under vLLM's import path."""
+
+from jaxllm.types.pooling import PoolingParams
+
+__all__ = ["PoolingParams"]
