@@ -40,10 +40,13 @@ class EngineOptions:
     chat_template: str | None = option(
         None, "A Jinja chat template, or a file that holds one, to use instead of the model's."
     )
-    load_format: Literal["auto", "safetensors", "mistral", "dummy"] = option(
+    load_format: Literal[
+        "auto", "safetensors", "fastsafetensors", "runai_streamer", "mistral", "dummy"
+    ] = option(
         "auto",
-        "Where weights come from. `mistral` reads the repository's Hugging Face files, as "
-        "`safetensors` does. `dummy` draws them at random and needs only config.json.",
+        "Where weights come from. vLLM's other loaders and `mistral` read the repository's Hugging "
+        "Face files, as `safetensors` does. "
+        "`dummy` draws them at random and needs only config.json.",
     )
     dtype: DType = option(
         "auto",

@@ -215,6 +215,8 @@ def _log_caveats(options: EngineOptions) -> None:
         log.info("trust_remote_code has no effect: code in a model's repository is never run.")
     if options.load_format == "mistral":
         log.info("load_format is mistral, but config.json and Hugging Face's weights are read.")
+    if options.load_format in ("fastsafetensors", "runai_streamer"):
+        log.info("load_format is %s, but jaxllm's own loader reads the files.", options.load_format)
     if options.disable_log_stats:
         log.info("disable_log_stats has no effect: only a server logs statistics.")
     if options.disable_log_requests:

@@ -11,6 +11,8 @@ import yaml
 from jaxllm.cli import build_parser, serve
 from jaxllm.cli.vllm_table import GROUPS
 from jaxllm.config.options import EngineOptions
+from jaxllm.hub.fetch import fetch_weights
+from jaxllm.models.resolve import resolve
 from jaxllm.progress import log
 from jaxllm.server.options import LoraModule, ServerOptions
 from jaxllm.types import neutral
@@ -387,3 +389,9 @@ def test_the_only_parser_plugin_that_is_accepted_is_one_that_is_built_in():
     line = "acme/model --reasoning-parser nano_v3 --reasoning-parser-plugin "
     assert read(line + "./nano_v3_reasoning_parser.py")[1].reasoning_parser == "nano_v3"
     assert "can only be nano_v3_reasoning_parser.py" in refusal(line + "other.py")
+
+
+@pytest.mark.parametrize("loader", ["fastsafetensors", "runai_streamer"])
+def test_vllms_other_loaders_of_safetensors_read_the_same_files(model, loader):
+    usual, other = (resolve(read(f"{model} --load-format {name}")[0]) for name in ("auto", loader))
+    assert fetch_weights(other.options) == fetch_weights(usual.options)
