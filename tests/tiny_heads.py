@@ -1,8 +1,9 @@
-"""Tiny draft heads in their published layouts, and references that share no code with jaxllm."""
+"""Tiny draft heads in their published layouts, and an MTP reference from transformers."""
 
 import copy
 import json
 import shutil
+from itertools import product
 
 from tests.tiny_models import reference_model
 
@@ -92,76 +93,6 @@ def write_eagle3(folder, target, layout="specforge", **options):
     return folder
 
 
-class Eagle3Reference:
-    """EAGLE-3 in plain torch, over whole sequences and with no cache."""
-
-    def __init__(self, folder, target, window=None):
-        import torch
-        from safetensors.torch import load_file
-
-        pickle = folder / "pytorch_model.bin"
-        stored = torch.load(pickle) if pickle.exists() else load_file(folder / "model.safetensors")
-        self.weights = {
-            name.removesuffix(".weight").removeprefix("midlayer.").removeprefix("layers.0."): each
-            for name, each in stored.items()
-        }
-        config = json.loads((folder / "config.json").read_text())
-        nested = config.get("transformer_layer_config", {}) | config.get("eagle_config", {})
-        self.config, self.target, self.window = config | nested, target, window
-
-    def features(self, token_ids):
-        import torch
-
-        states = self.target(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
-        taps = [states[n][0] for n in self.config["eagle_aux_hidden_state_layer_ids"]]
-        if self.config.get("norm_before_fc"):
-            taps = self._norm("input_norm", torch.hstack(taps)).chunk(3, dim=1)
-        if self.config.get("fc_norm"):
-            taps = [self._norm(f"fc_norm.{n}", tap) for n, tap in enumerate(taps)]
-        return self._linear("fc", torch.hstack(taps))
-
-    def run(self, features, next_ids):
-        """Return each position's logits over the target's vocabulary, and its next features."""
-        import torch
-
-        table = self.weights.get("embed_tokens", self.target.get_input_embeddings().weight)
-        normed = self._norm("hidden_norm", features)
-        both = torch.hstack([self._norm("input_layernorm", table[next_ids]), normed])
-        x = (normed if self.config.get("norm_before_residual") else features) + self._attend(both)
-        y = self._norm("post_attention_layernorm", x)
-        gate = torch.nn.functional.silu(self._linear("mlp.gate_proj", y))
-        x = x + self._linear("mlp.down_proj", gate * self._linear("mlp.up_proj", y))
-        own = self._linear("lm_head", self._norm("norm", x))
-        logits = torch.full((len(x), len(table)), -torch.inf)
-        logits[:, torch.arange(own.shape[1]) + self.weights.get("d2t", 0)] = own
-        return logits, self._norm("norm", x) if self.config.get("norm_output") else x
-
-    def _attend(self, x):
-        import torch
-
-        dim, positions = self.config["head_dim"], torch.arange(len(x))
-        q, k, v = (
-            self._linear(f"self_attn.{part}_proj", x).view(len(x), -1, dim).transpose(0, 1)
-            for part in "qkv"
-        )
-        angles = positions[:, None] * self.config["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
-        cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
-        q, k = (
-            t * cos + torch.cat([-t[..., dim // 2 :], t[..., : dim // 2]], -1) * sin for t in (q, k)
-        )
-        distance = positions[:, None] - positions
-        seen = (distance >= 0) & (distance < (self.window or len(x)))
-        heads = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
-        return self._linear("self_attn.o_proj", heads.transpose(0, 1).flatten(1))
-
-    def _linear(self, name, x):
-        return x @ self.weights[name].T
-
-    def _norm(self, name, x):
-        scale = (x.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).rsqrt()
-        return self.weights[name] * x * scale
-
-
 def write_with_mtp(folder, target):
     """Copy a tiny checkpoint, and add a random MTP layer in its family's layout.
 
@@ -172,43 +103,55 @@ def write_with_mtp(folder, target):
 
     shutil.copytree(target, folder)
     model, stored = reference_model(target), load_file(target / "model.safetensors")
-    decoder = model.get_decoder()
-    like = max(n for n, layer in enumerate(decoder.layers) if hasattr(layer, "self_attn"))
-    is_qwen, hidden = "qwen" in model.config.model_type, decoder.norm.weight.shape[0]
-    prefix = "mtp." if is_qwen else f"model.layers.{len(decoder.layers)}."
-    names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
-    names = names if is_qwen else ("enorm", "hnorm", "shared_head.norm", "eh_proj")
-    shapes = dict.fromkeys(names[:3], (hidden,)) | {names[3]: (hidden, 2 * hidden)}
-    own = _random(shapes, seed=3)
+    layers, kind = model.get_decoder().layers, model.config.model_type
+
+    def last_with(part):
+        return max(n for n, layer in enumerate(layers) if part in str(layer.state_dict().keys()))
+
+    # Where its blocks go, by the target's that they are like. Then three norms and the projection.
+    if "qwen" in kind:
+        blocks = {last_with("o_proj"): "mtp.layers.0."}
+        names = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc"]
+    elif kind == "nemotron_h":
+        blocks = {last_with("o_proj"): "mtp.layers.0.", last_with("experts"): "mtp.layers.1."}
+        names = [
+            f"mtp.layers.{n}" for n in ("0.enorm", "0.hnorm", "1.final_layernorm", "0.eh_proj")
+        ]
+    else:
+        blocks = {len(layers) - 1: (prefix := f"model.layers.{len(layers)}.")}
+        names = [prefix + name for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+        stored[f"{prefix}embed_tokens.weight"] = stored["model.embed_tokens.weight"].clone()
+        stored[f"{prefix}shared_head.head.weight"] = stored["lm_head.weight"].clone()
+    hidden = model.lm_head.weight.shape[1]
+    own = _random(dict.fromkeys(names[:3], (hidden,)) | {names[3]: (hidden, 2 * hidden)}, seed=3)
 
     def changed(name, tensor):  # so that it is not the target's own layer
         return tensor * (-0.5 if name.endswith("o_proj.weight") else 1)
 
-    added = {f"{prefix}{name}.weight": tensor for name, tensor in own.items()}
-    for name, tensor in stored.items():
+    added = {f"{name}.weight": tensor for name, tensor in own.items()}
+    for (like, start), (name, tensor) in product(blocks.items(), stored.items()):
         _, found, rest = name.partition(f"layers.{like}.")
         if found and "visual" not in name:
-            added[prefix + "layers.0." * is_qwen + rest] = changed(rest, tensor)
-    if not is_qwen:
-        added[f"{prefix}embed_tokens.weight"] = stored["model.embed_tokens.weight"].clone()
-        added[f"{prefix}shared_head.head.weight"] = stored["lm_head.weight"].clone()
+            added[start + rest] = changed(rest, tensor)
     save_file(stored | added, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    config |= {} if is_qwen else {"num_nextn_predict_layers": 1}
+    config |= {} if "qwen" in kind else {"num_nextn_predict_layers": 1}
     (folder / "config.json").write_text(json.dumps(config))
 
-    block = copy.deepcopy(decoder.layers[like])
-    for name, weight in block.named_parameters():
+    copies = {like: copy.deepcopy(layers[like]) for like in blocks}
+    for name, weight in next(iter(copies.values())).named_parameters():
         weight.copy_(changed(name, weight))
-    norms = [copy.deepcopy(decoder.norm) for _ in range(3)]
+    final = next(each for name, each in model.get_decoder().named_children() if "norm" in name)
+    norms = [copy.deepcopy(final) for _ in range(3)]
     for norm, name in zip(norms, names, strict=False):
         norm.weight = torch.nn.Parameter(own[name], requires_grad=False)
-    return folder, MtpReference(model, block, *norms, own[names[3]])
+    return folder, MtpReference(model, copies, *norms, own[names[3]])
 
 
 class MtpReference:
-    def __init__(self, target, block, enorm, hnorm, norm, projection):
-        self.target, self.block, self.projection = target, block, projection
+    def __init__(self, target, blocks, enorm, hnorm, norm, projection):
+        """`blocks` has each block by the index of the target's that it is like."""
+        self.target, self.blocks, self.projection = target, blocks, projection
         self.enorm, self.hnorm, self.norm = enorm, hnorm, norm
 
     def features(self, token_ids):
@@ -221,23 +164,17 @@ class MtpReference:
 
         embeddings = self.target.get_input_embeddings().weight[next_ids]
         x = (torch.hstack([self.enorm(embeddings), self.hnorm(features)]) @ self.projection.T)[None]
-        positions = torch.arange(len(next_ids))[None]
-        x = self.block(
-            x,
-            position_embeddings=self.target.get_decoder().rotary_emb(x, positions),
-            attention_mask=torch.full((1, 1, len(next_ids), len(next_ids)), -torch.inf).triu(1),
-            position_ids=positions,
-        )
+        for like, block in self.blocks.items():
+            x = block(x, **self._masks_and_positions(like, next_ids))
+            x = x[0] if isinstance(x, tuple) else x
         return self.target.lm_head(x := self.norm(x[0])), x
 
+    def _masks_and_positions(self, layer, token_ids):
+        """Return what the target gives one of its layers for so many tokens."""
+        import torch
 
-def draft_logits(reference, token_ids, drafts):
-    """Return the logits of the token that follows `token_ids` and then these draft tokens."""
-    import torch
-
-    features, next_ids = reference.features(token_ids[:-1]), token_ids[1:]
-    logits, following = reference.run(features, next_ids)
-    for token_id in drafts:
-        features, next_ids = torch.vstack([features, following[-1:]]), [*next_ids, token_id]
-        logits, following = reference.run(features, next_ids)
-    return logits[-1].numpy()
+        decoder, given = self.target.get_decoder(), {}
+        note = lambda _module, _args, kwargs: given.update(kwargs)  # noqa: E731
+        with decoder.layers[layer].register_forward_pre_hook(note, with_kwargs=True):
+            decoder(torch.tensor([token_ids]), use_cache=False)
+        return given

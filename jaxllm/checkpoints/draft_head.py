@@ -17,7 +17,7 @@ from jaxllm.quantization.interface import QuantizedMatrix
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.tensor import Tensor, Widened
 
-_LAYER, _OWN_EMBEDDING, _OFFSETS = "model.layers.0.", "embed_tokens.weight", "vocabulary.offsets"
+_LAYER, _OWN_EMBEDDING, _OFFSETS = "model.layers.0.", "embedding.weight", "vocabulary.offsets"
 # By the start of a stored name, the start of ours. The first that matches counts.
 _EAGLE3 = {
     "midlayer.": _LAYER,
@@ -25,21 +25,24 @@ _EAGLE3 = {
     "fc.": "model.join.",
     "fc_norm.": "model.fc_norm.",
     "input_norm.": "model.input_norm.",
+    "embed_tokens.": "embedding.",
     "d2t": _OFFSETS,
 }
 _MTP = {  # after the model's `mtp_prefix`
-    "eh_proj.": "model.join.",
+    **{
+        f"{inside}{theirs}.": f"model.{ours}."
+        for inside in ("", "layers.0.")
+        for theirs, ours in (("eh_proj", "join"), ("enorm", "enorm"), ("hnorm", "hnorm"))
+    },
     "fc.": "model.join.",
-    "enorm.": "model.enorm.",
     "pre_fc_norm_embedding.": "model.enorm.",
-    "hnorm.": "model.hnorm.",
     "pre_fc_norm_hidden.": "model.hnorm.",
-    "shared_head.norm.": "norm.",
-    "norm.": "norm.",
-    "layers.0.": _LAYER,
+    **dict.fromkeys(("shared_head.norm.", "norm.", "layers.1.final_layernorm."), "norm."),
+    "layers.": "model.layers.",
     "": _LAYER,
 }
-_MTP_UNUSED = re.compile(r"embed_tokens\.|shared_head\.head\.|layers\.[1-9]")
+_SHARED = ("embed_tokens.", "shared_head.head.")  # copies of the model's
+_BLOCK = re.compile(r"layers\.([0-9]{1,9})\.")
 
 
 class HeadCheckpoint(ModelCheckpoint):
@@ -52,11 +55,9 @@ class HeadCheckpoint(ModelCheckpoint):
             self.model = self._with_tables(head)
 
     def stored_name(self, name: str, expert: int | None = None) -> str:
-        prefix = self._head.mtp_prefix
-        for theirs, ours in (_MTP if prefix else _EAGLE3).items():
-            if name.startswith(ours):
-                return (prefix or "") + theirs + name.removeprefix(ours)
-        return name
+        if prefix := self._head.mtp_prefix:  # families spell them in several ways
+            return f"{prefix}* {name.removeprefix('model.')}"
+        return _renamed(name, {ours: theirs for theirs, ours in reversed(_EAGLE3.items())})
 
     def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
         if prefix := self._head.mtp_prefix:
@@ -75,7 +76,10 @@ class HeadCheckpoint(ModelCheckpoint):
                 f"{folder} holds no multi-token prediction layer ({prefix}*). Fine-tuning and "
                 "converting often drop it. Use the original checkpoint, or another method."
             )
-        if unused := list(filter(_MTP_UNUSED.match, own)):
+        later = (
+            m.string for m in map(_BLOCK.match, own) if m and int(m[1]) >= self._head.num_layers
+        )
+        if unused := {*later, *(name for name in own if name.startswith(_SHARED))}:
             log.info(
                 "Skipping %d tensors of %s*: one layer runs, with the model's embedding and head.",
                 *(len(unused), prefix),

@@ -7,8 +7,9 @@ from jaxllm.config.model import ModelConfig
 
 @dataclass(frozen=True, kw_only=True)
 class DraftHeadConfig(ModelConfig):
-    """A model of one block. It reads a token's hidden states in the target with the next token's
-    embedding, and predicts the token after that. To go further, it reads its own output instead.
+    """A small model that predicts a token from the hidden states two positions before it.
+
+    It also reads the embedding of the token between. To go further, it reads its own output.
 
     `vocab_size` is the target's.
     """

@@ -1,23 +1,19 @@
 """Chooses how many draft tokens each sequence gets in a step, down to none."""
 
-from jaxllm.engine.padding import CONTEXT_LIKE_WEIGHTS, step_time
-from jaxllm.types.step import StepCosts
+from jaxllm.engine.padding import step_time
+from jaxllm.types.step import DraftCosts, StepCosts
 
 # What is measured fades with each step, towards this hope. So a head that has stopped drafting is
 # tried again, and the more rarely the more that costs.
 HOPED_ACCEPTANCE, FADING = 0.8, 0.995
 LEAST_GAIN = 1.02  # of one more draft token, as the times are only estimates
-SAMPLING = 0.1  # what the output head and the sampler add to a token's time
 
 
 class DraftLength:
-    """Maximizes the tokens that a step of decodes yields in its time, by the measured acceptance.
+    """Maximizes the tokens that a step of decodes yields in its time, by measured acceptance."""
 
-    `pass_cost` is the time of one pass of the head, as a fraction of the model's.
-    """
-
-    def __init__(self, costs: StepCosts, most: int, pass_cost: float) -> None:
-        self._costs, self._pass_cost = costs, pass_cost
+    def __init__(self, steps: StepCosts, costs: DraftCosts, most: int) -> None:
+        self._steps, self._costs = steps, costs
         # For each place in a draft: how often all before it were accepted, and how often it was.
         self._reached, self._accepted = [0.0] * most, [0.0] * most
 
@@ -34,17 +30,22 @@ class DraftLength:
         self._reached = [FADING * count for count in self._reached]
         self._accepted = [FADING * count for count in self._accepted]
         costs = self._costs
-        plain = step_time(costs, decodes) + costs.least_tokens * context / CONTEXT_LIKE_WEIGHTS
+        plain = (without := self._time(decodes)) + costs.per_context_token * context
         best, best_rate, tokens, chance = 0, decodes / plain, float(decodes), 1.0
         for length, (reached, accepted) in enumerate(
             zip(self._reached, self._accepted, strict=True), 1
         ):
-            if (size := decodes + length * drafting) > costs.buckets[-1]:
+            if (size := decodes + length * drafting) > self._steps.buckets[-1]:
                 break
             chance *= (accepted + HOPED_ACCEPTANCE) / (reached + 1)
             tokens += drafting * chance
-            verifying = step_time(costs, size) - step_time(costs, decodes)
-            added = verifying + SAMPLING * (size - decodes) + length * self._pass_cost * plain
+            added = self._time(size) - without + costs.per_token * (size - decodes)
+            added += length * costs.one_pass * plain
             if (rate := tokens / (plain + added)) > LEAST_GAIN * best_rate:
                 best, best_rate = length, rate
         return best
+
+    def _time(self, size: int) -> float:
+        unread = self._costs.expert_share * (1 - self._costs.expert_chance) ** size
+        least = round(self._steps.least_tokens * (1 - unread))
+        return step_time(StepCosts(self._steps.buckets, least), size)

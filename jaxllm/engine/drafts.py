@@ -20,9 +20,9 @@ class DraftScheduler:
         self._max_tokens = capacity.speculation.max_draft_tokens if capacity.speculation else 0
         self._kv_cache, self._states, self._page_size = kv_cache, states, capacity.page_size
         self._on_devices, self._length = capacity.drafts_on_devices, None
-        if capacity.speculation and self._on_devices and capacity.step_costs:
-            cost = capacity.speculation.pass_cost
-            self._length = DraftLength(capacity.step_costs, self._max_tokens, cost)
+        if capacity.speculation and capacity.speculation.costs and capacity.step_costs:
+            costs = capacity.step_costs, capacity.speculation.costs
+            self._length = DraftLength(*costs, self._max_tokens)
         self.num_drafts = self.num_draft_tokens = self.num_accepted_tokens = 0
 
     def decode_with_slack(self, run: Run, step: OpenStep) -> None:
@@ -76,7 +76,9 @@ class DraftScheduler:
             self._length.observe(proposed, accepted)
 
     def _can_draft(self, run: Run, chunk: Chunk) -> bool:
-        if not _can_verify(run.sequence.request):
+        # A grammar's masks and, unless the devices count them, penalties follow from each token.
+        request = run.sequence.request
+        if request.constraint or (_has_penalty(request) and not self._on_devices):
             return False
         # A head drafts from what the run's last sample left, and states are kept for each token.
         if self._on_devices or self._states:
@@ -84,8 +86,8 @@ class DraftScheduler:
         return True
 
 
-def _can_verify(request: EngineRequest) -> bool:
-    """Return False under a grammar or a penalty: those depend on tokens that the step samples."""
+def _has_penalty(request: EngineRequest) -> bool:
     sampler = request.sampler
-    penalised = sampler.presence_penalty or sampler.frequency_penalty
-    return not (request.constraint or penalised or sampler.repetition_penalty != 1)
+    return bool(
+        sampler.presence_penalty or sampler.frequency_penalty or sampler.repetition_penalty != 1
+    )

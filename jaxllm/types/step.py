@@ -45,6 +45,16 @@ class TileCapacity(Struct, frozen=True, kw_only=True):
     whole: int = 0
 
 
+class DraftCosts(Struct, frozen=True, kw_only=True):
+    """What drafting adds to a step on a GPU. Times are in tokens, as in `StepCosts`."""
+
+    one_pass: float  # of the head, as a fraction of a step with no draft tokens
+    per_token: float = 0.0  # for a draft token's logits and recurrent state, beyond its own 1
+    per_context_token: float = 0.0  # to read a token's keys and values
+    expert_share: float = 0.0  # of the weights, of which a step reads only those that it takes
+    expert_chance: float = 1.0  # that a token takes a given expert
+
+
 class Speculation(Struct, frozen=True):
     """The settings of speculative decoding."""
 
@@ -53,7 +63,7 @@ class Speculation(Struct, frozen=True):
     lookup: tuple[int, int] | None = None
     # For a draft head: the layers whose inputs it reads, where one past the last is the final norm.
     taps: tuple[int, ...] = ()
-    pass_cost: float = 0.0  # the time of one pass of the head, as a fraction of the model's
+    costs: DraftCosts | None = None  # with them, the number of a head's draft tokens is chosen
     # Only for benchmarks: the chance that each draft token is accepted, whatever it is.
     forced: tuple[float, ...] | None = None
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from jaxllm.speculation.draft_model import DraftModelProposer
 from jaxllm.types.requests import EngineRequest, SamplerSettings, Tile
-from jaxllm.types.step import Speculation, StepCosts, TileCapacity
+from jaxllm.types.step import DraftCosts, Speculation, StepCosts, TileCapacity
 from jaxllm.types.token_ids import TokenIds
 from jaxllm.types.window import AttentionWindow
 from tests.engine.grammars import EOS, PATTERNS, constraint
@@ -357,7 +357,7 @@ def test_requests_with_images_end_as_if_alone_with_recurrent_state():
     ids=["windows", "recurrent", "offload", "recurrent-offload"],
 )
 def test_requests_end_as_if_alone_while_a_heads_verdicts_are_unread(count, features):
-    head = Speculation(4, taps=(0,), pass_cost=0.01)
+    head = Speculation(4, taps=(0,), costs=DraftCosts(one_pass=0.01))
     seen = run_scenarios(range(count), grammars=True, speculation=head, **features)
     for kind in ("preemptions", "aborts", "hits", "stop", "length", "accepted tokens", "slack"):
         assert seen[kind] >= count // 4, f"the scenarios hardly cover {kind}"

@@ -84,7 +84,13 @@ def test_each_token_gets_each_of_its_keys_once(seed):
     tokens = int(runs.counts.sum() + rng.integers(9))
     form = ScheduleFormat(tokens, len(runs.slots), heads, H100, **modes)
     run_of = np.arange(len(runs.slots)).repeat(runs.counts)
-    positions = np.concatenate([start + np.arange(n) for start, n in zip(*runs[1:3], strict=True)])
+    starts = runs.starts
+    if seed % 5 < 2:  # short runs start later than the host knows
+        runs = runs._replace(slack=rng.integers(33, size=len(starts)) * (runs.counts < 12))
+        starts = starts + rng.integers(runs.slack + 1)
+    positions = np.concatenate(
+        [at + np.arange(n) for at, n in zip(starts, runs.counts, strict=True)]
+    )
 
     def holds(slot, token, first, end):
         owner = runs.slots.tolist().index(slot)
@@ -92,7 +98,8 @@ def test_each_token_gets_each_of_its_keys_once(seed):
         is_held = first >= sight.first_keys(runs.starts)[owner]
         return is_held and (low == high or end <= runs.common[low + 1 : high + 1].min())
 
-    check_schedule(form, plan_attention(form, runs, sight), positions, sight, holds)
+    check_schedule(form, words := plan_attention(form, runs, sight), positions, sight, holds)
+    assert words[0] >= runs.counts[: runs.num_unsettled].sum()  # which Mosaic's kernel must not get
 
 
 def lengths_of_tasks(heads, starts, counts, common=None):

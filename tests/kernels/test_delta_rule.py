@@ -32,10 +32,12 @@ SINGLES = [Run(1, 0, 0), Run(1, NO_ROW, 1), Run(1, 2, 3), Run(1, 4, 4, [(1, 5)])
 # Two read one snapshot. One is shorter than the convolution, and there are more than run at once.
 LONGER = [Run(2, 6, 6), Run(150, 2, 7, [(1, 8), (80, 9), (150, 10)]), Run(64, NO_ROW, 11)]
 LONGER += [Run(3, 12, 12, [(2, 13)]), Run(5, NO_ROW, 14, [(2, 15)])]
+DRAFTED = [Run(4, 0, 4, [(1, 1), (2, 2), (3, 3)]), Run(3, 5, 8, [(1, 6), (2, 7)])]
 SMALL = {
     "one token": (AWKWARD, "float32", [Run(1, 4, 4, [(1, 5)])], 1),
     "only padding": (AWKWARD, "float16", [], 1),
     "decodes": (Sizes(2, 2, 16, 8, 2), "bfloat16", SINGLES, 32),
+    "draft tokens": (AWKWARD, "float32", DRAFTED, 8),
     "mixed": (AWKWARD, "float32", SINGLES + LONGER, 240),
     "mixed in 16 bits": (Sizes(2, 4, 32, 16, 3), "bfloat16", SINGLES + LONGER, 228),
 }

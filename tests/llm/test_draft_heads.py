@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from benchmarks.eagle3_reference import Eagle3Reference, draft_logits
 from jaxllm import LLM, ConfigError, LoRARequest, SamplingParams
 from jaxllm.runtime.drafting import functions
 from jaxllm.runtime.drafting.drafter import Drafter
@@ -15,9 +16,16 @@ from jaxllm.runtime.executor import DeviceExecutor
 from tests.conftest import ON_GPU
 from tests.layouts import config_of
 from tests.llm.training import compiling_nothing, tensors_of
-from tests.matching import TOLERANCE, assert_matches, random_prompt, scored
+from tests.matching import (
+    TOLERANCE,
+    assert_matches,
+    log_softmax,
+    random_prompt,
+    reference_logits,
+    scored,
+)
 from tests.tiny_adapters import reference_with_adapter, write_adapter
-from tests.tiny_heads import Eagle3Reference, draft_logits, write_eagle3, write_with_mtp
+from tests.tiny_heads import write_eagle3, write_with_mtp
 from tests.tiny_models import reference_model
 
 pytestmark = pytest.mark.usefixtures("only_used_programs")
@@ -88,9 +96,9 @@ def drafts(monkeypatch):
 
 def assert_drafts_as(reference, llm, drafts, max_tokens=14):
     """Across chunks, a prefix hit, and steps after accepted and rejected draft tokens."""
-    outputs = llm.generate(PROMPTS, hot(max_tokens))
+    outputs = llm.generate(PROMPTS, hot(max_tokens, logprobs=0))
     turn = [*outputs[2].prompt_token_ids, *outputs[2].outputs[0].token_ids, 9]
-    outputs += llm.generate({"prompt_token_ids": turn}, hot(max_tokens))
+    outputs += llm.generate({"prompt_token_ids": turn}, hot(max_tokens, logprobs=0))
     assert outputs[-1].num_cached_tokens >= 28
     stats = llm._client.stats()
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens <= len(drafts)
@@ -143,6 +151,9 @@ MTP_FAMILIES = [
     ("qwen3_5_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     ("qwen3_next", {}),
     ("glm4_moe", {"tensor_parallel_size": 2}),
+    ("deepseek_v3", {}),
+    ("glm_moe_dsa", {}),
+    ("nemotron_h", {}),
 ]
 
 
@@ -154,11 +165,11 @@ def test_mtp_logits_match_transformers_layers_and_answers_stay(
     folder, reference = write_with_mtp(tmp_path / "model", tiny(family))
     with LLM(folder, speculative_config=MTP, **options, **LIMITS) as llm:
         outputs = assert_drafts_as(reference, llm, drafts)
-        [greedy] = llm.generate(PROMPTS[3], scored(20))
-    assert_matches(greedy, reference_model(tiny(family)))
-    prompts = [{"prompt_token_ids": output.prompt_token_ids} for output in outputs]
-    with LLM(folder, **LIMITS) as llm:
-        assert answers(llm.generate(prompts, hot(14))) == answers(outputs)
+    for output in outputs:  # after accepted and rejected draft tokens
+        text = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+        rows = log_softmax(reference_logits(reference.target, text))[-15:-1]
+        for token, entries, row in zip(text[-14:], output.outputs[0].logprobs, rows, strict=True):
+            assert abs(entries[token].logprob - row[token]) < TOLERANCE
 
 
 @slow
@@ -167,7 +178,7 @@ def test_answers_and_logprobs_stay_the_same_while_steps_overlap(target, head, mo
         hot(logprobs=2),
         hot(n=2, top_p=0.9, seed=2),
         hot(min_tokens=12, ignore_eos=False, stop_token_ids=list(range(6, 60))),
-        hot(presence_penalty=1.0),
+        hot(40, frequency_penalty=-1.5, repetition_penalty=1.3, logprobs=0),
         hot(structured_outputs={"regex": "[a-z]{9}"}, ignore_eos=False),
         scored(20),
     ]
@@ -187,6 +198,10 @@ def test_answers_and_logprobs_stay_the_same_while_steps_overlap(target, head, mo
         assert ours.keys() == theirs.keys()
         assert all(abs(ours[key].logprob - theirs[key].logprob) < TOLERANCE for key in ours)
     drafting = [chunk for plan in plans for chunk in plan.chunks if chunk.num_draft_tokens]
+    [penalized] = (
+        a.slot for p in plans for a in p.admissions if a.request.sampler.frequency_penalty
+    )
+    assert sum(chunk.slot == penalized for chunk in drafting) > 10
     assert sum(chunk.slack > 0 for chunk in drafting) > len(drafting) / 2
 
 

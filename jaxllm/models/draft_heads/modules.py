@@ -83,7 +83,7 @@ class Mtp(nnx.Module):
     def __init__(self, layout: Layout, config: MtpConfig) -> None:
         self.enorm, self.hnorm = RMSNorm(layout, config.norm), RMSNorm(layout, config.norm)
         self.join = ColumnParallelLinear(layout, Axis(2 * config.hidden_size), Axis.HIDDEN)
-        self.layers = nnx.List([Block(layout, config.layers[0])])
+        self.layers = nnx.List(Block(layout, block) for block in config.layers)
 
     def features(self, taps: jax.Array) -> jax.Array:
         return taps
@@ -121,7 +121,7 @@ class DraftHead(nnx.Module):
         config = layout.model
         assert isinstance(config, DraftHeadConfig)
         self.model = _BODIES[type(config)](layout, config)
-        self.embed_tokens = Embedding(layout) if config.own_embedding else None
+        self.embedding = Embedding(layout) if config.own_embedding else None
         self.norm = RMSNorm(layout, config.norm)
         rows = config.draft_vocab_size
         self.lm_head = (
@@ -148,7 +148,7 @@ class DraftHead(nnx.Module):
         tables: Tables,
     ) -> tuple[jax.Array, jax.Array]:
         """Run attention on tokens' features and the tokens after them. Returns the cache too."""
-        own = self.embed_tokens
+        own = self.embedding
         table = tables.embedding if own is None else own.weight.get_value()
         embeddings = mesh.all_reduce(look_up(table, next_ids)[0])
         cos_sin = rope.cos_sin(positions, self.rope) if self.rope else None
@@ -158,7 +158,8 @@ class DraftHead(nnx.Module):
         self, x: jax.Array, positions: jax.Array, tables: Tables
     ) -> tuple[jax.Array, jax.Array]:
         """Return float32 logits [rows, the target's vocabulary], and the next draft's features."""
-        x = self.model.layers[0].feed_forward(x, Batch(positions))
+        for block in self.model.layers:  # only the first has attention
+            x = block.feed_forward(x, Batch(positions))
         table = tables.head if self.lm_head is None else self.lm_head.weight.get_value()
         shard = linear(x, table, gpu=self.gpu, **fused_norm(self.norm), dtype=jnp.float32)
         logits = self.logit_scale * mesh.gather_columns(shard)[:, : self.rows]

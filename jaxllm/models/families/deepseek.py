@@ -62,7 +62,8 @@ def _model(config: Settings, attention: LatentAttention) -> ModelConfig:
     dense, moe = read_mlp(config), _moe(config)
     mlps = [moe if moe and is_sparse else dense for is_sparse in _sparse_layers(config)]
     model = llama_like(config, [attention] * len(mlps), mlps)
-    return replace(model, skipped_prefixes=draft_layer_prefixes(config))
+    skipped = draft_layer_prefixes(config)
+    return replace(model, skipped_prefixes=skipped, mtp_prefix=next(iter(skipped), None))
 
 
 def _attention(config: Settings) -> LatentAttention:

@@ -93,7 +93,14 @@ def parse(config: Settings) -> ModelConfig:
     require_attention(config, "*" in pattern)
     blocks = {letter: _block(config, letter, norm) for letter in sorted(set(pattern))}
     model = read_model(config, map(blocks.__getitem__, pattern), norm)
-    return replace(model, skipped_prefixes=("mtp.",))
+    has_mtp = config.get("num_nextn_predict_layers") and "E" in pattern
+    has_mtp = has_mtp and _mtp_pattern(config) == "*E"
+    return replace(model, skipped_prefixes=("mtp.",), mtp_prefix="mtp." if has_mtp else None)
+
+
+def _mtp_pattern(config: Settings) -> str:
+    pattern = "".join(_LETTERS.get(kind, "?") for kind in config.names("mtp_layers_block_type"))
+    return pattern or config.text("mtp_hybrid_override_pattern", "*E")
 
 
 def _pattern(config: Settings) -> str:

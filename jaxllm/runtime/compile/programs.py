@@ -200,10 +200,16 @@ class Programs:
             self._add(pool, pooling.POOL, rows, f"pool_{rows}", adapted)
 
     def _add_head(self) -> None:
+        most = self.capacity.speculation.max_draft_tokens if self.capacity.speculation else 0
+        if self.capacity.drafts_on_devices:
+            by_slot = np.zeros(self.capacity.max_num_seqs, np.int32)
+            self._all["count_accepted"] = Program(step.count_accepted, (by_slot, by_slot))
         for rows in self.row_buckets:
             plain, full = (partial(step.sample, gpu=self.layout.gpu, full=f) for f in (False, True))
             self._add(plain, metadata.SAMPLE, rows, f"sample_{rows}")
-            self._add(full, metadata.SAMPLE, rows, f"sample_full_{rows}", f"sample_lora_{rows}")
+            drafted = (np.zeros((rows, most), np.int32),) * self.capacity.drafts_on_devices
+            names = f"sample_full_{rows}", f"sample_lora_{rows}"
+            self._add(full, metadata.SAMPLE, rows, *names, more_inputs=drafted)
             slots = metadata.pack(metadata.padding(metadata.MASK, rows))
             masks = np.zeros((rows, self.state.masks.shape[1]), np.uint8)
             self._all[f"set_masks_{rows}"] = Program(step.set_masks, (slots, masks))

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxllm.runtime.compile.buckets import bucket_for
-from jaxllm.runtime.drafting.functions import DRAWN, NOT_FORCED, SEQUENCE, SETTLED, TOKEN
+from jaxllm.runtime.drafting.functions import DRAWN, NO_TOKEN, NOT_FORCED, SEQUENCE, SETTLED, TOKEN
 from jaxllm.runtime.drafting.stage import HeadStage
 from jaxllm.runtime.heads.sampling import CountAccepted, SamplingHead
 from jaxllm.runtime.stage import Stage
-from jaxllm.runtime.step import batching, metadata
+from jaxllm.runtime.step import batching, metadata, penalties
 from jaxllm.types.step import Admission, Chunk, StepPlan
 from pallas_kernels.attention.planner import Runs
 
@@ -50,27 +50,32 @@ class Drafter:
         self._inputs = (words := self._stage.put(words)), own
         return words
 
-    def sample_words(self, sampled: list[batching.Sampled], rows: np.ndarray) -> Words:
-        """Return the metadata of one block of samples, with the keys of their real positions."""
+    def sample_inputs(self, sampled: list[batching.Sampled], rows: np.ndarray) -> list[Words]:
+        """Return the samples' metadata as at their real positions, and their draft tokens."""
         if not self._unsettled:
-            return metadata.pack(rows)
-        has_slack = np.zeros(len(rows), np.int32)
+            return [metadata.pack(rows), np.full((len(rows), self._most), NO_TOKEN, np.int32)]
+        own, has_slack = rows[: len(sampled)], np.zeros(len(rows), np.int32)
         wholes = [self._unsettled.get(chunk.slot) for chunk, _ in sampled]
-        has_slack[: len(sampled)] = [whole.slack if whole else 0 for whole in wholes]
-        rows["depth"][: len(sampled)] = [
-            len(chunk.token_ids) - 1 if whole else 0
-            for (chunk, _), whole in zip(sampled, wholes, strict=True)
-        ]
-        if not has_slack.any():
-            return metadata.pack(rows)
-        return self._stage.run(f"place_samples_{len(rows)}", metadata.pack(rows), has_slack)
+        has_slack[: len(own)] = [whole.slack if whole else 0 for whole in wholes]
+        own["is_tentative"] = [whole.num_draft_tokens if whole else 0 for whole in wholes]
+        own["depth"] = [len(chunk.token_ids) - 1 for chunk, _ in sampled]
+        own["depth"] *= own["is_tentative"] > 0
+        return [*self._stage.run(f"place_samples_{len(rows)}", metadata.pack(rows), has_slack)]
 
     def after_sampling(self) -> Callable[[int], int]:
         """Start `accept`, and return a function that waits for a slot's count."""
-        inputs, self._inputs, self._unsettled = self._inputs, None, {}
+        inputs, chunks = self._inputs, self._unsettled.values()
+        self._inputs, self._unsettled = None, {}
         if inputs is None:  # the step only drew samples that were deferred
             return lambda _: 0
         counts = self._stage.run(f"accept_{len(inputs[0])}", *inputs)
+        drafting = (chunk.slot for chunk in chunks if chunk.num_draft_tokens)
+        if counting := [
+            slot for slot in drafting if penalties.are_used(self._slots.settings[slot])
+        ]:
+            is_wanted = np.zeros(self._capacity.max_num_seqs, np.int32)
+            is_wanted[counting] = 1
+            self._stage.target.run("count_accepted", counts, is_wanted)
         return lambda slot: int(np.asarray(counts)[slot])
 
     def _describe(self, placed: batching.Placed, bucket: int) -> np.ndarray:
@@ -150,8 +155,8 @@ class VerifyingHead(SamplingHead):
         super().__init__(stage, slots, altered)
         self._drafter = drafter
 
-    def _words(self, sampled: list[batching.Sampled], rows: np.ndarray) -> Words:
-        return self._drafter.sample_words(sampled, rows)
+    def _inputs(self, sampled: list[batching.Sampled], rows: np.ndarray, full: bool) -> list[Words]:
+        return self._drafter.sample_inputs(sampled, rows)[: 1 + full]
 
     def _start_verifying(self) -> CountAccepted:
         accepted = self._drafter.after_sampling()

@@ -29,7 +29,7 @@ from pallas_kernels import sampling
 from pallas_kernels.attention import RaggedBatch
 from pallas_kernels.delta_rule.schedule import SOURCE
 
-DRAWN, NOT_FORCED, SETTLED = -1, -1, -1
+DRAWN = NOT_FORCED = SETTLED = NO_TOKEN = -1
 
 # A sequence whose chunk has draft tokens or slack.
 SEQUENCE = np.dtype([("slot", np.int32), ("start", np.int32), ("slack", np.int32)])
@@ -184,12 +184,17 @@ def place_tokens(
 
 def place_samples(
     _: DraftHead, state: State, words: jax.Array, has_slack: jax.Array, *, record: np.dtype
-) -> tuple[State, jax.Array]:
-    """Return the target's sampling metadata with the random keys of the real positions."""
+) -> tuple[State, tuple[jax.Array, jax.Array]]:
+    """Return the target's sampling metadata with the random keys of the real positions.
+
+    With it come the draft tokens that each row follows, [rows, most drafts].
+    """
     rows = metadata.unpack(words, metadata.SAMPLE)
     place = metadata.unpack(state.drafts.places[rows["slot"], rows["depth"]], record)
     changes = {name: place[name] for name in _OF_A_DRAW}
-    return state, _changed(words, metadata.SAMPLE, changes, has_slack != 0)
+    drafted = state.drafts.tokens[rows["slot"], 1:]
+    drafted = jnp.where(jnp.arange(drafted.shape[1]) < rows["depth"][:, None], drafted, NO_TOKEN)
+    return state, (_changed(words, metadata.SAMPLE, changes, has_slack != 0), drafted)
 
 
 def accept(

@@ -19,13 +19,13 @@ class HeadStage(Stage):
         self, head: DraftHead, programs: HeadPrograms, compiler: Compiler, target: Stage
     ) -> None:
         super().__init__(head, programs, compiler)
-        self._target = target
+        self.target = target
 
     def run(self, name: str, *inputs: Any) -> Any:
         if not name.startswith(LENDING):
             return super().run(name, *inputs)
         self.compiler[name]  # which may wait, and must not hold up an adapter's install
-        with self._target.reading() as (weights, state):
+        with self.target.reading() as (weights, state):
             return super().run(name, *inputs, self.programs.lent(weights, state))
 
     def warm_up(self, name: str) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import accumulate, chain, islice
+from typing import Any
 
-import jax
 import numpy as np
 
 from jaxllm.runtime.compile.buckets import bucket_for
@@ -109,7 +109,7 @@ class SamplingHead:
             rows["is_masked"][: len(slots)] = [slot in masked for slot in slots]
             rows["bans_stops"] &= ~rows["is_masked"]
         kind = "sample_lora" if self._alters_head(rows) else "sample_full" if full else "sample"
-        drawn = self._run(f"{kind}_{bucket}", self._words(sampled, rows))
+        drawn = self._run(f"{kind}_{bucket}", *self._inputs(sampled, rows, kind != "sample"))
         wanted = [self._slots.settings[slot].logprobs for slot in slots] if full else []
 
         def read() -> Iterable[Drawn]:
@@ -121,8 +121,9 @@ class SamplingHead:
 
         return read
 
-    def _words(self, sampled: list[batching.Sampled], rows: np.ndarray) -> np.ndarray | jax.Array:
-        return metadata.pack(rows)
+    def _inputs(self, sampled: list[batching.Sampled], rows: np.ndarray, full: bool) -> list[Any]:
+        """Return the inputs of the `sample` program, or of a `full` one."""
+        return [metadata.pack(rows)]
 
     def _start_verifying(self) -> CountAccepted:
         """Start whatever follows a step's samples. Here the host compares the draft tokens."""

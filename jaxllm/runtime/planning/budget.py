@@ -272,7 +272,7 @@ def _with_draft(
         weights=budget.weights + draft.weights,
         state=budget.state + _state_bytes(layout, draft_state(layout, main, length), main),
         working=max(budget.working, activation_bytes(layout, capacity) + taps),
-    ), page_bytes * layout.model.num_layers
+    ), page_bytes * len(layout.model.paged_layers)
 
 
 def attempt_longest(config: EngineConfig, stages: list[StageBytes], memory: Memory) -> Fit | str:

@@ -4,6 +4,8 @@ from msgspec import structs
 
 from jaxllm.config.draft_head import DraftHeadConfig
 from jaxllm.config.engine import EngineConfig
+from jaxllm.config.latent import PagedLatent
+from jaxllm.config.layers import PagedKV
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.vision import PATCHES_PER_STEP, SquareTower, VisionConfig
 from jaxllm.layers.groups import windows_of
@@ -12,7 +14,7 @@ from jaxllm.parallel.sharding import Layout
 from jaxllm.runtime.compile.buckets import token_buckets
 from jaxllm.runtime.devices.allocator import Memory
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.step import Capacity, Speculation, StepCosts, TileCapacity
+from jaxllm.types.step import Capacity, DraftCosts, Speculation, StepCosts, TileCapacity
 
 LARGE_GPU_BYTES = 70 << 30
 # These GPUs read so many bytes in about 3 ms, and the host takes about 1 ms for a step.
@@ -83,13 +85,30 @@ def _speculation(config: EngineConfig) -> Speculation | None:
         return None
     if not (config.draft and isinstance(head := config.draft.model, DraftHeadConfig)):
         return options.speculation
+    return structs.replace(
+        options.speculation, taps=head.taps, costs=_draft_costs(config.model, head)
+    )
 
-    def per_token(model: ModelConfig, rows: int) -> int:
-        return _count_weights(model)[1] + rows * model.hidden_size
 
-    own = per_token(head, head.draft_vocab_size or head.vocab_size)
-    cost = own / per_token(config.model, head.vocab_size) + HEAD_PASS_OVERHEAD
-    return structs.replace(options.speculation, taps=head.taps, pass_cost=cost)
+def _draft_costs(model: ModelConfig, head: DraftHeadConfig) -> DraftCosts:
+    (read, multiplied), output = _count_weights(model), model.vocab_size * model.hidden_size
+    own = _count_weights(head)[1] + (head.draft_vocab_size or head.vocab_size) * head.hidden_size
+    per_value = TOKENS_PER_READ / multiplied  # the time to read one of 16 bits
+    paged = (model.layers[index].mixer.state for index in model.paged_layers)
+    context = sum(
+        (1 if isinstance(each, PagedLatent) else 2) * each.num_heads * each.head_dim
+        for each in paged
+        if isinstance(each, PagedKV) and each.window is None
+    )
+    state = sum(s.value_heads * s.key_dim * s.value_dim for s in model.recurrent_layers.values())
+    chance = model.moe.experts_per_token / model.moe.num_experts if model.moe else 1.0
+    return DraftCosts(
+        one_pass=own / (multiplied + output) + HEAD_PASS_OVERHEAD,
+        per_token=output / multiplied + 2 * state * per_value,  # states are in float32
+        per_context_token=context * per_value / (1 + model.fp8_cache),
+        expert_share=(read - output - multiplied) / (1 - chance) / read if chance < 1 else 0.0,
+        expert_chance=chance,
+    )
 
 
 def _step_costs(layout: Layout, tokens: int) -> StepCosts:

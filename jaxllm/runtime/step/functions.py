@@ -178,7 +178,13 @@ def finish(model: Model, state: State, words: jax.Array) -> tuple[State, None]:
 
 
 def sample(
-    model: Model, state: State, words: jax.Array, *, gpu: Gpu | None, full: bool
+    model: Model,
+    state: State,
+    words: jax.Array,
+    drafted: jax.Array | None = None,
+    *,
+    gpu: Gpu | None,
+    full: bool,
 ) -> tuple[State, jax.Array]:
     """Sample a token for each row, and return it in the first column.
 
@@ -187,7 +193,9 @@ def sample(
     rows = metadata.unpack(words, metadata.SAMPLE)
     logits = model.logits(state.hidden[rows["index"]])
     drawn = sampling.sample(
-        _masked(penalties.apply(logits, state.penalties, rows), state, rows) if full else logits,
+        _masked(penalties.apply(logits, state.penalties, rows, drafted), state, rows)
+        if full
+        else logits,
         sampling.Sampling._make(rows[field] for field in sampling.Sampling._fields),
         gpu=gpu,
     )
@@ -197,8 +205,20 @@ def sample(
     reported = jnp.where(drawn == sampling.NON_FINITE, NON_FINITE, drawn)[:, None]
     if not full:
         return state, reported
-    state = state._replace(penalties=penalties.count(state.penalties, slots, tokens))
+    counted = jnp.where(rows["is_tentative"], len(state.last_tokens), slots)
+    state = state._replace(penalties=penalties.count(state.penalties, counted, tokens))
     return state, jnp.hstack([reported, logprobs.compute(logits, tokens)[:, 1:]])
+
+
+def count_accepted(
+    _: Model, state: State, accepted: jax.Array, is_wanted: jax.Array
+) -> tuple[State, None]:
+    """Count the tentative samples that stand, for penalties. Both arguments are int32 [slots]."""
+    table, slots = state.penalties, jnp.arange(len(accepted))
+    for depth, tokens in enumerate(state.last_tokens.reshape(-1, len(slots))):
+        stands = (is_wanted != 0) & (depth <= accepted)
+        table = penalties.count(table, jnp.where(stands, slots, len(slots)), tokens)
+    return state._replace(penalties=table), None
 
 
 def _masked(logits: jax.Array, state: State, rows: dict[str, jax.Array]) -> jax.Array:

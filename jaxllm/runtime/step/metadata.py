@@ -43,6 +43,7 @@ SAMPLE = np.dtype(
         ("bans_stops", np.int32),
         ("is_masked", np.int32),
         ("depth", np.int32),  # with a draft head: how many draft tokens it follows
+        ("is_tentative", np.int32),  # its chunk has such tokens, so it counts only once accepted
         ("adapter", np.int32),
     ]
 )

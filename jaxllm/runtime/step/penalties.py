@@ -54,10 +54,16 @@ def of(admission: Admission, vocab_size: int) -> Penalties[np.ndarray]:
     return entry
 
 
-def apply(logits: jax.Array, table: Penalties[jax.Array], rows: dict[str, jax.Array]) -> jax.Array:
+def apply(
+    logits: jax.Array,
+    table: Penalties[jax.Array],
+    rows: dict[str, jax.Array],
+    drafted: jax.Array | None = None,
+) -> jax.Array:
     """Return `logits` [rows, vocabulary] with each row's biases, bans and penalties applied.
 
-    A row ignores the state that it does not use, which may be stale.
+    A row ignores the state that it does not use, which may be stale. `drafted` [rows, most drafts]
+    has the draft tokens that each row follows, padded with -1, which count too.
     """
     row = {name: column[:, None] for name, column in rows.items()}
     counts, bias_ids, biases, stop_ids = (array[rows["slot"]] for array in table)
@@ -66,6 +72,9 @@ def apply(logits: jax.Array, table: Penalties[jax.Array], rows: dict[str, jax.Ar
     banned = jnp.where(row["bans_stops"], stop_ids, nowhere)
     logits = logits.at[each, banned].add(-jnp.inf, mode="drop")
 
+    if drafted is not None:
+        extra = (drafted[:, :, None] == jnp.arange(nowhere)).sum(axis=1, dtype=counts.dtype)
+        counts += jnp.minimum(extra, MAX_COUNT - (counts & MAX_COUNT))
     repetition = jnp.where(counts > 0, row["repetition_penalty"], 1)
     logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
     generated = counts & MAX_COUNT
