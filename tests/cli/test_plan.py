@@ -126,6 +126,15 @@ def test_fp8_is_suggested_last_and_is_counted_in_bytes(plan):
     assert shares["weights"] == pytest.approx((WEIGHT_BYTES + tables) / 2, rel=1e-3)
 
 
+def test_leaving_out_a_tower_is_suggested_where_that_would_fit(plan, llama_8b):
+    text = json.loads((llama_8b / "config.json").read_text())
+    config = {"model_type": "qwen3_vl", "text_config": text, "vision_config": {"depth": 27}}
+    (llama_8b / "config.json").write_text(json.dumps(config))
+    flags = "--gpu l4 --max-model-len 16K --json"
+    assert "--language-model-only" in json.loads(plan(flags).out)["suggestions"]
+    assert plan(f"{flags} --language-model-only").status == 0
+
+
 def test_a_window_counts_only_for_what_it_can_see(plan, llama_8b):
     config = json.loads((llama_8b / "config.json").read_text())
     config |= {"model_type": "mistral", "sliding_window": 4096}

@@ -127,6 +127,8 @@ def plan_memory(config: EngineConfig, layout: Layout, model: Model, memory: Memo
         try:
             if changes.keys() & {"dtype", "quantization", "kv_cache_dtype"}:
                 changed = replace(changed, model=with_precision(config.model, changed.options))
+            if "language_model_only" in changes:
+                changed = replace(changed, model=replace(changed.model, vision=None), images=None)
             other = abstract_layout(changed, layout.gpu)
             stages = stages_of(other, changed.options.pipeline_parallel_size)
             return isinstance(attempt_fit(changed, stages, memory), Fit)

@@ -34,11 +34,11 @@ def suggest_flags(
         everything = {name: ladder for remedy in remedies for name, ladder in remedy.items()}
         return [_least(everything | useful, fits)]
 
-    # FP8 costs accuracy, so it is named last and never hides a way that does without it.
-    remedies, fp8 = _remedies(config, layout, limits), _fp8_remedies(config)
+    # These cost images or accuracy, so they are named last and never hide a way that does not.
+    remedies, costly = _remedies(config, layout, limits), _costly_remedies(config)
     found = [shorter, *one_by_one(remedies)]
-    found = (found if any(found) else together(remedies)) + one_by_one(fp8)
-    found = found if any(found) else together(fp8 + remedies)
+    found = (found if any(found) else together(remedies)) + one_by_one(costly)
+    found = found if any(found) else together(costly + remedies)
     return list(dict.fromkeys(_as_flags(changes) for changes in found if changes))
 
 
@@ -102,9 +102,10 @@ def _remedies(config: EngineConfig, layout: Layout, limits: Capacity) -> list[La
     ]
 
 
-def _fp8_remedies(config: EngineConfig) -> list[Ladders]:
+def _costly_remedies(config: EngineConfig) -> list[Ladders]:
     in_use = {"kv_cache_dtype": config.model.fp8_cache, "quantization": config.model.quantization}
-    return [{name: ["fp8"]} for name, used in in_use.items() if not used]
+    text_only: list[Ladders] = [{"language_model_only": [True]}] * bool(config.model.vision)
+    return [*text_only, *({name: ["fp8"]} for name, used in in_use.items() if not used)]
 
 
 def _powers_of_two(below: int, least: int) -> list[int]:
