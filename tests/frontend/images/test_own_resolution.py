@@ -1,7 +1,9 @@
 """Token ids and resized pixels for towers that take any shape, against transformers' processors."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,16 @@ import pytest
 from jaxllm import ConfigError, RequestError
 from tests import tiny_towers
 from tests.frontend.support import frontend_of
-from tests.pictures import data_url, noise, pillow_processor, saved, url_part, user, with_images
+from tests.pictures import (
+    data_url,
+    movie,
+    noise,
+    pillow_processor,
+    saved,
+    url_part,
+    user,
+    with_images,
+)
 
 FAMILIES = ["qwen3_vl", "mistral3", "gemma4_clipped"]
 SIZES = [(1, 1), (4, 4), (5, 9), (26, 24), (30, 70), (47, 49), (200, 31), (300, 17), (13, 250)]
@@ -157,3 +168,33 @@ def test_a_processor_for_other_patches_stops_the_start(tiny, tmp_path):
     (folder / "processor_config.json").write_text('{"image_processor": {"patch_size": 14}}')
     with pytest.raises(ConfigError, match="patch_size 14 for a vision tower of 2"):
         frontend_of(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("JAXLLM_TEST_TEMPLATES" not in os.environ, reason="needs JAXLLM_TEST_TEMPLATES")
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen2_5_vl", "qwen2_5_vl"),
+        ("qwen3_vl", "qwen3_vl"),
+        ("qwen3_5_vision", "qwen3_5_think"),
+        ("qwen3_5_vision", "qwen3_6"),
+        ("gemma4_clipped", "gemma4"),
+        ("ministral3_vision", "mistral_medium_3_5"),
+    ],
+)
+def test_a_models_own_template_places_its_media_as_in_transformers(tiny, family, name):
+    template = Path(os.environ["JAXLLM_TEST_TEMPLATES"], f"{name}.jinja").read_text()
+    folder, words = tiny(family, max_position_embeddings=8192), {"type": "text", "text": "And?"}
+    ours, theirs = [words, {"image_pil": noise(9, 9)}], [words, {"type": "image"}]
+    if "video" in tiny_towers.MARKS[family]:
+        ours.append({"type": "video_url", "video_url": {"url": data_url(movie(4))}})
+        theirs.append({"type": "video"})
+
+    def chat(parts):
+        return [*user(*parts), {"role": "assistant", "content": "So."}, *user(*parts[::-1])]
+
+    prompt = frontend_of(folder).render_chat(chat(ours), chat_template=template)
+    options = {"chat_template": template, "add_generation_prompt": True}
+    assert prompt.text == pillow_processor(folder).apply_chat_template(chat(theirs), **options)
+    assert len(prompt.tiles) == (6 if len(ours) == 3 else 2)
