@@ -49,8 +49,8 @@ DISABLE_COMPILE_CACHE = Variable(
 )
 EXECUTE_MODEL_TIMEOUT_SECONDS = Variable(
     "EXECUTE_MODEL_TIMEOUT_SECONDS",
-    "With Ray, how long a host may be silent, or a step take, before it counts as hung. By default "
-    "20.",
+    "On several hosts, how long one may be silent, or a step take, before it counts as hung. By "
+    "default 20.",
 )
 SYSTEM_START_DATE = Variable(
     "SYSTEM_START_DATE", "The date in gpt-oss's system message. By default today's, as 2025-08-05."

@@ -27,6 +27,7 @@ _CHECKED = frozenset(
         *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"),
         *("gpu_memory_utilization", "block_size", "num_gpu_blocks_override"),
         *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+        *("nnodes", "node_rank", "master_addr", "master_port"),
         *("enable_expert_parallel", "distributed_executor_backend", "limit_mm_per_prompt"),
         *("language_model_only", "runner", "convert", "pooler_config"),
         *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras", "fully_sharded_loras"),

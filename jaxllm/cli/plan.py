@@ -31,7 +31,7 @@ _CHECKED = frozenset(
         *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
         *("gpu_memory_utilization", "block_size", "num_gpu_blocks_override"),
         *("tensor_parallel_size", "enable_expert_parallel", "skip_tokenizer_init"),
-        *("pipeline_parallel_size", "data_parallel_size"),
+        *("nnodes", "pipeline_parallel_size", "data_parallel_size"),
         *("quantization", "kv_cache_dtype", "hf_overrides", "limit_mm_per_prompt"),
         *("language_model_only", "mm_processor_kwargs", "media_io_kwargs"),
         *("trust_remote_code", "disable_log_stats", "enable_log_requests"),  # with no effect
@@ -126,11 +126,10 @@ def _notes(args: Namespace, config: EngineConfig, plan: Plan) -> list[str]:
             f"Kernels were not checked, as that needs the CUDA extra ({plan.why_not_compiled}). "
             'On Linux it installs with no GPU: `pip install ".[cuda13]"`.'
         )
-    on_one_host = config.options.distributed_executor_backend != "ray"
-    if on_one_host and config.options.num_devices > MAX_DEVICES:
+    if not config.options.has_workers and config.options.num_devices > MAX_DEVICES:
         notes.append(
             f"All the GPUs must be in one machine, and few have over {MAX_DEVICES}. For several "
-            "machines, add --distributed-executor-backend ray."
+            "machines, add --nnodes, or use Ray."
         )
     notes += [
         f"{name} needs more working memory than is kept for it, and takes some of what "

@@ -24,6 +24,13 @@ SHORTHANDS = [
         may_be_bare=True,  # which, like `true`, asks vLLM for the saved token, our default
     ),
     flags.Flag(
+        name="headless",
+        value=None,
+        parse=str,
+        help="Serve no requests: lend this host's devices to the one with `--node-rank 0`.",
+        default=False,
+    ),
+    flags.Flag(
         name="data_parallel_backend",
         help="`ray` is the same as `--distributed-executor-backend ray`, and `mp` changes nothing.",
         default="mp",
@@ -80,8 +87,13 @@ def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
     _check_parsers(options)
     _review_grpc(args, options)
     _check_local_replicas(getattr(args, "data_parallel_size_local", None), engine_options)
-    if options.profile_folder and engine_options.distributed_executor_backend == "ray":
-        raise UsageError("--profiler-config cannot reach Ray's hosts. Profile on one, without Ray.")
+    if options.profile_folder and engine_options.has_workers:
+        raise UsageError("--profiler-config cannot reach other hosts. Profile on one, without Ray.")
+    if getattr(args, "headless", False) != (engine_options.node_rank > 0):
+        raise UsageError(
+            "Each host with a --node-rank above 0 needs --headless, and the first, which takes the "
+            f"requests, must not have it. Here --node-rank is {engine_options.node_rank}."
+        )
     if options.lora_modules and not engine_options.enable_lora:
         raise UsageError("--lora-modules needs --enable-lora. Add it.")
     for module in options.lora_modules:
@@ -97,6 +109,11 @@ def run(args: Namespace) -> NoReturn:
     # Being told to stop is how a server's work ends, so it is no failure.
     with ended_by_signals(on_sigterm=SystemExit):
         engine_options, options = read_options(args)
+        if engine_options.node_rank:
+            from jaxllm.cluster.headless import serve_headless
+            from jaxllm.models.resolve import resolve
+
+            serve_headless(resolve(engine_options))
 
         from jaxllm.server.lifecycle import serve
 

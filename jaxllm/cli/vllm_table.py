@@ -52,8 +52,6 @@ _SHORT = {
     "data_parallel_start_rank": "-dpr",
     "decode_context_parallel_size": "-dcp",
     "diffusion_config": "-dc",
-    "nnodes": "-n",
-    "node_rank": "-r",
     "optimization_level": "-O",
     "prefill_context_parallel_size": "-pcp",
 }
@@ -172,7 +170,7 @@ GROUPS = [
         switches="""ray_workers_use_nsight disable_nccl_for_dp_synchronization
             enable_mamba_cache_stochastic_rounding enable_flash_late_interaction
             enable_cumem_allocator""",
-        values="""master_addr master_port distributed_timeout_seconds
+        values="""distributed_timeout_seconds
             cpu_distributed_timeout_seconds data_parallel_address data_parallel_rpc_port
             data_parallel_supervisor_port dp_supervisor_probe_interval_s
             dp_supervisor_probe_timeout_s dp_supervisor_probe_failure_threshold dcp_comm_backend
@@ -189,13 +187,6 @@ GROUPS = [
         switches="""data_parallel_hybrid_lb data_parallel_external_lb
             data_parallel_multi_port_external_lb enable_elastic_ep""",
         values="data_parallel_rank",  # even 0 asks for one replica of several
-    ),
-    _refused(
-        "Several machines are joined by Ray. Run one command, on any node of its cluster, with "
-        "--distributed-executor-backend ray.",
-        nnodes=_only(1),
-        node_rank=_only(0),
-        switches="headless",
     ),
     _refused(
         "There is no context parallelism. Use --tensor-parallel-size.",

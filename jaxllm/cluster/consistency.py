@@ -3,15 +3,36 @@
 import hashlib
 import os
 import sys
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import jaxllm
 from jaxllm import installation
+from jaxllm.config.engine import EngineConfig
 from jaxllm.types.errors import ConfigError
 
 TAIL_BYTES = 1 << 16  # of a file, which tell one fine-tune from another of the same size
 _COMPARED = (".json", ".safetensors")
+# Options that only the first host reads, or that differ by host.
+_OWN_OPTIONS = [
+    "node_rank",
+    "master_addr",
+    "download_dir",
+    "tokenizer",
+    "tokenizer_revision",
+    "tokenizer_mode",
+    "skip_tokenizer_init",
+    "chat_template",
+    "generation_config",
+    "override_generation_config",
+    "max_logprobs",
+    "allowed_local_media_path",
+    "allowed_media_domains",
+    "trust_remote_code",
+    "disable_log_stats",
+    "disable_log_requests",
+]
 
 type Facts = dict[str, str]
 
@@ -27,6 +48,18 @@ def facts(folders: list[str]) -> Facts:
         files = sorted(path for path in Path(folder).iterdir() if path.suffix in _COMPARED)
         found |= {folder: "a folder"} | {str(path): _describe(path) for path in files}
     return found
+
+
+def weight_folders(config: EngineConfig) -> list[str]:
+    models = [each.options for each in (config, config.draft) if each is not None]
+    return [m.model for m in models if m.load_format != "dummy" and os.path.isdir(m.model)]
+
+
+def facts_and_flags(config: EngineConfig) -> Facts:
+    """Describe a host that was started by a command of its own."""
+    names = (each.name for each in fields(config.options) if each.name not in _OWN_OPTIONS)
+    flags = {f"--{name.replace('_', '-')}": repr(getattr(config.options, name)) for name in names}
+    return facts([]) | flags | facts(weight_folders(config))
 
 
 def probe() -> Any:
@@ -49,11 +82,11 @@ def require_alike(here: Facts, there: Facts, host: str) -> None:
     """Raise a ConfigError that names the first fact in which `host` differs from this one."""
     for what, ours in here.items():
         if (theirs := there.get(what, "missing")) != ours:
-            cure = (
-                "Put the same model at that path on every host"
-                if os.path.isabs(what)
-                else "Install the same on every host, and run `ray start` in that environment"
-            )
+            cure = "Put the same model at that path on every host"
+            if what.startswith("--"):
+                cure = "Give every host the same flags"
+            elif what in ("Python", "jaxllm", "JAX"):
+                cure = "Install the same on every host, and with Ray, run `ray start` from it"
             raise ConfigError(f"On {host}, {what} is {theirs}. Here it is {ours}. {cure}.")
 
 

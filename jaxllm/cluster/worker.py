@@ -1,4 +1,4 @@
-"""The Ray actor on each host. It runs calls in order, and answers health checks meanwhile."""
+"""The worker on each host. It runs calls in order, and answers health checks meanwhile."""
 
 import asyncio
 import faulthandler

@@ -140,6 +140,17 @@ class EngineOptions:
     distributed_executor_backend: Literal["mp", "uni", "ray"] = option(
         "mp", "`ray` takes devices from a Ray cluster. The others both mean this machine's."
     )
+    nnodes: int = option(
+        1,
+        "The number of hosts that share the devices equally, with no Ray. Each runs a command.",
+        short="-n",
+        span=range(1, 1025),
+    )
+    node_rank: int = option(
+        0, "Which of those this is. The first serves requests.", short="-r", span=range(1024)
+    )
+    master_addr: str = option("127.0.0.1", "The address at which the first host awaits the others.")
+    master_port: int = option(29501, "Its port for that.", span=range(1, 65536))
     enable_expert_parallel: bool = option(
         False, "Give each device whole experts, instead of a slice of every expert.", short="-ep"
     )
@@ -280,6 +291,7 @@ class EngineOptions:
                 f"{with_flag('kv_offloading_size')} extends the prefix cache, which is off. Turn "
                 f"{with_flag('enable_prefix_caching')} on, or do not offload."
             )
+        self._check_hosts()
         _ = self.speculative  # which checks it
         image_options.media_limits(self.limit_mm_per_prompt)
         image_options.video_sampling(self.media_io_kwargs)
@@ -290,6 +302,31 @@ class EngineOptions:
                     f"{with_flag(name)} has no use with {with_flag('skip_tokenizer_init')}, which "
                     "loads no tokenizer. Leave one of them out."
                 )
+
+    def _check_hosts(self) -> None:
+        hosts = f"{with_flag('nnodes')} is {self.nnodes}"
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(
+                f"{hosts}, so {with_flag('node_rank')} must be from 0 to {self.nnodes - 1}, not "
+                f"{self.node_rank}."
+            )
+        if self.nnodes > 1 and self.distributed_executor_backend == "ray":
+            raise ConfigError(f"{hosts}, but Ray chooses the hosts itself. Leave one of them out.")
+        if self.nnodes > 1 and self.num_devices > self.devices_per_replica:
+            raise ConfigError(
+                f"{hosts}, and those hosts hold one replica. For {with_flag('data_parallel_size')} "
+                "on several hosts, use Ray, or start a server for each replica behind a balancer."
+            )
+        if self.num_devices % self.nnodes:
+            raise ConfigError(
+                f"{self.describe_devices()}, which cannot be shared equally, as {hosts}. The "
+                "sizes count the devices of all hosts together."
+            )
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether the devices belong to a worker process on each host, and not to the engine's."""
+        return self.distributed_executor_backend == "ray" or self.nnodes > 1
 
     @property
     def speculative(self) -> speculation.SpeculativeOptions | None:

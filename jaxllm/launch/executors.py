@@ -25,9 +25,13 @@ def start_executor(config: EngineConfig, *, warm_up: bool | None) -> Executor:
                 "--distributed-executor-backend ray needs Ray. Install it from the checkout on "
                 'every host, `pip install ".[ray]"`, or leave the flag out to use this host alone.'
             )
-        from jaxllm.cluster.start import start_on_ray
+        from jaxllm.cluster.ray_start import start_on_ray
 
         return start_on_ray(config, warm_up=warm_up)
+    if config.options.nnodes > 1:
+        from jaxllm.cluster.nodes import start_on_nodes
+
+        return start_on_nodes(config, warm_up=warm_up)
     importing = nullcontext() if "jaxllm.runtime.start" in sys.modules else phase("Importing JAX")
     with importing, deferred_interrupt():
         from jaxllm.runtime.start import create_executor  # only the engine's process imports JAX

@@ -61,9 +61,9 @@ def start_processes(
 
 
 def _require_host_memory(config: EngineConfig) -> None:
-    """Check for all replicas at once, before a download. With Ray, each host checks its part."""
+    """Check for all replicas at once, before a download. A worker checks its own part."""
     options = config.options
-    if options.offload_bytes and options.distributed_executor_backend != "ray":
+    if options.offload_bytes and not options.has_workers:
         host_memory.require(options.offload_bytes, options.data_parallel_size)
 
 

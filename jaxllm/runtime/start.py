@@ -91,8 +91,7 @@ def load(
             for stage in stages:
                 compile_loader(stage.model, stage.layout)
         if layout.lora:
-            on_ray = options.distributed_executor_backend == "ray"
-            reader = AdapterReader(model, layout, checkpoint, own_copies=on_ray)
+            reader = AdapterReader(model, layout, checkpoint, own_copies=options.has_workers)
             adapters = AdapterLoader(reader, options.max_cpu_loras or options.max_loras, stages)
         draft, draft_stages = _draft(config, stages[0])
         movers = _movers(stages + draft_stages)

@@ -255,7 +255,7 @@ def test_a_config_file_vllms_flags_and_the_automatic_length(plan, tmp_path):
     report = json.loads(result.out)
     assert 0.99 * report["kv_tokens"] < report["max_model_len"] <= report["kv_tokens"] < 131072
     assert "--port, --api-key" in report["notes"][-1] and "hush" not in result.out + result.err
-    assert "Ray" in json.loads(plan("--gpu l4 --nnodes 2 --json").out)["reason"]
+    assert "shared equally" in json.loads(plan("--gpu l4 --nnodes 2 --json").out)["reason"]
 
 
 def test_each_stage_holds_its_own_layers_and_as_many_tokens_as_the_fullest(plan):

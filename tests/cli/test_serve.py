@@ -34,7 +34,7 @@ def free_ports(count):
 
 def test_vllms_module_path_is_serve():
     with running("--model", "m", "--nnodes", "2", program=API_SERVER, stderr=PIPE) as process:
-        assert b"joined by Ray" in process.communicate(timeout=PATIENCE)[1]
+        assert b"cannot be shared equally" in process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 1
 
 

@@ -157,11 +157,11 @@ def test_the_grpc_port_follows_the_http_port(line, grpc_port):
         ("-O 2", "--optimization-level"),
         ("-cc.mode=3 -cc.cudagraph_mode FULL", "--compilation-config"),
         ("--cudagraph-capture-sizes 1 2 4", "--cudagraph-capture-sizes"),
-        ("-n 2 --nnodes=1", "--nnodes"),
+        ("-pcp 2 --prefill-context-parallel-size=1", "--prefill-context-parallel-size"),
         ("--cpu-offload-gb 0.0", "--cpu-offload-gb"),
         ("--spec-model None", "--spec-model"),
         ("--structured-outputs-config.backend xgrammar", "--structured-outputs-config"),
-        ("--no-headless", "--no-headless"),
+        ("--no-enable-elastic-ep", "--no-enable-elastic-ep"),
         ("--guided-decoding-backend xgrammar", "--guided-decoding-backend"),
         ("--guided-decoding-backend xgrammar:no-fallback", "--guided-decoding-backend"),
         ("--enable-log-outputs", "--enable-log-outputs"),
@@ -181,8 +181,9 @@ def test_a_flag_without_meaning_changes_nothing_and_gets_one_line(logged, line, 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-n 2", "--nnodes can only be 1. Several machines are joined by Ray"),
-        ("--node-r 2", "joined by Ray"),
+        ("-pcp 2", "--prefill-context-parallel-size can only be 1. There is no context"),
+        ("-n 2 -tp 2 --node-r 1", "above 0 needs --headless"),
+        ("--headless", "must not have it"),
         ("-dpr 2", "starts all --data-parallel-size replicas"),
         ("--spec-method ngram", "in --speculative-config"),
         ("--max-logprobs 21", "from 0 to 20"),
@@ -233,8 +234,8 @@ def test_refusals_give_the_reason(line, message):
 
 
 def test_all_refusals_come_at_once_and_alone(logged):
-    lines = refusal("-n 2 --swap-space 4 --uds /a").splitlines()
-    assert [line.split()[0] for line in lines] == ["--nnodes", "--uds"]
+    lines = refusal("-pcp 2 --swap-space 4 --uds /a").splitlines()
+    assert [line.split()[0] for line in lines] == ["--prefill-context-parallel-size", "--uds"]
     assert not logged.messages
 
 
@@ -325,7 +326,7 @@ def test_a_flag_replaces_the_whole_value_in_the_file(config, line):
         ("hf-overrides:\n\ta: 1", "line 2"),
         ("hf-overrides: &a {b: *a}", "not plain data"),
         ("model: !!python/name:os.getcwd", "not plain data"),
-        ("nnodes: 2", "joined by Ray"),
+        ("prefill-context-parallel-size: 2", "no context parallelism"),
         ("api-key:", "empty"),
         ("api-key: []", "empty"),
         ("api-key: [null]", "empty"),

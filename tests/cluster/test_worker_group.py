@@ -1,14 +1,15 @@
-"""The watch over workers, with stand-ins for Ray's actors."""
+"""The watch over workers, with stand-ins for their links."""
 
 import asyncio
 import os
 import threading
 from concurrent.futures import Future
-from types import SimpleNamespace
 
 import pytest
 
 from jaxllm import EngineError
+from jaxllm.cluster import watch
+from jaxllm.cluster.worker import Report
 from jaxllm.config.options import EngineOptions
 from jaxllm.progress import log, phase_watchers
 
@@ -17,30 +18,26 @@ class Actor:
     """Answers reports, and no call until it is told to."""
 
     def __init__(self, calls_made, phase=None):
-        from jaxllm.cluster.worker import Report
+        self.reply, self.reports, self.answered = Future(), 0, Future()
+        self.answered.set_result(Report(calls_made, phase, []))
 
-        self.reply, self.reports, answered = Future(), 0, Future()
-        answered.set_result(Report(calls_made, phase, []))
+    def report(self):
+        self.reports += 1
+        return self.answered
 
-        def report():
-            self.reports += 1
-            return SimpleNamespace(future=lambda: answered)
-
-        self.report = SimpleNamespace(remote=report)
-        self.call = SimpleNamespace(remote=lambda *_: SimpleNamespace(future=lambda: self.reply))
+    def call(self, *_):
+        return self.reply
 
 
 @pytest.fixture
 def group_of(monkeypatch):
-    from jaxllm.cluster import ray_group
-
     killed, groups = [], []
-    monkeypatch.setattr(ray_group, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(ray_group.ray, "kill", killed.append)
+    monkeypatch.setattr(watch, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(Actor, "end", lambda actor, _: killed.append(actor), raising=False)
 
     def make(*actors):
-        members = [ray_group.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
-        groups.append(ray_group.RayWorkerGroup(members, timeout_seconds=0.1))
+        members = [watch.Member(f"host {n}", actor) for n, actor in enumerate(actors)]
+        groups.append(watch.WatchedGroup(members, timeout_seconds=0.1))
         groups[-1].flush_logs()
         return groups[-1], killed
 

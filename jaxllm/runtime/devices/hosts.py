@@ -11,7 +11,7 @@ from jaxlib import _jax
 from jaxllm.config.engine import EngineConfig
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import phase
-from jaxllm.runtime.devices.layouts import describe_gpu, layouts_on, start_jax
+from jaxllm.runtime.devices.layouts import describe_gpu, layouts_on, open_only, start_jax
 from jaxllm.types.errors import ConfigError
 
 JOIN_SECONDS = 60
@@ -33,6 +33,7 @@ def join(config: EngineConfig, member: Membership) -> list[Layout]:
     """
     count = member.device_counts[member.rank]
     jax.config.update("jax_num_cpu_devices", count)
+    open_only(count)
     if len(member.device_counts) > 1:
         # As in `xla_options`, for what is compiled without them: hosts differ in their programs.
         flags = os.environ.get("XLA_FLAGS", "")
@@ -43,8 +44,8 @@ def join(config: EngineConfig, member: Membership) -> list[Layout]:
         local = start_jax(count)
     if len(local) != count:
         raise ConfigError(
-            f"Ray reserved {count} GPUs, but JAX finds {len(local)}. Start Ray there with the "
-            "true --num-gpus."
+            f"This host's share is {count} GPUs, but JAX finds {len(local)}. Check "
+            "CUDA_VISIBLE_DEVICES there, and --nnodes or Ray's --num-gpus."
         )
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     if len(kinds := {device.device_kind for device in devices}) > 1:
@@ -62,7 +63,7 @@ def _connect(member: Membership) -> None:
         initialization_timeout=JOIN_SECONDS,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
     )
-    # Simulated devices would talk at the address of the host's name, which need not be Ray's.
+    # Simulated devices would talk at the address of the host's name, perhaps on another network.
     client = distributed.global_state.client
     assert client is not None
     gloo = _jax.make_gloo_tcp_collectives(client, hostname=member.ip)

@@ -28,8 +28,8 @@ _INSTALL = (
     "before 580), or set JAX_PLATFORMS=cpu to run on the CPU."
 )
 _MORE_GPUS = (
-    "check CUDA_VISIBLE_DEVICES. For the GPUs of several hosts, add --distributed-executor-backend "
-    "ray."
+    "check CUDA_VISIBLE_DEVICES. For the GPUs of several hosts, add --nnodes, or "
+    "--distributed-executor-backend ray."
 )
 _FREE_GPU = (
     "Another process fills the GPU. End it (`nvidia-smi` lists them), or choose another GPU with "
@@ -41,7 +41,7 @@ def choose_layouts(config: EngineConfig) -> list[Layout]:
     """Return a layout of the whole model on each stage's mesh, from this host's devices."""
     options = config.options
     count, needed = options.devices_per_replica, options.num_devices
-    _open_only(needed)
+    open_only(needed)
     devices = start_jax(needed)
     gpu = describe_gpu(devices[0])
     if len(devices) < needed:
@@ -76,7 +76,7 @@ def lay_out(config: EngineConfig, mesh: Mesh, gpu: Gpu | None) -> Layout:
     return Layout(config.model, mesh, dtype, gpu, config.lora, *modes, ranks=ranks)
 
 
-def _open_only(count: int) -> None:
+def open_only(count: int) -> None:
     """Make JAX open only these GPUs.
 
     JAX makes a context, which takes memory, on every GPU that it is not told to leave alone.

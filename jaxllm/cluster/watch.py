@@ -1,35 +1,50 @@
-"""The worker group on Ray: sends calls to every worker, and watches for one that dies or hangs."""
+"""A group of workers that sends calls to every worker, and watches for one that dies or hangs."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-import ray
-
-from jaxllm.cluster.group import Replies
+from jaxllm import environment
+from jaxllm.cluster.group import Replies, load_model
 from jaxllm.cluster.worker import Failure, Report
-from jaxllm.progress import log, phase_watchers
-from jaxllm.types.errors import EngineError, RequestError
+from jaxllm.config.engine import EngineConfig
+from jaxllm.progress import log, phase, phase_watchers
+from jaxllm.types.errors import ConfigError, EngineError, RequestError
+from jaxllm.types.step import Capacity
 
 TICK_SECONDS = 0.5
+TIMEOUT_SECONDS = 20.0
+WARM_UP_SECONDS = 600.0  # NCCL waits for ever on a network that it cannot use
 STARTING_SECONDS = 120.0  # of silence: importing and starting CUDA can hold the GIL for long
 BLAME_SECONDS = 3.0  # a host's collectives fail a moment before its peer's death is known
+
+
+class Link(Protocol):
+    """What carries calls to one `Worker`. If that is lost, every future fails."""
+
+    logs: str  # where its process writes, for messages
+
+    def call(self, number: int, method: str, *arguments: Any) -> Future[Any]: ...
+    def report(self) -> Future[Report]: ...
+    def put_object(self, value: object) -> object: ...
+    def end(self, reason: str) -> None: ...
 
 
 @dataclass
 class Member:
     name: str
-    actor: Any
+    link: Link
     report: Report = field(default_factory=lambda: Report(0, None, []))
     question: Future[Report] | None = None
     silent_seconds: float = 0.0  # summed from ticks, so that a pause of ours blames nobody
 
 
-class RayWorkerGroup:
+class WatchedGroup:
     """Implements `WorkerGroup`. If a worker dies or hangs, all are killed and every wait raises."""
 
     def __init__(self, members: Sequence[Member], timeout_seconds: float) -> None:
@@ -46,8 +61,29 @@ class RayWorkerGroup:
     def names(self) -> list[str]:
         return [member.name for member in self.members]
 
+    def start(
+        self, config: EngineConfig, ips: list[str], device_counts: list[int], warm_up: bool | None
+    ) -> Capacity:
+        """Load the model on every host, and connect their devices."""
+        unconnected = (
+            f"The hosts' devices did not reach each other in {WARM_UP_SECONDS:g} s. Set "
+            "NCCL_SOCKET_IFNAME to the network that joins them, and NCCL_DEBUG=INFO to see in "
+            f"{self.members[-1].link.logs} what NCCL tries."
+        )
+        with phase("Starting the hosts"):
+            try:
+                capacity = load_model(
+                    self, config, ips=ips, device_counts=device_counts, warm_up=warm_up
+                )
+                with self.within(WARM_UP_SECONDS, unconnected):
+                    self.ask("warm")
+            finally:
+                self.flush_logs()
+        self.is_starting = False
+        return capacity
+
     def put_object(self, value: object) -> object:
-        return ray.put(value)
+        return self.members[0].link.put_object(value)
 
     def send(self, method: str, *arguments: Any) -> Replies:
         return self.send_each(method, [arguments] * len(self.members))
@@ -55,7 +91,7 @@ class RayWorkerGroup:
     def send_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Replies:
         number = next(self._numbers)
         return [
-            member.actor.call.remote(number, method, *own).future()
+            member.link.call(number, method, *own)
             for member, own in zip(self.members, arguments, strict=True)
         ]
 
@@ -152,7 +188,7 @@ class RayWorkerGroup:
             _announce(member, question.result().phase)
             member.report = question.result()
             _log(member, member.report)
-        member.question, member.silent_seconds = member.actor.report.remote().future(), 0.0
+        member.question, member.silent_seconds = member.link.report(), 0.0
 
     def _fail_stuck(self, unfinished: list[Member]) -> None:
         """Blame a hung step on the hosts furthest behind. A silent host is left to the watch."""
@@ -171,14 +207,25 @@ class RayWorkerGroup:
         with self._failing:
             if not self._failure.done():
                 for member in self.members:
-                    with suppress(ray.exceptions.RayError, RuntimeError):  # Ray itself has gone
-                        ray.kill(member.actor)
+                    member.link.end(message)
                 self._failure.set_result(EngineError(message))
         return EngineError(str(self._failure.result()))
 
 
+def timeout_seconds() -> float:
+    """Return how long a host may be silent, or a step take."""
+    name, value = environment.EXECUTE_MODEL_TIMEOUT_SECONDS.read()
+    try:
+        seconds = float(value or TIMEOUT_SECONDS)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ConfigError(f"{name} is {value!r}. Set it to a number of seconds above 0.")
+    return seconds
+
+
 def _died(member: Member, error: BaseException) -> str:
-    log.error("Ray says of %s: %s", member.name, error)
+    log.error("Lost %s: %s", member.name, error)
     phase, cause = member.report.phase, "Most often its host has run out of memory"
     if phase and phase.startswith("Connecting"):  # JAX aborts where it cannot
         cause = (
@@ -187,7 +234,7 @@ def _died(member: Member, error: BaseException) -> str:
     when = f" in the phase {phase!r}" if phase else ""
     return (
         f"The worker on {member.name} has died{when}. {cause}. A crash leaves a Python stack in "
-        "Ray's logs there."
+        f"{member.link.logs} there."
     )
 
 
