@@ -103,6 +103,7 @@ def _report(args: Namespace, config: EngineConfig, plan: Plan) -> dict[str, Any]
         "runs": True,
         "dtype": plan.dtype,
         "max_model_len": config.max_model_len,
+        "attention_ranks": capacity.ranks,
         "kv_tokens": capacity.num_tokens * has_cache,
         "kv_tokens_beside_packed_weights": capacity.num_tokens_before_tail * has_cache,
         "recurrent_states": capacity.state_rows,
@@ -173,15 +174,17 @@ def _text(report: dict[str, Any], gpu: str, config: EngineConfig, plan: Plan) ->
             for first, end, budget in stages
         ),
         [
-            "Capacity" + " of each replica" * (options.data_parallel_size > 1),
+            "Capacity"
+            + " of each replica" * (options.data_parallel_size > 1)
+            + f" of each of the {capacity.ranks} ranks" * (capacity.ranks > 1),
             f"  KV cache: {report['kv_tokens']:,} tokens"
             + (" in every layer, and local layers keep few" if any(capacity.windows) else ""),
             *[gives_way] * bool(capacity.tail_pages),
             *[states] * bool(capacity.state_rows),
             *[f"  Offloaded to host memory: {plan.offload}"] * bool(plan.offload),
             f"  Requests of {config.max_model_len:,} tokens: {report['full_length_requests']:,}",
-            f"  A step: up to {capacity.max_num_batched_tokens:,} tokens of "
-            f"{capacity.max_num_seqs:,} sequences",
+            f"  A step: up to {capacity.of_one_rank.max_num_batched_tokens:,} tokens of "
+            f"{capacity.of_one_rank.max_num_seqs:,} sequences",
         ],
         _programs_text(plan, "pool" if config.pooling else "sample"),
         [

@@ -47,6 +47,7 @@ def why_not_ranks(options: EngineOptions, model: ModelConfig) -> str | None:
     obstacles = {
         "recurrent layers": model.recurrent_layers,
         "images (which --language-model-only turns off)": model.vision,
+        "pooling models": model.pooler,
         "layers that have inputs of their own": model.layer_inputs,
         "weights in activation order": any(scheme.order for scheme in schemes),
         "--speculative-config": options.speculative,

@@ -30,6 +30,7 @@ from jaxllm.engine.messages import (
     UseVocabulary,
     WakeUp,
 )
+from jaxllm.engine.ranks import RankedScheduler, create_scheduler
 from jaxllm.engine.scheduler import NO_LORA_MESSAGE, Scheduler
 from jaxllm.progress import log
 from jaxllm.types.errors import EngineError, JaxllmError, RequestError
@@ -51,7 +52,7 @@ def run_engine(
 ) -> None:
     """Serve until told to stop or until a step fails, then close the executor."""
     try:
-        scheduler = Scheduler(executor.capacity, prefix_caching=prefix_caching)
+        scheduler = create_scheduler(executor.capacity, prefix_caching=prefix_caching)
         with closing(Workers.threads()) as workers:
             _Loop(scheduler, executor, workers, commands, emit, profiler).serve()
     except BaseException as error:  # whatever it is, clients must not wait for ever
@@ -94,7 +95,7 @@ type _InFlight = deque[Callable[[], StepResult]]
 class _Loop:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Scheduler | RankedScheduler,
         executor: Executor,
         workers: Workers,
         commands: SimpleQueue[Command],
@@ -188,8 +189,7 @@ class _Loop:
                 requests = message.unpacked()
                 self._report([EngineOutput(each.id, [], "error", error=cause) for each in requests])
             case Submit():
-                requests = message.unpacked()
-                self._report([error for request in requests if (error := scheduler.add(request))])
+                self._report(scheduler.add_all(message.unpacked()))
             case UseVocabulary(vocabulary):
                 scheduler.new_matcher = partial(
                     GrammarMatcher, vocabulary=vocabulary, workers=self._workers
@@ -211,7 +211,7 @@ class _Loop:
                 self._load(adapter, slot=None, call_id=call_id)
             case UnloadAdapter(adapter) if self._executor.capacity.max_loras:
                 scheduler.adapters.unload(adapter)
-            case _CopyEnded(copy, outcome):
+            case _CopyEnded(copy, outcome) if isinstance(scheduler, Scheduler):
                 outcome.result()
                 scheduler.copy_ended(copy)
             case _LoadEnded(adapter, load, call_id):

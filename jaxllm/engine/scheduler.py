@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.drafts import DraftScheduler
@@ -136,6 +136,10 @@ class Scheduler:
             )
         self._waiting.add(sequence)
         return None
+
+    def add_all(self, requests: Iterable[EngineRequest]) -> list[EngineOutput]:
+        """Queue requests, and return the errors of those that could not run."""
+        return [error for request in requests if (error := self.add(request))]
 
     def abort(self, request_id: int) -> None:
         """Drop a request, unless it has already ended."""

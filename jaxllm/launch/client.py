@@ -30,7 +30,7 @@ from jaxllm.launch.replicas import Replicas
 from jaxllm.launch.router import Mailbox, Router
 from jaxllm.launch.start import start_processes, start_threads, wait_for_processes
 from jaxllm.models.resolve import resolve
-from jaxllm.progress import log, phase, show_log
+from jaxllm.progress import phase, show_log
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.requests import EngineStats
 from jaxllm.types.step import Capacity
@@ -82,7 +82,7 @@ class Client:
         """
         show_log()
         config = resolve(options)
-        with _starting(options) as (router, replicas):
+        with _starting(config.options) as (router, replicas):
             children = start_processes(config, partial(create_executor, warm_up=warm_up), replicas)
             frontend = Frontend(config)
             check(frontend)
@@ -198,11 +198,6 @@ class Client:
 @contextmanager
 def _starting(options: EngineOptions) -> Iterator[tuple[Router, Replicas]]:
     """Yield a new router and replica set, and shut them down if the block fails."""
-    if options.enable_expert_parallel and options.data_parallel_size > 1:
-        log.info(
-            "Each replica holds all the experts, spread over its own devices. vLLM would spread "
-            "them over all replicas; for that, raise --tensor-parallel-size instead."
-        )
     router = Router()
     replicas = Replicas(options, router.route)
     try:

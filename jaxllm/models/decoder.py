@@ -37,6 +37,7 @@ from jaxllm.layers.layer_inputs import LayerInputGate, LayerInputs
 from jaxllm.layers.mamba import Mamba2
 from jaxllm.layers.normed_value_attention import NormedValueAttention
 from jaxllm.layers.parallel_moe import ParallelMoE
+from jaxllm.layers.ranks import mix_by_rank
 from jaxllm.layers.recurrent import Memories
 from jaxllm.layers.scale import Scale
 from jaxllm.layers.shared_kv_attention import SharedKVAttention
@@ -76,12 +77,14 @@ class Block(nnx.Module):
     """A family's block with its weights. Under `jit`, equal blocks are traced only once."""
 
     def __init__(self, layout: Layout, spec: specs.Block) -> None:
-        self.spec = spec
+        self.spec, self.ranks = spec, layout.ranks
         for name, layer in spec.layers.items():
             setattr(self, name, LAYERS[type(layer)](layout, layer))
 
     @jax.jit
     def mix[State](self, x: jax.Array, batch: Batch, state: State) -> tuple[jax.Array, State]:
+        if self.ranks > 1:
+            return mix_by_rank(self._bound().mix, self.ranks, x, batch, state)
         return self._bound().mix(x, batch, state)
 
     @jax.jit

@@ -16,6 +16,7 @@ from jaxllm.config.layers import Attention
 from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import FIT_MEMORY, EngineOptions
 from jaxllm.config.quantization import FLAGS
+from jaxllm.config.ranks import as_ranks, why_not_ranks
 from jaxllm.config.settings import Settings
 from jaxllm.config.speculation import SpeculativeOptions
 from jaxllm.hub.fetch import fetch_config
@@ -46,9 +47,24 @@ def resolve(options: EngineOptions) -> EngineConfig:
         folder = Path(os.path.expanduser(options.download_dir)).absolute()
         options = replace(options, download_dir=str(folder))
     config = _resolve_model(options)
+    if options.enable_expert_parallel and options.data_parallel_size > 1:
+        config = _with_ranks(config)
     if options.speculative is None:
         return config
     return replace(config, draft=_resolve_draft(options.speculative, config))
+
+
+def _with_ranks(config: EngineConfig) -> EngineConfig:
+    """Join the replicas into one engine, so that they share their experts, if that is supported."""
+    if obstacle := why_not_ranks(config.options, config.model):
+        log.warning(
+            "Attention data parallelism does not work with %s. So each replica holds all the "
+            "experts, where vLLM would spread them over all replicas. To spread them, use "
+            "--tensor-parallel-size in the place of --data-parallel-size.",
+            obstacle,
+        )
+        return config
+    return replace(config, options=as_ranks(config.options))
 
 
 def _resolve_draft(given: SpeculativeOptions, main: EngineConfig) -> EngineConfig | None:

@@ -18,7 +18,7 @@ class AttentionPlanner:
         self._schedules, self._prefixes = schedules, SharedPrefixes(capacity)
         self._may_share, self._may_have_slack = False, capacity.drafts_on_devices
         self._planned_for: tuple[int, bytes, bytes] | None = None
-        self._words = np.zeros(0, np.int32)
+        self.words = np.zeros(0, np.int32)
         self._on_devices: dict[Stage, jax.Array] = {}
 
     def admit(self, admission: Admission) -> None:
@@ -53,7 +53,7 @@ class AttentionPlanner:
         if "horizon" in (tokens.dtype.names or ()):
             lookahead = int((tokens["horizon"] - tokens["position"]).max())
         runs = Runs(slots, starts, counts, common, slack)
-        self._words = self._schedules.plan(bucket, runs, lookahead)
+        self.words = self._schedules.plan(bucket, runs, lookahead)
         self._on_devices.clear()
         for chunk in placed.chunks[placed.num_decodes :]:
             self._prefixes.record(chunk)
@@ -61,7 +61,7 @@ class AttentionPlanner:
     def words_for(self, stage: Stage) -> jax.Array:
         """Return the current schedules on a stage's devices, uploading them if they are new."""
         if stage not in self._on_devices:
-            self._on_devices[stage] = stage.put(self._words)
+            self._on_devices[stage] = stage.put(self.words)
         return self._on_devices[stage]
 
     def forget(self) -> None:

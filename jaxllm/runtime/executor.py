@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxllm.checkpoints.update import Update
 from jaxllm.runtime.adapters import AdapterLoader
-from jaxllm.runtime.attention_planner import AttentionPlanner
 from jaxllm.runtime.compile.buckets import bucket_for
 from jaxllm.runtime.compile.programs import FINISHED_ROWS
 from jaxllm.runtime.devices import allocator
@@ -21,6 +20,7 @@ from jaxllm.runtime.heads.head import Finish, Head, NoHead, ReadResult
 from jaxllm.runtime.heads.pooling import PoolingHead
 from jaxllm.runtime.heads.sampling import SamplingHead
 from jaxllm.runtime.offload.mover import Mover, all_of
+from jaxllm.runtime.ranks import create_planner
 from jaxllm.runtime.stage import Stage
 from jaxllm.runtime.step import batching, metadata
 from jaxllm.runtime.step.tile_positions import TilePositions
@@ -66,8 +66,7 @@ class DeviceExecutor:
         self.capacity, self._token_buckets = first.programs.capacity, first.programs.token_buckets
         self._slots = batching.SlotSettings(self.capacity)
         self._tiles = TilePositions(self.capacity.max_num_seqs) if self.capacity.tiles else None
-        schedules = first.programs.schedules
-        self._attention = schedules and AttentionPlanner(schedules, self.capacity)
+        self._attention = create_planner(first.programs)
         altered = adapters.alters_head if adapters else {}
         self._head: Head = NoHead()
         if last.layout.is_last and (pooler := last.layout.model.pooler):
@@ -200,7 +199,7 @@ class DeviceExecutor:
         attention, results = self._attention, []
         placed = attention.place(chunks) if attention else batching.place(chunks)
         if placed.chunks:  # or the step only draws samples that were deferred
-            bucket = bucket_for(placed.ends[-1], self._token_buckets)
+            bucket = bucket_for(placed.num_rows, self._token_buckets)
             adapters, record = self._slots.adapters, first.programs.token_record
             tokens = batching.token_metadata(placed, adapters, self.capacity, record, bucket)
             if self._tiles:
@@ -219,7 +218,8 @@ class DeviceExecutor:
             )
             for part in self.route:
                 if isinstance(part, Stage):
-                    schedules = [attention.words_for(part)] if attention else []
+                    planned = attention if part.programs.schedules else None
+                    schedules = [planned.words_for(part)] if planned else []
                     results.append(part.run(name, words, *schedules))
                 else:
                     part.run(f"handover_{bucket}")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Container, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.lora import AdapterArrays
@@ -102,6 +102,14 @@ class Capacity(Struct, frozen=True, kw_only=True):
     state_rows: int = 0
     offload: OffloadCapacity | None = None  # the prefix cache's room in host memory
     whole_prompts: bool = False  # none may be cut into chunks
+    # Of attention data parallelism. Each has `num_pages` of its own, and an equal part of the slots
+    # and of a step's tokens.
+    ranks: int = 1
+
+    @property
+    def of_one_rank(self) -> "Capacity":
+        slots, tokens = self.max_num_seqs // self.ranks, self.max_num_batched_tokens // self.ranks
+        return structs.replace(self, max_num_seqs=slots, max_num_batched_tokens=tokens, ranks=1)
 
     @property
     def num_stages(self) -> int:

@@ -54,7 +54,9 @@ class _Observer:
     def __init__(self, executor: Executor, step_tokens: int) -> None:
         self._executor = executor
         # With draft tokens, no step would be of one token.
-        changes = {"max_num_batched_tokens": step_tokens, "speculation": None}
+        ranks = executor.capacity.ranks
+        tokens = min(step_tokens * ranks, executor.capacity.max_num_batched_tokens)
+        changes = {"max_num_batched_tokens": tokens, "speculation": None}
         self.capacity = replace(executor.capacity, **changes)
         self.traces: dict[int, Trace] = {}  # by request
         self._requests: dict[int, int] = {}  # by slot

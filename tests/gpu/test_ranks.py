@@ -89,6 +89,14 @@ def test_two_pipeline_stages(on_ranks, tiny, ranks):
         assert_matches(output, reference_model(tiny()))
 
 
+@each_size
+def test_attention_data_parallelism_with_sparse_latent_attention(on_ranks, tiny, ranks):
+    split = {"data_parallel_size": ranks, "enable_expert_parallel": True}
+    llm = on_ranks(tiny("deepseek_v32"), dtype="float32", **LIMITS | split)
+    for output in llm.generate(PROMPTS, scored(NEW_TOKENS, prompt_logprobs=2)):
+        assert_matches(output, reference_model(tiny("deepseek_v32")))
+
+
 @pytest.mark.gpu
 def test_fully_sharded_adapters_after_a_full_warm_up_at_the_8bs_width(on_ranks, tiny, tmp_path):
     """Every program of the default limits runs, and records its graph, before the first request."""

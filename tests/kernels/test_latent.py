@@ -430,10 +430,11 @@ def launches_for(case, capability):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", TARGETS)
 def test_kernels_fit_each_gpu_at_real_shapes(capability):
-    from tests.kernels.test_resources import check_fit, launches_on
+    from tests.kernels.test_resources import MAX_SPILLED_BYTES, check_fit, launches_on
 
     for case in FITTED:
-        check_fit(launches_for(case, capability))
+        # Tiles of 64 rows leave the addresses of their results in memory while their loop runs.
+        check_fit(launches_for(case, capability), 320 if capability == 90 else MAX_SPILLED_BYTES)
     check_fit(launches_for(Case(DEEPSEEK, "float32", [], 512), capability), np.inf)
     for fp8_cache in (False, True):
         arrays, _ = indexer_operands(Choice(INDEXER, "bfloat16", [(9000, 1)], 8, fp8_cache))

@@ -225,17 +225,6 @@ def test_dropping_the_client_ends_all_replicas(folder):
     assert [executor.closed for executor in executors] == [True, True]
 
 
-def test_expert_parallelism_says_that_replicas_share_no_experts(folder, logged):
-    moe = {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "num_key_value_heads": 2,
-    }
-    for size in (1, 2):
-        launch(folder, hf_overrides=moe, enable_expert_parallel=True, data_parallel_size=size)
-        assert ("holds all the experts" in logged.text) == (size == 2)
-
-
 @pytest.mark.parametrize(
     ("visible", "expected"),
     [(None, ["0,1", "2,3"]), ("7, 5,GPU-ab,2,-1,0", ["7,5", "GPU-ab,2"])],

@@ -23,6 +23,7 @@ from tests.tiny_models import reference_model
 slow = pytest.mark.slow
 SPARSE = ["deepseek_v32", "glm_moe_dsa"]
 FAMILIES = ["deepseek_v2", "deepseek_v3", "kimi_k25", "glm4_moe_lite", *SPARSE]
+WHOLE_EXPERTS = {"enable_expert_parallel": True}
 ATTENTION = r".*self_attn\.(.*proj.*|indexer\.w.*)"
 
 
@@ -70,6 +71,28 @@ def test_adapters_on_the_absorbed_weight_and_the_indexer_match_peft(tiny, tmp_pa
     for output, model in zip(outputs, [*models, reference_model(folder)], strict=True):
         assert_matches(output, model)
     assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == 3
+
+
+@slow
+@needs_devices
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("w4a16", {"tensor_parallel_size": 3}),
+        ("gptq-actorder", {"tensor_parallel_size": 3}),
+        ("modelopt", {"data_parallel_size": 2, "tensor_parallel_size": 2, **WHOLE_EXPERTS}),
+    ],
+)
+def test_int4_and_nvfp4_match_their_dequantized_weights(tiny, tmp_path, name, split):
+    from tests.tiny_groups import FORMATS
+
+    widths = {"hidden_size": 192, "intermediate_size": 128, "moe_intermediate_size": 64}
+    heads = {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "qk_rope_head_dim": 16}
+    source = tiny("deepseek_v3", **widths, **heads, head_dim=16, qk_nope_head_dim=32)
+    written = FORMATS[name](source, tmp_path)
+    with LLM(written.folder, **split, **LIMITS) as llm:
+        [output] = llm.generate(random_prompt(45), scored(4, prompt_logprobs=0))
+    assert_matches(output, written.dequantized)
 
 
 @slow

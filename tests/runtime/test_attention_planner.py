@@ -50,7 +50,9 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
     rig = Rig(num_pages=(400, 150)[seed], page_size=PAGE, windows=windows, depth=1, **limits)
     executor, stage, borrowed = rig.executor, Stage(), set()
     (planner, form), dispatch = planner_for(executor.capacity), executor.dispatch
-    record = metadata.token(SimpleNamespace(vision=None, recurrent_layers={}), len(windows))
+    record = metadata.token(
+        SimpleNamespace(vision=None, recurrent_layers={}, is_encoder=False), len(windows)
+    )
 
     def checked(plan):
         result = dispatch(plan)()

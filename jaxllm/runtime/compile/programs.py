@@ -83,7 +83,8 @@ class Programs:
         self.state = step.abstract_state(layout, capacity, groups, max_model_len, lora_pool)
         on_gpu, least = layout.gpu is not None, MIN_TOKENS if layout.batch_invariant else 1
         tokens, rows = capacity.max_num_batched_tokens, capacity.max_num_seqs
-        self.token_buckets = buckets.at_least(least, buckets.token_buckets(tokens, on_gpu))
+        in_a_rank = buckets.at_least(least, buckets.token_buckets(tokens // layout.ranks, on_gpu))
+        self.token_buckets = [layout.ranks * size for size in in_a_rank]
         self.row_buckets = buckets.at_least(least, buckets.row_buckets(rows, on_gpu))
         self.schedules = None
         if on_gpu and not layout.model.is_encoder:
@@ -160,6 +161,7 @@ class Programs:
             layout.dtype,
             layout.gpu,
             *modes,
+            layout.ranks,
             layout.layers,
             self.groups,
             self.state,

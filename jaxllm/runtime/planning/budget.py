@@ -187,7 +187,7 @@ def _fixed_budgets(
                 state=_state_bytes(
                     part, step.abstract_state(part, capacity, own, length), capacity
                 ),
-                working=max(activation_bytes(part, capacity) + tapped, packing) + staging,
+                working=max(activation_bytes(part, capacity, length) + tapped, packing) + staging,
                 driver=DRIVER_BYTES if layout.gpu else CPU_PROCESS_BYTES // devices,
                 nccl=nccl.scratch_bytes(part),
                 recurrent_state=bytes_per_device(abstract_memories(part, capacity.state_rows)),
@@ -271,7 +271,7 @@ def _with_draft(
     return budget._replace(
         weights=budget.weights + draft.weights,
         state=budget.state + _state_bytes(layout, draft_state(layout, main, length), main),
-        working=max(budget.working, activation_bytes(layout, capacity) + taps),
+        working=max(budget.working, activation_bytes(layout, capacity, length) + taps),
     ), page_bytes * len(layout.model.paged_layers)
 
 

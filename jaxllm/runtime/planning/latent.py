@@ -9,7 +9,7 @@ from pallas_kernels.latent.schedule import latent_format
 
 def latent_attention_bytes(layout: Layout, capacity: Capacity, max_model_len: int) -> int:
     """Return an upper bound for the largest step, or zero for a model with no such layer."""
-    specs = layout.model.specs(LatentAttention)
+    specs, capacity = layout.model.specs(LatentAttention), capacity.of_one_rank
     return max((_layer_bytes(layout, spec, capacity, max_model_len) for spec in specs), default=0)
 
 

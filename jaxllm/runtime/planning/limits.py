@@ -42,6 +42,9 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
                 f"takes a text of up to {config.max_model_len} tokens in one step. Raise it, or "
                 "lower --max-model-len."
             )
+    if (ranks := layout.ranks) > 1:  # every device holds all ranks' activations and logits
+        sequences = min(sequences, max(128, 2048 // ranks))
+        tokens = min(tokens, max(2048, 16384 // ranks))
     vision = layout.model.vision
     whole = vision.max_tile_tokens if vision and vision.bidirectional else 0
     tokens = options.max_num_batched_tokens or max(
@@ -62,8 +65,9 @@ def batch_limits(config: EngineConfig, stages: list[Layout], memory: Memory) -> 
     return Capacity(
         num_pages=0,
         page_size=tokens_in_a_row(layout, options.block_size),
-        max_num_seqs=sequences,
-        max_num_batched_tokens=tokens,
+        max_num_seqs=ranks * sequences,
+        max_num_batched_tokens=ranks * tokens,
+        ranks=ranks,
         max_loras=layout.lora.slots if layout.lora else 0,
         windows=windows_of(groups),
         stage_starts=starts,

@@ -78,7 +78,7 @@ def _remedies(config: EngineConfig, layout: Layout, limits: Capacity) -> list[La
         remedies.append({"num_gpu_blocks_override": counts})
     if options.packed_weights == "on":
         remedies.append({"packed_weights": ["off"]})
-    if layout.gpu:  # simulated devices share one memory
+    if layout.gpu and layout.ranks == 1:  # simulated devices share one memory
         remedies.append({"tensor_parallel_size": range(devices + 1, MAX_DEVICES + 1)})
     if layout.gpu and (stages := options.pipeline_parallel_size) > 1:
         most = min(MAX_STAGES, config.model.num_layers)
@@ -86,12 +86,12 @@ def _remedies(config: EngineConfig, layout: Layout, limits: Capacity) -> list[La
     if layout.dtype.itemsize > 2:
         remedies.append({"dtype": ["bfloat16"]})
     if lora := layout.lora:
-        if devices > 1 and not lora.fully_sharded:
+        if devices > 1 and layout.ranks == 1 and not lora.fully_sharded:
             remedies.append({"fully_sharded_loras": [True]})
         # Not a lower rank, which the adapters decide.
         remedies.append({"max_loras": range(lora.slots - 1, 0, -1)})
     fractions = [percent / 100 for percent in range(1, MAX_UTILIZATION_PERCENT + 1)]
-    sequences, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
+    sequences, tokens = limits.of_one_rank.max_num_seqs, limits.of_one_rank.max_num_batched_tokens
     return [
         *remedies,
         {"gpu_memory_utilization": [s for s in fractions if s > options.gpu_memory_utilization]},

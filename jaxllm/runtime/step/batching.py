@@ -29,6 +29,14 @@ class Placed(NamedTuple):
     chunks: list[Chunk]
     ends: list[int]
     num_decodes: int
+    by_rank: tuple["Placed", ...] = ()  # its parts, which are padded alike, if attention has ranks
+
+    @property
+    def num_rows(self) -> int:
+        """The fewest rows that hold it."""
+        if self.by_rank:
+            return len(self.by_rank) * max(part.num_rows for part in self.by_rank)
+        return self.ends[-1] if self.ends else 0
 
     @property
     def sampled(self) -> list[Sampled]:
@@ -66,6 +74,9 @@ def token_metadata(
     placed: Placed, adapters: list[int], capacity: Capacity, record: np.dtype, bucket: int
 ) -> np.ndarray:
     """Return each token's metadata, padded to `bucket`. `adapters` maps slots to adapter slots."""
+    if parts := placed.by_rank:
+        own = (adapters, capacity, record, bucket // len(parts))
+        return np.concatenate([token_metadata(part, *own) for part in parts])
     size, groups, count = capacity.page_size, len(capacity.windows), placed.num_decodes
     tokens = metadata.padding(record, bucket)
     decodes, run = placed.chunks[:count], tokens[:count]

@@ -10,6 +10,7 @@ from jaxllm.config.layers import Attention
 from jaxllm.layers.attention import head_axes
 from jaxllm.layers.kv_cache import pieces_by_layer
 from jaxllm.layers.latent_attention import latent_shape
+from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Layout
 from jaxllm.types.step import Capacity
 from pallas_kernels.attention import schedule_format
@@ -29,12 +30,16 @@ class _Kind(NamedTuple):
 
 
 class Schedules:
-    """Plans attention for each kind of layer. All stages of a pipeline use the same plan."""
+    """Plans attention for each kind of layer. All stages of a pipeline use the same plan.
+
+    Under attention data parallelism, `formats` and `plan` are for one rank's part of a bucket.
+    """
 
     def __init__(
         self, layout: Layout, capacity: Capacity, max_model_len: int, buckets: list[int]
     ) -> None:
         assert layout.gpu is not None
+        self._ranks, capacity = capacity.ranks, capacity.of_one_rank
         kinds = _kinds(layout, capacity, max_model_len)
         self._kinds = list(dict.fromkeys(kinds.values()))
         self.index_of_layer = {layer: self._kinds.index(kind) for layer, kind in kinds.items()}
@@ -43,7 +48,7 @@ class Schedules:
                 _format(layout, kind, tokens, capacity.max_num_seqs, max_model_len)
                 for kind in self._kinds
             ]
-            for tokens in buckets
+            for tokens in (bucket // self._ranks for bucket in buckets)
         }
         # By bucket: a plan of decodes holds until one of them passes a multiple of so many keys.
         self.keys_in_a_tile = {
@@ -68,13 +73,15 @@ class Schedules:
 
     def idle(self, bucket: int) -> np.ndarray:
         """Return the schedules of a step that is all padding."""
-        return self.plan(bucket, Runs(*np.zeros((3, 0), np.int32)))
+        own = self.plan(bucket // self._ranks, Runs(*np.zeros((3, 0), np.int32)))
+        return np.tile(own, (self._ranks, 1))
 
     def by_layer(self, bucket: int, words: jax.Array) -> dict[int, Schedule]:
         """Unpack the schedules on the device, and return each layer's."""
         # These are copies. An input moves in every step, and XLA would then rewrite each node of
         # the CUDA graph that reads it.
-        rows = zip(words, self.formats[bucket], strict=True)
+        words = mesh.own_rows(words, self._ranks) if self._ranks > 1 else words
+        rows = zip(words, self.formats[bucket // self._ranks], strict=True)
         each = [Schedule.of(row[: form.words], form) for row, form in rows]
         return {layer: each[index] for layer, index in self.index_of_layer.items()}
 
