@@ -127,6 +127,8 @@ class Deployment:
             for probe, answer in zip(batch, served, strict=True)
             for request in [self._request(probe, self._scored)]
         ]
+        # Every token must be observed, so none may come from the prefix cache.
+        requests = [replace(each, cache_scope=each.id.to_bytes(8)) for each in requests]
         self._observer.traces = {each.id: t for each, t in zip(requests, traces, strict=True)}
         for trace, answer in zip(traces, self._answer(requests), strict=True):
             trace.observed = answer

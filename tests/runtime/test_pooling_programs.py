@@ -41,7 +41,7 @@ def test_each_token_is_bounded_by_its_text_and_padding_by_short_runs():
     ],
 )
 def test_an_encoder_compiles(poolers, name, capability, options):
-    expected = ENCODER | {"pool_1": set(), "pool_1024": set()}
+    expected = ENCODER | {"pool_1024": {CUBLAS}}
     compile_all(expected, poolers / name, capability, **TWO_LAYERS, **options)
 
 
