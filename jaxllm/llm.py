@@ -4,7 +4,7 @@ import inspect
 import os
 import reprlib
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -83,6 +83,7 @@ class LLM:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: LoRARequests = None,
+        priority: Sequence[int] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, all in one batch. The outputs are in the order of the prompts.
@@ -92,9 +93,14 @@ class LLM:
         """
         batch = _as_batch(prompts, element_of_one=Integral)
         prepare = partial(self._client.frontend.prompt, mm_processor_kwargs=mm_processor_kwargs)
-        return self._run(
-            self._start(batch, prepare, sampling_params, lora_request, bool(use_tqdm)), use_tqdm
-        )
+        if priority is not None and not (
+            isinstance(priority, Sized) and len(priority) == len(batch)
+        ):
+            raise RequestError(f"priority must have an integer for each of {len(batch)} prompts.")
+        requests = self._start(batch, prepare, sampling_params, lora_request, bool(use_tqdm))
+        for request, own in zip(requests, () if priority is None else priority, strict=False):
+            self._client.frontend.prioritize([request.generation], own)
+        return self._run(requests, use_tqdm)
 
     @takes_neutral(GENERATE)
     def chat(

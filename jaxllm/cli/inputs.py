@@ -158,7 +158,7 @@ def _setting(name: str, value: Any) -> Any:
             return msgspec.convert(value, kind, strict=False)
     if name == "logit_bias" and isinstance(value, dict):  # Arrow gives each row every row's keys
         return {key: bias for key, bias in value.items() if bias is not None}
-    if name == "stop_token_ids" and isinstance(value, list):
+    if name.endswith("_token_ids") and isinstance(value, list):
         return [*map(int_if_whole, value)]
     return int_if_whole(value) if kind in (int, bool) else value
 

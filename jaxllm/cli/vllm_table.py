@@ -247,7 +247,6 @@ GROUPS = [
             tool_parser_plugin middleware additional_config""",
         lists="logits_processors",
     ),
-    _refused("Requests are served in the order of arrival.", scheduling_policy=_only("fcfs")),
     _refused("Log probabilities are the model's raw ones.", logprobs_mode=_only("raw_logprobs")),
     _refused(
         "An adapter is applied whole, in the model's type, to the language model of the requests "
@@ -261,7 +260,7 @@ GROUPS = [
         switches="interleave_mm_strings",
     ),
     _refused(
-        "llguidance makes all structured output, and --reasoning-parser alone sets up reasoning.",
+        "llguidance makes all structured output, and --reasoning-parser turns reasoning on.",
         structured_outputs_config=Values(
             "a backend alone", lambda value: isinstance(value, dict) and set(value) == {"backend"}
         ),
@@ -270,7 +269,6 @@ GROUPS = [
             lambda value: ":" not in str(value).removesuffix(":no-fallback"),
         ),
         switches="enable_reasoning",
-        values="reasoning_config",
     ),
     _refused(
         "The server listens on TCP, and reads its certificate once. Client certificates, a choice "

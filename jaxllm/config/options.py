@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from jaxllm import environment
-from jaxllm.config import image_options, offload, speculation
+from jaxllm.config import image_options, offload, reasoning, speculation
 from jaxllm.config.declaring import check_fields, option, with_flag
 from jaxllm.config.quantization import why_unread
 from jaxllm.types import neutral
@@ -101,6 +101,11 @@ class EngineOptions:
         None,
         "The most tokens in one step; longer prompts are cut into chunks. By default 8192 on a "
         "GPU of 70 GiB or more, 2048 on a smaller one and 256 on a CPU.",
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs",
+        "`priority` admits requests by their `priority`, the lowest first, and preempts the "
+        "highest first. Otherwise, and among equals, they go in the order of arrival.",
     )
     gpu_memory_utilization: float = option(
         0.92, "The fraction of each GPU's memory for weights, activations and the KV cache."
@@ -215,6 +220,11 @@ class EngineOptions:
         '"num_speculative_tokens": 4}`, or with a draft `"model"`. Answers stay the same.',
         short="-sc",
     )
+    reasoning_config: dict[str, Any] | None = option(
+        None,
+        "For `thinking_token_budget`: the `reasoning_start_str` that opens a thought, and the "
+        "`reasoning_end_str` that is forced to end one. By default those of `--reasoning-parser`.",
+    )
     packed_weights: Literal["auto", "on", "off"] = option(
         "auto",
         "Keep a second copy of bfloat16 weights in 12 bits, which small batches read. `auto` does "
@@ -293,6 +303,7 @@ class EngineOptions:
             )
         self._check_hosts()
         _ = self.speculative  # which checks it
+        reasoning.markers_of(self.reasoning_config)
         image_options.media_limits(self.limit_mm_per_prompt)
         image_options.video_sampling(self.media_io_kwargs)
         image_options.check_domains(self.allowed_media_domains)

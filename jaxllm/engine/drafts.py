@@ -78,7 +78,7 @@ class DraftScheduler:
     def _can_draft(self, run: Run, chunk: Chunk) -> bool:
         # A grammar's masks and, unless the devices count them, penalties follow from each token.
         request = run.sequence.request
-        if request.constraint or (_has_penalty(request) and not self._on_devices):
+        if request.needs_masks or (_has_penalty(request) and not self._on_devices):
             return False
         # A head drafts from what the run's last sample left, and states are kept for each token.
         if self._on_devices or self._states:

@@ -10,6 +10,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher
 
 from jaxllm.engine.batching_pool import BatchingPool
+from jaxllm.engine.token_rules import RuleMatcher, TokenFilter, settled_mask
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.requests import EngineRequest
 from jaxllm.types.step import Mask, mask_size
@@ -68,11 +69,14 @@ class GrammarMatcher:
         self._address = self._words.ctypes.data
         self._made_from: tuple[bytes, bool, bool] | None = None  # all that decided the last mask
         self._last_mask = self._nothing
+        self._filter = TokenFilter(request) if request.rules else None
         self._request_mask(None)
 
     def advance(self, token_id: int) -> None:
         """Consume the token that was sampled under the last mask, and request the next mask."""
         self._num_generated += 1
+        if self._filter:
+            self._filter.advance(token_id)
         if token_id == self._awaited:
             self._awaited = None
         self._request_mask(token_id)
@@ -83,18 +87,17 @@ class GrammarMatcher:
         if self._awaited is None:
             self.mask = self._pool().submit(self._compute, token_id)
             return
-        self.mask = Future()
+        mask = None
         if self._constraint.ignored_token_ids:
-            self.mask.set_result(self._without_endings(bytearray(b"\xff") * self._size))
-        else:
-            self.mask.set_result(None)
+            mask = self._without_endings(bytearray(b"\xff") * self._size)
+        self.mask = settled_mask(self._filter, mask)
 
     def _pool(self) -> Executor:
         if self._matcher is None and not self._constraint.compiles_slowly:
             return self._workers.fresh
         return self._workers.quick if self.is_quick else self._workers.slow
 
-    def _compute(self, token_id: int | None) -> Mask:
+    def _compute(self, token_id: int | None) -> Mask | None:
         if token_id is None or self._matcher is None:
             self._matcher, token_id = self._vocabulary.matcher(self._constraint.grammar), None
         matcher, started = self._matcher, time.thread_time()
@@ -112,7 +115,7 @@ class GrammarMatcher:
         if facts != self._made_from or matcher.is_error():
             self._made_from, self._last_mask = facts, bytes(self._mask_of(bits, matcher))
         self._last_was_quick = time.thread_time() - started < QUICK_SECONDS
-        return self._last_mask
+        return self._filter.narrow(self._last_mask) if self._filter else self._last_mask
 
     def _mask_of(self, bits: bytes, matcher: LLMatcher) -> bytearray:
         # The tokenizer may have tokens that the model lacks, and the model padding.
@@ -149,8 +152,11 @@ class GrammarMatcher:
         return mask if rest == self._nothing else rest
 
 
+type Matcher = GrammarMatcher | RuleMatcher
+
+
 def await_quick_masks(
-    matchers: Iterable[GrammarMatcher], pool: BatchingPool, devices_are_busy: Callable[[], bool]
+    matchers: Iterable[Matcher], pool: BatchingPool, devices_are_busy: Callable[[], bool]
 ) -> None:
     """Wait for the masks that are expected soon, as long as that delays other requests little."""
     masks = [matcher.mask for matcher in matchers if matcher.is_quick]

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.balance import Balancer
-from jaxllm.engine.grammar_matcher import GrammarMatcher
+from jaxllm.engine.grammar_matcher import GrammarMatcher, Matcher
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.offload import HostCopy
@@ -128,7 +128,7 @@ class RankedScheduler:
         """Return none, since ranks do not offload."""
         return []
 
-    def matchers(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
+    def matchers(self, plan: StepPlan) -> dict[int, Matcher]:
         return {slot: own for rank in self._ranks for slot, own in rank.matchers(plan).items()}
 
     def take_masks(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.drafts import DraftScheduler
-from jaxllm.engine.grammar_matcher import GrammarMatcher
+from jaxllm.engine.grammar_matcher import GrammarMatcher, Matcher
 from jaxllm.engine.kv_cache_manager import KVCacheManager
 from jaxllm.engine.offload import Hit, Offloader
 from jaxllm.engine.open_step import OpenStep
@@ -17,6 +17,7 @@ from jaxllm.engine.recurrent import RecurrentStates
 from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.engine.tail import TailPolicy
 from jaxllm.engine.tiles import NO_TILES, TileCache
+from jaxllm.engine.token_rules import RuleMatcher
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.logprobs import PackedLogprobs, are_finite
@@ -52,7 +53,9 @@ _FED_BACK = [LAST_SAMPLED]
 
 
 class Scheduler:
-    """Spends a budget of tokens on each step: on running sequences first, then in arrival order.
+    """Spends a budget of tokens on each step: on running sequences first, then on waiting ones.
+
+    Both go by priority, and among equals by arrival. "Oldest" and "newest" are in that order.
 
     Steps may be planned before earlier ones have returned. `update_from_output` takes their results
     in the same order. Requests whose adapter is not in a slot are skipped, as `adapters` decides.
@@ -89,7 +92,7 @@ class Scheduler:
         self.adapters = AdapterSlots(capacity.max_loras, self._waiting)
         self._in_flight: deque[tuple[list[Run], list[Chunk]]] = deque()
         self.new_matcher: Callable[[EngineRequest], GrammarMatcher] | None = None
-        self._constrained: dict[int, Run] = {}  # the running ones with a constraint, by slot
+        self._constrained: dict[int, Run] = {}  # the running ones that need masks, by slot
         self._num_preemptions = 0
         self._num_computed_tokens = 0
         self._steps_by_size: Counter[int] = Counter()
@@ -206,7 +209,7 @@ class Scheduler:
         assert self._offload is not None
         self._offload.copy_ended(copy)
 
-    def matchers(self, plan: StepPlan) -> dict[int, GrammarMatcher]:
+    def matchers(self, plan: StepPlan) -> dict[int, Matcher]:
         """Return the matchers of the plan's constrained sequences that still run, by slot."""
         runs = filter(None, map(self._constrained.get, plan.constrained))
         return {run.slot: run.sequence.matcher for run in runs if run.sequence.matcher}
@@ -438,14 +441,15 @@ class Scheduler:
         run = self._kv_cache.start(sequence, self._free_slots.pop(), cached)
         if self._states:
             self._states.start(run, shared)
-        self._running[sequence.request.id] = run
+        self._add_running(run)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = run.num_scheduled
             sequence.admitted_at = time.monotonic()
-        if sequence.request.constraint:
-            assert self.new_matcher is not None
+        if sequence.request.needs_masks:
+            new_matcher = self.new_matcher if sequence.request.constraint else RuleMatcher
+            assert new_matcher is not None
             # Not sooner, so that a long queue holds no compiled grammars.
-            sequence.matcher = sequence.matcher or self.new_matcher(sequence.request)
+            sequence.matcher = sequence.matcher or new_matcher(sequence.request)
             self._constrained[run.slot] = run
         generated = sequence.output_token_ids.copy()
         adapter_slot = self.adapters.hold(sequence.request.adapter)
@@ -453,6 +457,15 @@ class Scheduler:
             Admission(run.slot, sequence.request, generated, cached, adapter_slot)
         )
         self._prefill.add_chunk(run, step, is_last=self._fills_step_last(run, step))
+
+    def _add_running(self, run: Run) -> None:
+        last = next(reversed(self._running.values()), run)
+        self._running[run.sequence.request.id] = run
+        if run.sequence.request.priority < last.sequence.request.priority:
+            ordered = sorted(
+                self._running.values(), key=lambda each: each.sequence.request.priority
+            )
+            self._running = {each.sequence.request.id: each for each in ordered}
 
     def _fills_step_last(self, run: Run, step: OpenStep) -> bool:
         """Return whether no other chunk can follow this run's in the step."""

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from operator import attrgetter
 
-from jaxllm.engine.grammar_matcher import GrammarMatcher
+from jaxllm.engine.grammar_matcher import Matcher
 from jaxllm.engine.page_keys import PageKeys, PromptKeys
 from jaxllm.types.logprobs import PackedLogprobs
 from jaxllm.types.requests import (
@@ -30,7 +30,7 @@ class Sequence:
         self.prompt_logprobs: list[PackedLogprobs] = []
         self.num_cached_tokens: int | None = None  # set by the first admission
         self.admitted_at = 0.0  # likewise
-        self.matcher: GrammarMatcher | None = None  # likewise, if it has a constraint
+        self.matcher: Matcher | None = None  # likewise, if it needs masks
         # With a hit in host memory: how many of its tokens were on the devices, how often one has
         # been loaded, and while that lasts, the pages that it will need besides.
         self.num_local_tokens: int | None = None

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import media_limits
 from jaxllm.config.pooling import PoolingConfig
-from jaxllm.frontend import cache_scope
+from jaxllm.config.reasoning import ReasoningMarkers, markers_of
+from jaxllm.frontend import cache_scope, token_rules
 from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.chat_format import ChatFormat
 from jaxllm.frontend.choose_format import chat_format_for
@@ -86,6 +87,7 @@ class Frontend:
         if self._tokenizer is not None and config.pooling is None:
             backend = self._tokenizer.pretrained.backend_tokenizer
             self.constraints = Constraints(backend, self._vocab_size, self._eos_token_ids)
+        self._reasoning = markers_of(config.options.reasoning_config)
         self._lock = threading.Lock()
         self._seeds = random.Random(config.options.seed)
         self._request_ids = itertools.count()  # as users see them
@@ -134,6 +136,24 @@ class Frontend:
         for part in (self._encoder, self._literal_encoder, self._images, self._pooling):
             if part is not None:
                 part.max_model_len = max_model_len
+
+    def use_reasoning_markers(self, opener: str, closer: str) -> None:
+        """Take a reasoning parser's markers for budgets. Call it before any request starts."""
+        self._reasoning = (self._reasoning or ReasoningMarkers(opener, closer))._replace(
+            closer=closer
+        )
+
+    def prioritize(self, generations: Sequence[Generation], priority: Any) -> None:
+        """Check a request's priority, and give it to generations that have not been sent."""
+        if not (priority := checks.integer("priority", priority, -(2**63), 2**63 - 1)):
+            return
+        if self.config.options.scheduling_policy != "priority":
+            raise RequestError(
+                f"priority is {priority}, but requests are served in the order of arrival. Leave "
+                "it out, or start with --scheduling-policy priority."
+            )
+        for generation in generations:
+            generation.use_priority(priority)
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**self.config.sampling_defaults | overrides)
@@ -290,6 +310,8 @@ class Frontend:
         room = self.config.max_model_len - len(prompt.token_ids)
         max_tokens = min(params.max_tokens or room, room)
         sampler = self._sampler(params, max_tokens, ending_ids)
+        encode = partial(self.encode, add_special_tokens=False)
+        rules = token_rules.rules_of(params, token_ids, self._vocab_size, encode, self._reasoning)
         with self._lock:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
             request_id = str(next(self._request_ids))
@@ -304,6 +326,7 @@ class Frontend:
             adapter=adapter,
             tiles=prompt.tiles,
             constraint=constraint,
+            rules=rules,
             cache_scope=scope,
         )
         return new_generation(

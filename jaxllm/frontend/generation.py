@@ -147,6 +147,9 @@ class Generation:
     def use_adapter(self, adapter: AdapterRef | None) -> None:
         self.requests = [structs.replace(each, adapter=adapter) for each in self.requests]
 
+    def use_priority(self, priority: int) -> None:
+        self.requests = [structs.replace(each, priority=priority) for each in self.requests]
+
     def update(self, output: EngineOutput) -> Delta | None:
         """Apply an engine output and return its delta, or None if a stop string came before it."""
         choice = self._unfinished.get(output.request_id)

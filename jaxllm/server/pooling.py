@@ -1,7 +1,7 @@
 """Starts requests to embed, classify and score, on any protocol."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -17,6 +17,13 @@ MAX_INPUTS = 8192
 MAX_REPEATED_CHARACTERS = 2**25  # of a query and its instruction, in all pairs together
 
 
+class Routing(Protocol):
+    """The fields of a request that say which weights serve it, and how soon."""
+
+    model: str
+    priority: int
+
+
 def check_count(name: str, count: int) -> None:
     if not 1 <= count <= MAX_INPUTS:
         raise RequestError(f"{name} must have from 1 to {MAX_INPUTS} entries; got {count}.")
@@ -24,29 +31,29 @@ def check_count(name: str, count: int) -> None:
 
 def start(
     service: Service,
-    model: str,
+    routing: Routing,
     task: PoolingTask,
     inputs: Sequence[str | Prompt],
     params: PoolingParams,
     settings: Tokenization,
 ) -> list[Pooled]:
     frontend = service.frontend.pooling(task)
-    service.adapter_for(model)  # to refuse before the texts are tokenized
+    service.adapter_for(routing.model)  # to refuse before the texts are tokenized
     started = frontend.start(inputs, [params] * len(inputs), settings)
-    _use_adapter(service, model, started)
+    _route(service, routing, started)
     return started
 
 
 def start_scoring(
     service: Service,
-    model: str,
+    routing: Routing,
     queries: Sequence[str],
     documents: Sequence[str],
     params: PoolingParams,
     settings: Tokenization,
 ) -> Scoring:
     frontend = service.frontend.pooling("score")
-    service.adapter_for(model)
+    service.adapter_for(routing.model)
     repeated = len(msgspec.json.encode(settings.chat_template_kwargs, enc_hook=str))
     repeated += len(queries[0]) if len(queries) == 1 else 0
     if repeated * len(documents) > MAX_REPEATED_CHARACTERS:
@@ -55,7 +62,7 @@ def start_scoring(
             f"{MAX_REPEATED_CHARACTERS} characters. Send fewer documents at a time."
         )
     scoring = frontend.start_scoring(queries, documents, params, settings)
-    _use_adapter(service, model, scoring.generations)
+    _route(service, routing, scoring.generations)
     return scoring
 
 
@@ -63,8 +70,9 @@ def template_variables(instruction: str | None, given: dict[str, Any] | None) ->
     return ({} if instruction is None else {"instruction": instruction}) | (given or {})
 
 
-def _use_adapter(service: Service, model: str, started: list[Pooled]) -> None:
-    if adapter := service.adapter_for(model):
+def _route(service: Service, routing: Routing, started: list[Pooled]) -> None:
+    service.frontend.prioritize(started, routing.priority)
+    if adapter := service.adapter_for(routing.model):
         for each in started:
             each.use_adapter(adapter)
 

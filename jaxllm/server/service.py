@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from jaxllm.frontend import Frontend
+from jaxllm.frontend.tools import REASONING_PARSERS
 from jaxllm.launch import Client
 from jaxllm.launch.labels import label_of
 from jaxllm.progress import log
@@ -163,6 +164,8 @@ class Service:
 
     async def start(self, client: Client, *, allow_adapter_updates: bool) -> None:
         options, names = self.options, _model_names(self.options, client)
+        if reasoning := REASONING_PARSERS.get(options.reasoning_parser or ""):
+            client.frontend.use_reasoning_markers(reasoning.opener, reasoning.closer)
         stats = [await client.astats(replica) for replica in client.replicas]
         metrics = Metrics(names[0], client.config, stats)
         self._loaded = _Loaded(

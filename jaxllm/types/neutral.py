@@ -41,7 +41,6 @@ ENGINE: Table = {
     "offload_prefetch_step": (1,),
     "profiler_config": (),
     "quantization_config": (),
-    "scheduling_policy": ("fcfs",),
     "spec_method": (),
     "spec_model": (),
     "spec_tokens": (),
@@ -51,8 +50,6 @@ ENGINE: Table = {
 }
 
 SAMPLING: Table = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "extra_args": ({},),
     "flat_logprobs": (False,),
@@ -62,11 +59,10 @@ SAMPLING: Table = {
     "repetition_detection": (),
     "skip_reading_prefix_cache": (),
     "spaces_between_special_tokens": (True,),
-    "thinking_token_budget": (),
     "truncate_prompt_tokens": (),
 }
 
-GENERATE: Table = {"priority": (), "tokenization_kwargs": ({},)}
+GENERATE: Table = {"tokenization_kwargs": ({},)}
 
 BEAM_SEARCH: Table = {"include_stop_str_in_output": (False,), "structured_outputs": ()}
 

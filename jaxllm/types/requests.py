@@ -91,6 +91,25 @@ class Constraint(Struct, frozen=True, kw_only=True):
     ignored_token_ids: list[int] = []  # stop tokens to draw only when nothing else is allowed
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """A limit on the tokens of a thought, which begins after `opener` and ends with `closer`."""
+
+    tokens: int
+    opener: list[int]
+    closer: list[int]
+    ending: list[int]  # forced once the budget is spent
+    spent: int | None = None  # by a thought that the prompt leaves open
+
+
+class TokenRules(Struct, frozen=True, kw_only=True):
+    """Limits on an answer's next token that need no grammar."""
+
+    vocab_size: int
+    allowed_token_ids: list[int] = []  # none allows all
+    bad_words: list[list[int]] = []  # the answer may hold none of these runs
+    thinking: ThinkingBudget | None = None
+
+
 class EngineRequest(Struct, frozen=True, kw_only=True):
     """One sequence to generate. A request with `n` samples becomes `n` of these."""
 
@@ -102,10 +121,17 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     adapter: AdapterRef | None = None
     tiles: list[Tile] = []  # in the order of their positions
     constraint: Constraint | None = None
+    rules: TokenRules | None = None
+    priority: int = 0  # the lowest is admitted first, and preempted last
     cache_scope: bytes = b""  # only requests with the same one share pages and images' features
     # For a model with a pooler, whose requests end with their prompts and have max_tokens 1.
     num_unpooled_tokens: int = 0  # at the start of the prompt
     second_text_at: int | None = None  # where the tokens of type 1 start, in a pair
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether each token is sampled under a mask, which depends on those before it."""
+        return self.constraint is not None or self.rules is not None
 
     @property
     def prompt_identity(self) -> Hashable:

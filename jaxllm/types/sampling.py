@@ -18,6 +18,8 @@ MAX_STOP_TOKEN_IDS = 128
 MAX_SAMPLES = 16384
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
+MAX_ALLOWED_TOKEN_IDS = 2**18
 
 GREEDY_BELOW = 1e-5  # a temperature
 _LARGEST_BIAS = 100.0
@@ -108,6 +110,16 @@ class SamplingParams:
         default=None,
         metadata=_help("A JSON schema, regex, choice or grammar that the answer must follow."),
     )
+    allowed_token_ids: list[int] | None = field(
+        default=None, metadata=_help("The only token ids that the answer may hold.")
+    )
+    bad_words: list[str] | None = field(
+        default=None, metadata=_help("Words whose tokens the answer may not hold.")
+    )
+    thinking_token_budget: int | None = field(
+        default=None,
+        metadata=_help("The most tokens of reasoning, after which it is closed. -1 is no limit."),
+    )
 
     def __post_init__(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -124,8 +136,13 @@ class SamplingParams:
         self.top_k = checks.integer("top_k", self.top_k, -1)
         self.min_p = checks.number("min_p", self.min_p, 0, 1)
         self.seed = _seed(self.seed)
-        self.stop = _stop_strings(self.stop)
-        self.stop_token_ids = _stop_token_ids(self.stop_token_ids)
+        self.stop = _strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_STRING_LENGTH)
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
+        self.allowed_token_ids = _allowed_token_ids(self.allowed_token_ids)
+        self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+        if self.thinking_token_budget is not None:
+            budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1, 2**31)
+            self.thinking_token_budget = None if budget == -1 else budget
         if self.max_tokens is not None:
             self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
@@ -196,21 +213,28 @@ def _entries(name: str, value: Any, limit: int) -> Collection[Any]:
     return value
 
 
-def _stop_strings(value: Any) -> list[str]:
-    entries = _entries("stop", [value] if isinstance(value, str) else value, MAX_STOP_STRINGS)
-    strings = [checks.text("Each entry of stop", entry) for entry in entries]
+def _strings(name: str, value: Any, limit: int, longest: int) -> list[str]:
+    entries = _entries(name, [value] if isinstance(value, str) else value, limit)
+    strings = [checks.text(f"Each entry of {name}", entry) for entry in entries]
     for string in strings:
-        if not 1 <= len(string) <= MAX_STOP_STRING_LENGTH:
+        if not 1 <= len(string) <= longest:
             raise RequestError(
-                f"Each entry of stop must have 1 to {MAX_STOP_STRING_LENGTH} characters; "
-                f"got {len(string)}."
+                f"Each entry of {name} must have 1 to {longest} characters; got {len(string)}."
             )
     return strings
 
 
-def _stop_token_ids(value: Any) -> list[int]:
-    entries = _entries("stop_token_ids", value, MAX_STOP_TOKEN_IDS)
-    return [checks.integer("Each entry of stop_token_ids", entry, 0) for entry in entries]
+def _token_ids(name: str, value: Any, limit: int) -> list[int]:
+    entries, subject = _entries(name, value, limit), f"Each entry of {name}"
+    return [checks.integer(subject, entry, 0) for entry in entries]
+
+
+def _allowed_token_ids(value: Any) -> list[int] | None:
+    if value is None:
+        return None
+    if not (token_ids := _token_ids("allowed_token_ids", value, MAX_ALLOWED_TOKEN_IDS)):
+        raise RequestError("allowed_token_ids is empty. List at least one, or leave it out.")
+    return token_ids
 
 
 def _logit_bias(value: Any) -> dict[int, float] | None:

@@ -25,9 +25,9 @@ def test_neutral_values_change_nothing():
     )
     assert options == EngineOptions()
     params = SamplingParams(
-        structured_outputs=None, bad_words=None, spaces_between_special_tokens=True
+        structured_outputs=None, best_of=None, spaces_between_special_tokens=True
     )
-    params.bad_words = []
+    params.logits_processors = []
     assert vars(params.clone()) == vars(SamplingParams())
 
 
@@ -46,8 +46,8 @@ def test_another_value_of_an_option_is_refused_by_name(name, value):
 
 
 def test_another_value_of_a_setting_is_refused_however_it_is_set():
-    with pytest.raises(RequestError, match=r"bad_words=\['a'\] is not supported"):
-        SamplingParams(bad_words=["a"])
+    with pytest.raises(RequestError, match=r"logits_processors=\['a'\] is not supported"):
+        SamplingParams(logits_processors=["a"])
     params = SamplingParams()
     params.spaces_between_special_tokens = False
     with pytest.raises(RequestError, match="spaces_between_special_tokens=False"):

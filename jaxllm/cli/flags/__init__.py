@@ -104,6 +104,8 @@ def sampling_flags() -> list[Flag]:
     amend("max_tokens", "By default, as many as the context has room for.", default=None)
     amend("stop", "Repeat the flag for several.", parse=_one_word, repeatable=True)
     amend("stop_token_ids", "Such as `2,7`.", value="IDS", parse=_token_ids, repeatable=True)
+    amend("allowed_token_ids", "Such as `2,7`.", value="IDS", parse=_token_ids, repeatable=True)
+    amend("bad_words", "Repeat the flag for several.", parse=_one_word, repeatable=True)
     amend("logit_bias", 'Such as `{"42": -5}`.', value=JSON, parse=_json)
     amend("structured_outputs", 'Such as `{"choice": ["yes", "no"]}`.', value=JSON, parse=_json)
     return list(flags.values())

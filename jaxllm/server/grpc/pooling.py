@@ -96,7 +96,7 @@ def _start(
         refuse_unknown_fields(each)
         inputs.append(Prompt(cast(list[int], each.ids)))  # copied once its length is checked
     options = request.options
-    return pooling.start(service, options.model, task, inputs, *_settings(options))
+    return pooling.start(service, options, task, inputs, *_settings(options))
 
 
 def _start_scoring(
@@ -112,7 +112,7 @@ def _start_scoring(
         chat_template_kwargs=pooling.template_variables(instruction, None),
     )
     documents = list(request.documents)
-    return pooling.start_scoring(service, options.model, queries, documents, *settings)
+    return pooling.start_scoring(service, options, queries, documents, *settings)
 
 
 def _settings(options: pb.PoolingOptions, **more: Any) -> tuple[PoolingParams, Tokenization]:

@@ -69,6 +69,7 @@ def start(service: Service, request: pb.GenerateRequest) -> StartedRequest:
     tokenized = _truncate(frontend, request, tokenized, params.max_tokens)
     # Again, as the name may be given to another adapter while a long prompt is tokenized.
     generation = frontend.start(tokenized, params, _adapter(service, request))
+    frontend.prioritize([generation], request.priority)
     return StartedRequest(generation, new_parser, hides)
 
 

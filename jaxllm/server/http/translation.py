@@ -19,7 +19,7 @@ from jaxllm.types.errors import RequestError
 
 # These mean what they do in a chat completion.
 _CHAT_FIELDS = (
-    *("model", "stream", "cache_salt", "structured_outputs", "include_reasoning"),
+    *("model", "stream", "priority", "cache_salt", "structured_outputs", "include_reasoning"),
     *(name for name in fields.Sampling.__struct_fields__ if name not in ("n", "prompt_logprobs")),
 )
 _TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "mm_processor_kwargs")

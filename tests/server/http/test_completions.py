@@ -255,7 +255,7 @@ def test_max_new_tokens_is_the_models_default_or_the_operators_cap(reciter_model
         ({"suffix": "end"}, "suffix is not supported"),
         ({"best_of": 2}, "best_of is not supported"),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
-        ({"bad_words": ["a"]}, "bad_words is not supported"),
+        ({"priority": 1}, "--scheduling-policy priority"),
     ],
 )
 def test_a_bad_request_is_refused_by_name_before_the_engine_sees_it(api, wrong, named):

@@ -80,6 +80,7 @@ def start_chat(
     )
     fitted = sampling.fit_prompt(prompt, request, max_tokens if needs_room else 1, frontend.config)
     generation = frontend.start(fitted, params, service.adapter_for(request.model))
+    frontend.prioritize([generation], request.priority)
     return StartedChat(generation, replace(fitted, answer_format=prompt.answer_format), new_parser)
 
 

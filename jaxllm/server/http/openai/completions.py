@@ -57,6 +57,7 @@ class CompletionReply(OpenAIReply):
             prompt_logprobs=request.logprobs if scores_echo else request.prompt_logprobs,
         )
         generations = _start_generations(frontend, request, params)
+        frontend.prioritize(generations, request.priority)
         adapter = service.adapter_for(request.model)
         for generation in generations:
             generation.use_adapter(adapter)

@@ -20,9 +20,7 @@ CHAT_ONLY = ("messages", "tools", "documents", "top_logprobs")
 
 # Fields that would change the answer and are not built, with the values that change nothing.
 _UNSUPPORTED: neutral.Table = {
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "ec_transfer_params": ({},),
     "function_call": ("none",),
@@ -33,21 +31,17 @@ _UNSUPPORTED: neutral.Table = {
     "media_io_kwargs": ({},),
     "modalities": (["text"],),
     "moderation": (),
-    "priority": (0,),
     "prompt_embeds": ([],),
     "repetition_detection": (),
     "return_assistant_tokens_mask": (False,),
     "return_token_offsets": (False,),
     "suffix": ("",),
-    "thinking_token_budget": (),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
 _ALTERNATIVES = {
-    "allowed_token_ids": "Use logit_bias, or structured_outputs with a choice.",
-    "bad_words": "Use logit_bias.",
     "best_of": "Use n with logprobs, and pick an answer.",
     "function_call": "Use tool_choice.",
     "functions": "Use tools.",
@@ -100,6 +94,9 @@ class Sampling(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     logit_bias: dict[str, Any] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
 
 
 class Generate(Sampling, kw_only=True):
@@ -112,6 +109,7 @@ class Generate(Sampling, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     request_id: str = ""
+    priority: int = 0
     cache_salt: Any = None  # checked later, with a message that does not repeat it
     return_tokens_as_token_ids: bool | None = None
     return_token_ids: bool = False

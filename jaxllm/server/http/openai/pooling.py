@@ -42,6 +42,7 @@ _PAIRS = (
 class _Common(msgspec.Struct, kw_only=True):
     model: str = ""
     request_id: str = ""
+    priority: int = 0
     cache_salt: Any = None  # checked later, with a message that does not repeat it
     use_activation: bool | None = None
     dimensions: int | None = None
@@ -139,7 +140,7 @@ class _InputEndpoint(_PoolingEndpoint):
             if isinstance(source, _Input)
             else [conversations.prompt(self._service, source, settings.overflow)]
         )
-        return pooling.start(self._service, request.model, task, inputs, request.params, settings)
+        return pooling.start(self._service, request, task, inputs, request.params, settings)
 
 
 class EmbeddingEndpoint(_InputEndpoint):
@@ -207,7 +208,7 @@ class ScoreEndpoint(_PoolingEndpoint):
             ),
         )
         return pooling.start_scoring(
-            self._service, request.model, queries, documents, request.params, settings
+            self._service, request, queries, documents, request.params, settings
         )
 
 
