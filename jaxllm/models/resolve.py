@@ -159,8 +159,11 @@ def _resolve_model(options: EngineOptions, main_length: int | None = None) -> En
         )
     if main_length is not None:
         _refuse_uneven_draft(options, model)
-    if model.recurrent_layers:
-        _refuse_for_recurrent_state(options, is_draft=main_length is not None)
+    if main_length is not None and model.recurrent_layers:
+        raise ConfigError(
+            f"{options.model!r} has recurrent layers, whose state a draft model cannot take back "
+            "when a draft token is rejected. Use another draft model."
+        )
     _check_image_options(options, images)
     generation = read_generation_config(options, folder)
     eos = generation.token_ids("eos_token_id") if generation else ()
@@ -185,20 +188,6 @@ def _refuse_uneven_draft(options: EngineOptions, model: ModelConfig) -> None:
         raise ConfigError(
             f"{options.model!r} has layers with different heads, so it cannot be the draft model. "
             "Use another draft model, or the method ngram."
-        )
-
-
-def _refuse_for_recurrent_state(options: EngineOptions, *, is_draft: bool) -> None:
-    if is_draft:
-        raise ConfigError(
-            f"{options.model!r} has recurrent layers, whose state a draft model cannot take back "
-            "when a draft token is rejected. Use another draft model."
-        )
-    if options.batch_invariant:
-        raise ConfigError(
-            f"{options.model!r} has recurrent layers, whose rounding depends on where a prompt is "
-            "cut into chunks. Leave out --batch-invariant and the variable "
-            f"{' or '.join(environment.BATCH_INVARIANT.names)}."
         )
 
 

@@ -39,12 +39,13 @@ def gated_delta_rule(
         return reference.gated_delta_rule(x, gates, parameters, memory, schedule, eps)
     from pallas_kernels.delta_rule import chunked, in_order, one_token
 
+    weights = in_order.Weights(parameters.taps, parameters.log_rates, parameters.step_biases)
     if batch_invariant.value:
-        both = reference.strengths_and_decays(gates, parameters)
-        heads, memory = in_order.all_runs(x, both, parameters, memory, schedule, gpu, delta=True)
+        heads, memory = in_order.take_runs(x, gates, weights, memory, schedule, None, gpu)
         return reference.gated_norm(heads, x, parameters, schedule[:, LENGTH] > 0, eps, gpu), memory
     y = None
     if len(x) > 1:
         heads, memory = chunked.longer_runs(x, gates, parameters, memory, schedule, gpu)
+        heads, memory = in_order.take_runs(x, gates, weights, memory, schedule, heads, gpu)
         y = reference.gated_norm(heads, x, parameters, schedule[:, LENGTH] > 1, eps)
     return one_token.single_tokens(x, gates, parameters, memory, schedule, y, eps, gpu)

@@ -1,29 +1,46 @@
-"""A recurrence a token at a time, for batch invariance. A program takes one head of one run.
+"""A recurrence a token at a time. A program takes one head of a run, with its matrix in registers.
 
-The chunked forms round by where their blocks begin. Here every token takes the same instructions,
-wherever its run was cut. It serves Mamba-2 too, whose tokens erase nothing.
+It takes short runs, such as a token and its drafts. For batch invariance it takes all runs, since
+the chunked forms round by where their blocks begin. It serves Mamba-2 too, which erases nothing.
 """
+
+from typing import NamedTuple
 
 import jax
 import triton
 import triton.language as tl
 
 from pallas_kernels import triton_launch
+from pallas_kernels.delta_rule import schedule as columns_of
 from pallas_kernels.delta_rule.heads import (
     COLUMNS,
     LENGTH,
-    OFFSET,
     SNAPSHOT,
     SOURCE,
     TARGET,
     UNIT_EPS,
     channels_of,
     constants,
+    gates_of,
     keep_inputs,
     silu,
+    softplus,
 )
-from pallas_kernels.delta_rule.operands import Convolving, Memory, Sizes
+from pallas_kernels.delta_rule.operands import Memory, Sizes
 from pallas_kernels.target import Gpu
+
+RUN_START = tl.constexpr(columns_of.RUN_START)
+RUNS_AT_ONCE = 8  # programs loop over the others, as most steps have none and idle ones cost time
+
+
+class Weights(NamedTuple):
+    """All are float32. Those of the convolution are by channel, and the others by value head."""
+
+    taps: jax.Array
+    log_rates: jax.Array
+    step_biases: jax.Array
+    biases: jax.Array | None = None  # of the convolution
+    skips: jax.Array | None = None  # how much of v passes by the state
 
 
 @triton.jit
@@ -47,82 +64,90 @@ def _convolved(
 
 @triton.jit
 def recur_in_order(
-    x, strengths, decays, taps, biases, skips, schedule, recent, matrices, out,
-    DELTA: tl.constexpr, EXTRA: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    x, gates, taps, log_rates, step_biases, biases, skips, schedule, recent, matrices, out,
+    COUNT: tl.constexpr, LEAST: tl.constexpr, MOST: tl.constexpr, EXTRA: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     STRIDE: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V + EXTRA
     WIDTH: tl.constexpr = 2 * K + V
-    first, head = tl.program_id(0), tl.program_id(1)
-    entry = schedule + first * COLUMNS
-    length = tl.load(entry + LENGTH)
-    if (length == 0) | (tl.load(entry + OFFSET) > 0):
-        return
-    source, target = tl.load(entry + SOURCE), tl.load(entry + TARGET)
-    keys, values, past = tl.arange(0, KEYS)[:, None], tl.arange(0, VALUES), source >= 0
-    cells = matrices + head * K * V + keys * V + values[None, :]
-    inside = (keys < K) & (values[None, :] < V)
-    matrix = tl.load(cells + source.to(tl.int64) * HEADS * K * V, inside & past, 0.0)
-    run = x + first.to(tl.int64) * STRIDE
-    old = recent + (source.to(tl.int64) * HEADS + head) * (TAPS - 1) * WIDTH
+    head, count = tl.program_id(0), tl.load(schedule + COUNT)
     q_at, k_at, v_at = channels_of(head, KEY_HEADS, HEADS, K, V)
-    for at in tl.range(length, num_stages=1, loop_unroll_factor=1, disable_licm=True):
-        place = (first + at).to(tl.int64) * HEADS + head
-        q = _convolved(run, taps, biases, q_at, old, at, past, STRIDE, WIDTH, K, KEYS, TAPS)
-        k = _convolved(run, taps, biases, k_at, old + K, at, past, STRIDE, WIDTH, K, KEYS, TAPS)
-        v = _convolved(
-            run, taps, biases, v_at, old + 2 * K, at, past, STRIDE, WIDTH, V, VALUES, TAPS
-        )
-        matrix *= tl.load(decays + place)
-        if DELTA:
-            q *= tl.rsqrt((tl.sum(q * q) + UNIT_EPS) * K)
-            k *= tl.rsqrt(tl.sum(k * k) + UNIT_EPS)
-            v -= tl.sum(k[:, None] * matrix, 0)
-        matrix += k[:, None] * (tl.load(strengths + place) * v)[None, :]
-        y = tl.sum(q[:, None] * matrix, 0)
-        if skips is not None:
-            y += tl.load(skips + head) * v
-        tl.store(out + place * V + values, y, values < V)
-        # A snapshot's row, and then the run's own after its last token.
-        for turn in tl.range(1 + (at + 1 == length), num_stages=1):
-            row = tl.where(turn == 0, tl.load(entry + at * COLUMNS + SNAPSHOT), target)
-            if row >= 0:
-                tl.store(cells + row.to(tl.int64) * HEADS * K * V, matrix, inside)
-                keep_inputs(run, recent, head, source, row, at + 1,
-                            KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, EXTRA)  # fmt: skip
+    for index in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
+        first = tl.load(schedule + index * COLUMNS + RUN_START)
+        entry = schedule + first * COLUMNS
+        source, target = tl.load(entry + SOURCE), tl.load(entry + TARGET)
+        length, past = tl.load(entry + LENGTH), source >= 0
+        keys, values = tl.arange(0, KEYS)[:, None], tl.arange(0, VALUES)
+        cells = matrices + head * K * V + keys * V + values[None, :]
+        inside = (keys < K) & (values[None, :] < V)
+        matrix = tl.load(cells + source.to(tl.int64) * HEADS * K * V, inside & past, 0.0)
+        run = x + first.to(tl.int64) * STRIDE
+        old = recent + (source.to(tl.int64) * HEADS + head) * (TAPS - 1) * WIDTH
+        for at in tl.range(length, num_stages=1, loop_unroll_factor=1, disable_licm=True):
+            token = (first + at).to(tl.int64)
+            q = _convolved(run, taps, biases, q_at, old, at, past, STRIDE, WIDTH, K, KEYS, TAPS)
+            k = _convolved(run, taps, biases, k_at, old + K, at, past, STRIDE, WIDTH, K, KEYS, TAPS)
+            v = _convolved(
+                run, taps, biases, v_at, old + 2 * K, at, past, STRIDE, WIDTH, V, VALUES, TAPS
+            )
+            if gates is not None:
+                strength, decay = gates_of(gates, log_rates, step_biases, token, head, True, HEADS)
+                matrix *= tl.exp(decay)
+                q *= tl.rsqrt((tl.sum(q * q) + UNIT_EPS) * K)
+                k *= tl.rsqrt(tl.sum(k * k) + UNIT_EPS)
+                v -= tl.sum(k[:, None] * matrix, 0)
+            else:
+                dt = tl.load(x + (token + 1) * STRIDE - HEADS + head).to(tl.float32)
+                step = softplus(dt + tl.load(step_biases + head))
+                strength = tl.clamp(step, LEAST, MOST, tl.PropagateNan.ALL)
+                matrix *= tl.exp(-tl.exp(tl.load(log_rates + head)) * strength)
+            matrix += k[:, None] * (strength * v)[None, :]
+            y = tl.sum(q[:, None] * matrix, 0)
+            if skips is not None:
+                y += tl.load(skips + head) * v
+            tl.store(out + (token * HEADS + head) * V + values, y, values < V)
+            # A snapshot's row, and then the run's own after its last token.
+            for turn in tl.range(1 + (at + 1 == length), num_stages=1):
+                row = tl.where(turn == 0, tl.load(entry + at * COLUMNS + SNAPSHOT), target)
+                if row >= 0:
+                    tl.store(cells + row.to(tl.int64) * HEADS * K * V, matrix, inside)
+                    keep_inputs(run, recent, head, source, row, at + 1,
+                                KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, EXTRA)  # fmt: skip
 
 
-def all_runs(
+def take_runs(
     x: jax.Array,
-    gates: tuple[jax.Array, jax.Array],
-    parameters: Convolving,
+    gates: jax.Array | None,
+    weights: Weights,
     memory: Memory,
     schedule: jax.Array,
+    y: jax.Array | None,
     gpu: Gpu,
-    *,
-    delta: bool,
-    biases: jax.Array | None = None,
-    skips: jax.Array | None = None,
+    limits: tuple[float, float] = (0.0, 0.0),
 ) -> tuple[jax.Array, Memory]:
     """Return q @ S + skips * v [tokens, value heads, value dim], unwritten for padding, and memory.
 
     Args:
-        gates: float32 [tokens, value heads]: how strongly each token writes, and its decay.
-        delta: q and k are scaled to unit length, and a token writes only what S lacks.
+        gates: those of the delta rule. With None it is Mamba-2, whose steps are within `limits`.
+        y: the long runs' outputs, to which those of the short ones are added. None takes all runs.
     """
-    sizes = Sizes.of(parameters, memory)
+    sizes = Sizes.of(weights, memory)
     heads, dim = sizes.value_heads, sizes.value_dim
-    y, *updated = triton_launch.launch(
+    results = triton_launch.launch(
         recur_in_order,
-        *(x, *gates, parameters.taps, biases, skips, schedule),
-        updates=memory,
-        outputs=[jax.ShapeDtypeStruct((len(x), heads, dim), x.dtype)],
-        grid=(len(x), heads),
+        *(x, gates, *weights, schedule),
+        updates=[*memory] if y is None else [*memory, y],
+        outputs=[jax.ShapeDtypeStruct((len(x), heads, dim), x.dtype)] if y is None else [],
+        grid=(heads, min(len(x), RUNS_AT_ONCE)),
         gpu=gpu,
         num_warps=8,
         num_stages=1,
-        DELTA=delta,
-        EXTRA=x.shape[1] - len(parameters.taps) - heads * dim,
+        COUNT=columns_of.NUM_ALL_RUNS if y is None else columns_of.NUM_SHORT_RUNS,
+        LEAST=limits[0],
+        MOST=limits[1],
+        EXTRA=x.shape[1] - len(weights.taps) - heads * dim,
         **constants(sizes),
     )
-    return y, Memory(*updated)
+    y = results.pop(0 if y is None else -1)
+    return y, Memory(*results)

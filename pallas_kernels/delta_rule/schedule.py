@@ -11,16 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 BLOCK = 64  # the most tokens that the chunked form takes at once
+# Runs of up to so many are taken a token at a time. Draft tokens each have a snapshot, which would
+# end a block.
+SHORT = 16
 NO_ROW = -1
 
 # Of each token: its run's rows and length, its place in the run, and a row for the state after it.
 SOURCE, TARGET, LENGTH, OFFSET, SNAPSHOT = range(5)
-# Lists, for the runs of several tokens. A block never passes a snapshot.
+# Lists, for the runs of more than SHORT tokens. A block never passes a snapshot.
 BLOCK_START, BLOCK_SIZE, RUN_FIRST_BLOCK, RUN_BLOCKS = range(5, 9)
 NUM_BLOCKS, NUM_RUNS = range(9, 11)  # their lengths, in the first row
 # From a run's first token on: a list of where its snapshots are, and that list's length.
 SNAPSHOT_AFTER, NUM_SNAPSHOTS = range(11, 13)
-COLUMNS = 13
+# A list of all runs' first tokens, with those of 2 to SHORT tokens first, and those two counts.
+RUN_START, NUM_SHORT_RUNS, NUM_ALL_RUNS = range(13, 16)
+COLUMNS = 16
 
 
 class Run(NamedTuple):
@@ -43,7 +48,9 @@ def plan(runs: Sequence[Run], tokens: int) -> np.ndarray:
     first = len(singles)
     table[:first, :BLOCK_START] = np.reshape(singles, (first, BLOCK_START))
     blocks: list[tuple[int, int]] = []
-    for index, (length, source, target, snapshots) in enumerate(runs[first:]):
+    shorts: list[int] = []
+    longs: list[int] = []
+    for length, source, target, snapshots in runs[first:]:
         assert length > 1, "Runs of one token come first."
         own, first_block = table[first : first + length], len(blocks)
         own[:, :BLOCK_START] = source, target, length, 0, NO_ROW
@@ -51,10 +58,15 @@ def plan(runs: Sequence[Run], tokens: int) -> np.ndarray:
         own[0, NUM_SNAPSHOTS] = len(snapshots)
         for number, (count, row) in enumerate(snapshots):
             own[number, SNAPSHOT_AFTER], own[count - 1, SNAPSHOT] = count, row
-        for start, end in pairwise([0, *(count for count, _ in snapshots), length]):
-            blocks += [(first + at, min(BLOCK, end - at)) for at in range(start, end, BLOCK)]
-        table[index, [RUN_FIRST_BLOCK, RUN_BLOCKS]] = first_block, len(blocks) - first_block
+        if length > SHORT:
+            for start, end in pairwise([0, *(count for count, _ in snapshots), length]):
+                blocks += [(first + at, min(BLOCK, end - at)) for at in range(start, end, BLOCK)]
+            count = len(blocks) - first_block
+            table[len(longs), [RUN_FIRST_BLOCK, RUN_BLOCKS]] = first_block, count
+        (longs if length > SHORT else shorts).append(first)
         first += length
     table[: len(blocks), [BLOCK_START, BLOCK_SIZE]] = np.reshape(blocks, (-1, 2))
-    table[0, [NUM_BLOCKS, NUM_RUNS]] = len(blocks), len(runs) - len(singles)
+    table[0, [NUM_BLOCKS, NUM_RUNS]] = len(blocks), len(longs)
+    table[: len(runs), RUN_START] = [*shorts, *longs, *range(len(singles))]
+    table[0, [NUM_SHORT_RUNS, NUM_ALL_RUNS]] = len(shorts), len(runs)
     return table

@@ -43,27 +43,30 @@ def selective_scan(
     heads = Sizes.of(parameters, memory).value_heads
     if gpu is None:
         y, memory = reference.selective_scan(*operands, limits)
-    elif batch_invariant.value:
-        from pallas_kernels.delta_rule.in_order import all_runs
-
-        gates = reference.steps_and_decays(inputs[:, -heads:], parameters, limits)
-        y, memory = all_runs(
-            *(inputs, gates, parameters, memory, schedule, gpu),
-            delta=False,
-            biases=parameters.biases,
-            skips=parameters.skips,
-        )
-        y = y.reshape(len(y), -1)
     else:
-        from pallas_kernels.mamba import chunked, one_token
-
-        longer = None
-        if len(inputs) > 1:
-            longer, memory = chunked.longer_runs(*operands, limits, gpu)
-        y, memory = one_token.single_tokens(
-            inputs, parameters, memory, schedule, longer, limits, gpu
-        )
+        y, memory = _on_a_gpu(*operands, limits, gpu)
     # XLA fuses this into the norm that follows.
     z = inputs[:, len(parameters.taps) : -heads].astype(jnp.float32)
     gated = y.astype(jnp.float32) * (jax.nn.silu(z) if gpu else in_blocks(jax.nn.silu, z))
     return jnp.where(schedule[:, LENGTH, None] > 0, gated, 0), memory
+
+
+def _on_a_gpu(
+    x: jax.Array,
+    parameters: Parameters,
+    memory: Memory,
+    schedule: jax.Array,
+    limits: StepLimits,
+    gpu: Gpu,
+) -> tuple[jax.Array, Memory]:
+    from pallas_kernels.delta_rule import in_order
+    from pallas_kernels.mamba import chunked, one_token
+
+    weights, y = in_order.Weights(**parameters._asdict()), None
+    if batch_invariant.value:
+        y, memory = in_order.take_runs(x, None, weights, memory, schedule, None, gpu, limits)
+        return y.reshape(len(x), -1), memory
+    if len(x) > 1:
+        y, memory = chunked.longer_runs(x, parameters, memory, schedule, limits, gpu)
+        y, memory = in_order.take_runs(x, None, weights, memory, schedule, y, gpu, limits)
+    return one_token.single_tokens(x, parameters, memory, schedule, y, limits, gpu)

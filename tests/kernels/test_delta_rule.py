@@ -30,8 +30,9 @@ ROWS, UNUSED = 24, 23
 AWKWARD, QWEN = Sizes(1, 2, 12, 40, 4), Sizes(16, 32, 128, 128, 4)
 SINGLES = [Run(1, 0, 0), Run(1, NO_ROW, 1), Run(1, 2, 3), Run(1, 4, 4, [(1, 5)])]
 # Two read one snapshot. One is shorter than the convolution, and there are more than run at once.
-LONGER = [Run(2, 6, 6), Run(150, 2, 7, [(1, 8), (80, 9), (150, 10)]), Run(64, NO_ROW, 11)]
-LONGER += [Run(3, 12, 12, [(2, 13)]), Run(5, NO_ROW, 14, [(2, 15)])]
+LONGER = [Run(2, 6, 6), Run(146, 2, 7, [(1, 8), (65, 9), (146, 10)]), Run(17, NO_ROW, 11)]
+LONGER += [Run(3, 12, 12, [(1, 16), (2, 13)]), Run(5, NO_ROW, 14, [(2, 15)])]
+LONGER += [Run(17, row, row) for row in (17, 18, 19)]
 DRAFTED = [Run(4, 0, 4, [(1, 1), (2, 2), (3, 3)]), Run(3, 5, 8, [(1, 6), (2, 7)])]
 SMALL = {
     "one token": (AWKWARD, "float32", [Run(1, 4, 4, [(1, 5)])], 1),

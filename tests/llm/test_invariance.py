@@ -72,6 +72,9 @@ def test_without_the_option_an_answer_depends_on_its_batch(tiny):
         ("maverick", {"tensor_parallel_size": 3, "enable_expert_parallel": True}),
         ("gpt_oss", {"dtype": "bfloat16"}),
         ("gpt_oss", {"tensor_parallel_size": 3, "kv_cache_dtype": "fp8"}),
+        ("qwen3_5_moe", {"dtype": "float32"}),
+        ("nemotron_h", {"dtype": "bfloat16", "tensor_parallel_size": 3}),
+        ("gemma4_text", {"dtype": "float32"}),
         ("llama", {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
     ],
 )

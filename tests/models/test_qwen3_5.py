@@ -97,7 +97,6 @@ def test_the_tensors_of_multi_token_prediction_are_skipped_and_an_image_is_refus
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_invariant": True}, "Leave out --batch-invariant"),
         ({"hf_overrides": {"text_config": {"num_hidden_layers": 3}}}, "no layer of full attention"),
         ({"hf_overrides": {"text_config": {"output_gate_type": "sigmoid"}}}, "output_gate_type"),
         ({"hf_overrides": {"text_config": {"attn_output_gate": False}}}, "attn_output_gate"),
