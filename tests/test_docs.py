@@ -125,6 +125,13 @@ def test_the_programs_for_llm_run(page, files, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_program_that_embeds_runs_with_its_real_models(capsys):
+    run("docs/embeddings.md", {}, {})
+    size, relevant, other = map(float, capsys.readouterr().out.split())
+    assert size == 384 and relevant > other
+
+
+@pytest.mark.slow
 def test_the_clients_of_a_server_run(files, tmp_path, monkeypatch):
     from tests.server.harness import listed, serving
 
