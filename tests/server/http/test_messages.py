@@ -144,6 +144,13 @@ def test_a_named_tool_is_forced(agents, ask):
     )
 
 
+def test_a_thinking_budget_is_enforced_unless_it_could_never_be_reached(agents):
+    for budget in (100, DEFAULTS["max_tokens"] - 1):
+        whole(agents, thinking={"type": "enabled", "budget_tokens": budget})
+    limited, unlimited = agents.model.requests
+    assert limited.rules.thinking.tokens == 100 and unlimited.rules is None
+
+
 def test_an_output_format_constrains_the_answer(agents):
     class Place(pydantic.BaseModel):
         city: str

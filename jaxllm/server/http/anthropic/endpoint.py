@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from jaxllm.frontend.tools import REASONING_PARSERS
 from jaxllm.progress import log
 from jaxllm.server.endpoint import ParsedRequest, Reply
 from jaxllm.server.http import translation
@@ -18,6 +19,7 @@ from jaxllm.server.http.openai import conversations, fields, sampling
 from jaxllm.server.http.openai.chat import start_chat
 from jaxllm.server.http.translation import Translator, by_type, invalid
 from jaxllm.server.service import Service
+from jaxllm.types import checks
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -166,8 +168,7 @@ class MessagesEndpoint:
     def _reply(self, given: _Translated) -> Reply:
         chat, thinking = given.chat, given.thinking or _Thinking("adaptive")
         self._translator.keep_in_order(given.conversation)
-        if thinking.budget_tokens is not None:
-            _warn_of_budget()
+        self._apply_budget(chat, thinking.budget_tokens)
         return MessageReply(
             self._service,
             start_chat(self._service, chat, given.conversation, needs_room=False),
@@ -176,6 +177,17 @@ class MessagesEndpoint:
             shows_reasoning=chat.include_reasoning and thinking.type != "disabled",
             omits_thinking=thinking.display == "omitted",
         )
+
+    def _apply_budget(self, chat: fields.Chat, budget: int | None) -> None:
+        # Agents send max_tokens - 1 for no limit, and a budget would cost them their draft tokens.
+        if budget is None or budget >= (chat.max_tokens or 0) - 1:
+            return
+        checks.integer("thinking.budget_tokens", budget, 0)
+        has_parser = self._service.options.reasoning_parser in REASONING_PARSERS
+        if has_parser or self._service.frontend.config.options.reasoning_config:
+            chat.thinking_token_budget = budget
+        else:
+            _warn_of_budget()
 
 
 def _taken(document: Json) -> _Request:
@@ -214,4 +226,7 @@ def _response_format(request: _Request) -> Json | None:
 
 @cache
 def _warn_of_budget() -> None:
-    log.warning("thinking.budget_tokens is not enforced. Only max_tokens limits the reasoning.")
+    log.warning(
+        "thinking.budget_tokens is not enforced, as no --reasoning-parser or --reasoning-config "
+        "gives the markers of a thought. Only max_tokens limits the reasoning."
+    )
