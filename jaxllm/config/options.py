@@ -138,7 +138,8 @@ class EngineOptions:
     )
     data_parallel_size: int = option(
         1,
-        "The number of replicas of the model. Each has its own devices.",
+        "The number of replicas of the model. Each has its own devices. With "
+        "--enable-expert-parallel they share the experts.",
         short="-dp",
         span=range(1, 257),
     )
@@ -323,7 +324,7 @@ class EngineOptions:
             )
         if self.nnodes > 1 and self.distributed_executor_backend == "ray":
             raise ConfigError(f"{hosts}, but Ray chooses the hosts itself. Leave one of them out.")
-        if self.nnodes > 1 and self.num_devices > self.devices_per_replica:
+        if self.nnodes > 1 and self.data_parallel_size > 1 and not self.enable_expert_parallel:
             raise ConfigError(
                 f"{hosts}, and those hosts hold one replica. For {with_flag('data_parallel_size')} "
                 "on several hosts, use Ray, or start a server for each replica behind a balancer."

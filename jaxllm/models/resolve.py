@@ -57,6 +57,12 @@ def resolve(options: EngineOptions) -> EngineConfig:
 def _with_ranks(config: EngineConfig) -> EngineConfig:
     """Join the replicas into one engine, so that they share their experts, if that is supported."""
     if obstacle := why_not_ranks(config.options, config.model):
+        if config.options.nnodes > 1:
+            raise ConfigError(
+                f"Attention data parallelism does not work with {obstacle}, and the hosts of "
+                "--nnodes hold only one replica. Use --tensor-parallel-size in the place of "
+                "--data-parallel-size."
+            )
         log.warning(
             "Attention data parallelism does not work with %s. So each replica holds all the "
             "experts, where vLLM would spread them over all replicas. To spread them, use "

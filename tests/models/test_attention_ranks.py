@@ -244,3 +244,18 @@ def test_plan_compiles_ranks_with_one_gather_after_attention(configs, capsys, mo
     assert collectives == {"all-reduce": 3, "all-gather": 2} | within_ranks
     most = max(program["temporary_bytes"] for program in report["programs"].values())
     assert most <= report["device_bytes"]["working"]
+
+
+@slow
+def test_a_server_runs_all_ranks_in_one_child(tiny, tmp_path):
+    import psutil
+
+    from tests.server import harness
+
+    folder, flags = tiny("deepseek_v3"), ["-dp=2", "-ep", "--max-model-len=64", "--enforce-eager"]
+    with harness.serving(tmp_path, folder, *flags) as server:
+        assert len(psutil.Process(server.ready().process.pid).children()) == 1
+        for seed in range(2):  # idle ranks take turns
+            ids = random_prompt(20, seed)["prompt_token_ids"]
+            response = server.stub.Generate(harness.scored(ids, 4))
+            harness.assert_matches(ids, response, reference_model(folder))

@@ -74,6 +74,18 @@ def test_two_hosts_match_transformers_with_an_adapter_and_new_weights(tiny, tmp_
 
 
 @pytest.mark.slow
+def test_two_hosts_hold_four_ranks_that_share_their_experts(tiny, tmp_path, options):
+    options |= {"data_parallel_size": 4, "enable_expert_parallel": True}
+    folder = tiny("deepseek_v3")
+    with pytest.raises(ConfigError, match="not work with --batch-invariant, and the hosts"):
+        config_of(folder, batch_invariant=True, **options)
+    with second_host(tmp_path, folder, options), LLM(folder, **options) as llm:
+        outputs = llm.generate([random_prompt(length) for length in (20, 3, 9, 14)], scored(4))
+    for output in outputs:
+        assert_matches(output, reference_model(folder))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "cause"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "has not answered")]
 )
