@@ -12,7 +12,6 @@ from jaxllm.runtime.compile.calling import Call, Replicate
 from jaxllm.runtime.compile.compiler import Compiler
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.device_memory import DeviceMemory, zeros_for_abstract
-from jaxllm.runtime.step.functions import State
 from jaxllm.runtime.weights import Weights
 
 
@@ -80,10 +79,10 @@ class Stage:
         return result
 
     @contextmanager
-    def reading(self) -> Iterator[tuple[list[Any], State]]:
+    def reading(self) -> Iterator[DeviceMemory]:
         """Yield the weights and the state, for another stage's program to read."""
         with self._running:
-            yield self._held.weights.leaves, self._held.state
+            yield self._held
 
     def check_tail(self) -> None:
         with self._running:

@@ -17,14 +17,17 @@ from tests.conftest import ON_GPU
 from tests.layouts import config_of
 from tests.llm.training import compiling_nothing, tensors_of
 from tests.matching import (
+    CLOSE,
     TOLERANCE,
     assert_matches,
+    cosine,
     log_softmax,
     random_prompt,
     reference_logits,
     scored,
 )
 from tests.tiny_adapters import reference_with_adapter, write_adapter
+from tests.tiny_fp8 import alter_config, alter_tensors
 from tests.tiny_heads import write_eagle3, write_with_mtp
 from tests.tiny_models import reference_model
 
@@ -327,3 +330,56 @@ def test_a_head_with_wrong_tensors_is_refused(target, tmp_path, edit, message):
 def test_mtp_is_refused_where_there_is_no_such_layer(tiny, family, message):
     with pytest.raises(ConfigError, match=message):
         LLM(tiny(family), speculative_config=MTP, **LIMITS)
+
+
+def cosine_with(reference, outputs, drafts):
+    texts = {
+        (*o.prompt_token_ids,): [*o.prompt_token_ids, *o.outputs[0].token_ids] for o in outputs
+    }
+    wanted = [
+        draft_logits(reference, texts[*prompt][: position + 1], drafted)
+        for prompt, position, (_, *drafted), _ in drafts
+    ]
+    return cosine(np.array([logits for *_, logits in drafts]), np.array(wanted))
+
+
+@slow
+def test_an_mtp_layer_that_is_stored_in_fp8_runs_so(tiny, tmp_path, drafts):
+    """As in DeepSeek's and Qwen's own files: blocks of FP8, but for the projection that joins."""
+    import torch
+
+    def quantized(tensors):
+        changed = {}
+        for name, weight in tensors.items():
+            if (
+                name.startswith("model.layers.3.")
+                and name.endswith("_proj.weight")
+                and "eh_" not in name
+            ):
+                scale = weight.abs().max() / 448
+                changed[name] = (weight / scale).to(torch.float8_e4m3fn)
+                changed[f"{name}_scale_inv"] = scale.repeat(*(-(-n // 128) for n in weight.shape))
+        return changed
+
+    folder, reference = write_with_mtp(tmp_path / "model", tiny("glm4_moe", num_hidden_layers=3))
+    alter_tensors(folder, quantized)
+    stored = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    alter_config(folder, lambda config: config.update(quantization_config=stored))
+    with LLM(folder, speculative_config=MTP, **LIMITS) as llm:
+        outputs = llm.generate(PROMPTS[1], hot(12))
+    assert CLOSE < cosine_with(reference, outputs, drafts) < 1 - 1e-6
+
+
+@slow
+def test_a_head_reads_packed_copies_of_its_weights_and_of_the_models_head(tiny, tmp_path, drafts):
+    folder, reference = write_with_mtp(tmp_path / "model", tiny("glm4_moe", num_hidden_layers=3))
+    limits = LIMITS | {"dtype": "bfloat16", "packed_weights": "on"}
+    with LLM(folder, speculative_config=MTP, **limits) as llm:
+        llm.sleep()
+        llm.wake_up()
+        outputs = llm.generate(PROMPTS[1], hot(12))
+    assert cosine_with(reference, outputs, drafts) > CLOSE

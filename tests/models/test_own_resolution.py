@@ -12,6 +12,7 @@ from tests.matching import assert_matches, scored
 from tests.pictures import Seeing, movie, mute_image_tokens, noise, pillow_processor
 from tests.tiny_adapters import reference_with_adapter, write_adapter
 from tests.tiny_fp8 import alter_tensors, write_fp8
+from tests.tiny_heads import write_eagle3
 from tests.tiny_models import reference_model
 
 slow = pytest.mark.slow
@@ -176,6 +177,22 @@ def test_draft_tokens_have_the_positions_after_the_image(tiny, files):
     with scene.engine(speculative_config=draft, batch_invariant=True) as llm:
         scene.check(llm, ("Is @ like @?", "AB"), (LONG, ""), params=scored(16))
         assert llm._client.stats().num_accepted_tokens
+
+
+@slow
+def test_a_heads_unread_verdicts_move_the_positions_after_the_image(tiny, files, tmp_path):
+    """Sampled, so that a random head is sometimes right."""
+    scene = scene_of("qwen3_vl", tiny, files)
+    head = write_eagle3(tmp_path, scene.folder, eagle_aux_hidden_state_layer_ids=[0, 1, 1])
+    prompt, draft = scene.prompt("Is @ like @?", "AB"), {"model": str(head)}
+    params = SamplingParams(temperature=2, seed=1, max_tokens=24, ignore_eos=True, logprobs=0)
+    with scene.engine(speculative_config=draft | {"num_speculative_tokens": 3}) as llm:
+        [answer] = llm.generate(prompt, params)[0].outputs
+        assert llm._client.stats().num_accepted_tokens
+    with scene.engine() as llm:
+        [plain] = llm.generate(prompt, params)[0].outputs
+    assert answer.token_ids == plain.token_ids
+    assert answer.cumulative_logprob == pytest.approx(plain.cumulative_logprob, abs=1e-3)
 
 
 @slow

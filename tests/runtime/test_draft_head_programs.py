@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 def head_programs(folder, capability, devices, speculation):
     options = {
         "max_model_len": 8192,
+        "packed_weights": "on" if capability == 90 else "off",
         "speculative_config": speculation | {"num_speculative_tokens": 3},
     }
     plain, head = programs_for(folder, capability, devices, **options), config_of(folder, **options)
@@ -55,13 +56,15 @@ def test_eagle3_drafts_with_the_kernels_and_takes_in_a_step_without_attention(
     target, programs = head_programs(tmp_path, capability, devices, {"model": str(head)})
     for name in ("draft_1", "draft_32"):
         found = kernels(programs, name, target)
-        assert all(each in found for each in ("fused_linear", "attention", "sample_rows"))
+        linear = "packed" if capability == 90 else "fused_linear"
+        assert all(each in found for each in (linear, "attention", "sample_rows")), found
     for name in ("accept_4", "accept_8192"):
         found = kernels(programs, name, target)
         assert "rope_cache" in found and "attention" not in found
     for name in ("locate_1", "place_tokens_4", "place_samples_4", "set_pages"):
         assert not kernels(programs, name, target)
     assert "attention" in kernels(target, "forward_4", target)
+    assert "sample_rows" in kernels(target, "sample_full_1024", target)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ class Tables(NamedTuple):
     """The target's weights that a head may share: this device's rows of [vocabulary, hidden]."""
 
     embedding: jax.Array
-    head: jax.Array
+    head: Any  # or its packed copy
 
 
 class Eagle3Block(nnx.Module):

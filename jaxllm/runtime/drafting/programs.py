@@ -1,5 +1,6 @@
 """The list of a draft head's programs."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ from msgspec.structs import replace
 from jaxllm.layers.groups import one_group
 from jaxllm.models.draft_heads.modules import DraftHead, Tables
 from jaxllm.parallel.sharding import Layout
+from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.compile.programs import Program, Programs
 from jaxllm.runtime.drafting import functions
 from jaxllm.runtime.step import metadata
 from jaxllm.runtime.step.functions import State
 from jaxllm.runtime.step.schedules import Schedules
+from pallas_kernels.packed import MAX_TOKENS, Packed
 
 LENDING = ("draft", "accept")  # the programs whose last input is `functions.Lent`
 _INDEX = np.zeros((), np.int32)
@@ -29,9 +32,11 @@ class HeadPrograms(Programs):
         self.layout, self._target = layout, target
         self.capacity = capacity = replace(target.capacity, tail_pages=0)
         self.weights, self._model_tree = jax.tree.flatten(head)
-        self._paths = [""] * len(self.weights)
         self._weights_of = {"body": list(range(len(self.weights))), "head": []}
-        self._unused, self.packed, self.packed_in_tail = (), {}, {}
+        self._unused, self.packed_in_tail = (), {}
+        copies = abstract_packed(head, layout) if capacity.packed_weights else {}
+        # A copy counts as differing by device, which the features that `join` makes must not.
+        self.packed = {i: copy for i, copy in copies.items() if any(self.weights[i].sharding.spec)}
         self.groups = one_group(layout.model)
         self.state = functions.abstract_state(layout, capacity, max_model_len)
         self.token_buckets, self.row_buckets = target.token_buckets, target.row_buckets
@@ -41,16 +46,20 @@ class HeadPrograms(Programs):
         self._table_indices = _table_indices(target)
 
         self._all = {"set_pages": Program(functions.set_pages, target["set_pages"].idle_inputs)}
-        lent = self.lent(target.weights, target.state)
         for rows in self.row_buckets:
-            self._add_for_rows(rows, lent)
+            self._add_for_rows(rows)
         for tokens in self.token_buckets:
-            self._add_for_tokens(tokens, lent)
+            self._add_for_tokens(tokens)
 
-    def lent(self, weights: list[Any], state: State) -> functions.Lent:
-        """Return what the head reads of the target's weights and state."""
+    def weights_for(self, name: str, weights: list[Any], packed: Mapping[int, Packed]) -> list[Any]:
+        copies = packed if self[name].packed else {}
+        return [copies.get(index, weights[index]) for index in self._weights_of[self[name].part]]
+
+    def lent(self, weights: list[Any], packed: Mapping[int, Any], state: State) -> functions.Lent:
+        """Return what the head reads of the target's weights, packed copies and state."""
         assert state.taps is not None
-        tables = Tables(*(weights[index] for index in self._table_indices))
+        embedding, head = self._table_indices
+        tables = Tables(weights[embedding], packed.get(head, weights[head]))
         return functions.Lent(tables, state.taps, state.last_tokens)
 
     @property
@@ -66,10 +75,13 @@ class HeadPrograms(Programs):
 
     @property
     def facts(self) -> list[object]:
-        target = self._target
-        return [*super().facts, self.lent(target.weights, target.state), target.token_record]
+        return [*super().facts, self._abstract_lent(small=True), self._target.token_record]
 
-    def _add_for_rows(self, rows: int, lent: functions.Lent) -> None:
+    def _abstract_lent(self, *, small: bool) -> functions.Lent:
+        target = self._target
+        return self.lent(target.weights, target.packed if small else {}, target.state)
+
+    def _add_for_rows(self, rows: int) -> None:
         record, size = self.place_record, self.capacity.page_size
         sequences = metadata.pack(metadata.padding(functions.SEQUENCE, rows))
         _, tokens, words = self.state.drafts.places.shape
@@ -78,18 +90,20 @@ class HeadPrograms(Programs):
         samples = metadata.pack(metadata.padding(metadata.SAMPLE, rows))
         draft = partial(functions.draft, record=record, page_size=size, schedules=self.schedules)
         idle = self.schedules.idle(rows) if self.schedules else None
-        self._all[f"draft_{rows}"] = Program(draft, (samples, _INDEX, idle, lent), "body")
+        lent = self._abstract_lent(small=(small := rows <= MAX_TOKENS))
+        self._all[f"draft_{rows}"] = Program(draft, (samples, _INDEX, idle, lent), "body", small)
         self._all[f"place_samples_{rows}"] = Program(
             partial(functions.place_samples, record=record), (samples, np.zeros(rows, np.int32))
         )
 
-    def _add_for_tokens(self, tokens: int, lent: functions.Lent) -> None:
+    def _add_for_tokens(self, tokens: int) -> None:
         token, size = self._target.token_record, self.capacity.page_size
         idle = tuple(metadata.pack(metadata.padding(of, tokens)) for of in (token, functions.TOKEN))
         place = partial(functions.place_tokens, token=token, record=self.place_record)
         self._all[f"place_tokens_{tokens}"] = Program(place, idle)
         accept = partial(functions.accept, token=token, page_size=size, schedules=self.schedules)
-        self._all[f"accept_{tokens}"] = Program(accept, (*idle, lent), "body")
+        lent = self._abstract_lent(small=(small := tokens <= MAX_TOKENS))
+        self._all[f"accept_{tokens}"] = Program(accept, (*idle, lent), "body", small)
 
 
 def _table_indices(target: Programs) -> tuple[int, int]:

@@ -25,8 +25,10 @@ class HeadStage(Stage):
         if not name.startswith(LENDING):
             return super().run(name, *inputs)
         self.compiler[name]  # which may wait, and must not hold up an adapter's install
-        with self.target.reading() as (weights, state):
-            return super().run(name, *inputs, self.programs.lent(weights, state))
+        with self.target.reading() as held:
+            packed = held.packed if self.programs[name].packed else {}
+            lent = self.programs.lent(held.weights.leaves, packed, held.state)
+            return super().run(name, *inputs, lent)
 
     def warm_up(self, name: str) -> None:
         inputs = self.programs[name].idle_inputs

@@ -16,7 +16,7 @@ from jaxllm.parallel.sharding import Layout, bytes_per_device
 from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.devices import nccl
 from jaxllm.runtime.devices.allocator import SPACER_BYTES, Memory
-from jaxllm.runtime.drafting.build import draft_capacity, draft_state
+from jaxllm.runtime.drafting.build import draft_capacity, draft_state, is_head
 from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
 from jaxllm.runtime.planning.offload import buffer_bytes, with_offload
@@ -196,6 +196,7 @@ def _fixed_budgets(
         # What users call a page is a row of them: one for each group.
         row_bytes.append(page_bytes * count_arrays(own) * len(capacity.windows))
         if draft is not None:
+            draft = draft if packed and is_head(draft.layout) else draft._replace(packed=0)
             budgets[-1], draft_page_bytes = _with_draft(budgets[-1], draft, capacity, length)
             # Any page may be of the first group.
             row_bytes[-1] += draft_page_bytes * len(capacity.windows)
@@ -270,6 +271,7 @@ def _with_draft(
     taps = main.max_num_batched_tokens * 4 * len(main.taps) * layout.model.hidden_size * 4
     return budget._replace(
         weights=budget.weights + draft.weights,
+        packed_weights=budget.packed_weights + draft.packed,
         state=budget.state + _state_bytes(layout, draft_state(layout, main, length), main),
         working=max(budget.working, activation_bytes(layout, capacity, length) + taps),
     ), page_bytes * len(layout.model.paged_layers)
