@@ -12,9 +12,13 @@ from jaxllm.config.latent import LatentAttention
 from jaxllm.layers.kv_cache import abstract_cache
 from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import bytes_per_device
+from jaxllm.runtime.compile.programs import Programs
+from jaxllm.runtime.compile.xla import compile_program, xla_options
 from jaxllm.runtime.devices.absent import abstract_layout, target_of
+from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.types.errors import ConfigError
-from tests.layouts import config_of
+from jaxllm.types.step import Capacity
+from tests.layouts import config_of, layout_of
 from tests.matching import TOLERANCE, assert_matches, random_prompt, scored
 from tests.models.test_family_features import LIMITS, needs_devices, one_bucket  # noqa: F401
 from tests.tiny_adapters import adapt
@@ -194,3 +198,23 @@ def test_what_would_be_wrong_is_refused(configs, tmp_path, overrides, message):
     (tmp_path / "config.json").write_text(json.dumps(config | overrides))
     with pytest.raises(ConfigError, match=message):
         config_of(tmp_path)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deepseek-v2-lite", {"dtype": "bfloat16"}),
+        ("glm-4.7-flash", {"dtype": "float32", "enable_lora": True}),
+        ("deepseek-v3.2", {"dtype": "float32", "kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_a_cpu_copies_no_cache_and_keeps_within_its_activation_memory(configs, name, options):
+    overrides = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    layout = layout_of(configs / name, max_model_len=4096, hf_overrides=overrides, **options)
+    sizes = {"page_size": 16, "max_num_seqs": 32, "max_num_batched_tokens": 256}
+    capacity = Capacity(num_pages=1 << 20, max_loras=int(bool(layout.lora)), **sizes)
+    programs = Programs(Model(layout), layout, capacity, 4096)
+    lowered = programs.trace(programs.body("forward", 256, bool(layout.lora))).lower()
+    used = compile_program(lowered, xla_options(on_gpu=False)).memory_analysis().temp_size_in_bytes
+    assert used <= activation_bytes(layout, capacity, 4096) < programs.state.caches[0].size
