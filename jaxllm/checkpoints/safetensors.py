@@ -64,7 +64,7 @@ class StoredTensor:
         row_bytes = math.prod(shape[1:]) * bits.itemsize
         whole_rows = out.shape[1:] == shape[1:] and all(part.step in (None, 1) for part in columns)
         try:
-            with FileIO(self.file) as file:
+            with self.file.open("rb", buffering=0) as file:
                 if whole_rows or not bits.size:
                     self._fill(bits, file, self.offset + start * row_bytes)
                 else:
@@ -136,7 +136,7 @@ class Checkpoint:
     """The tensors of a model's folder by name. Only the headers are read, and all are checked."""
 
     def __init__(self, folder: Path | str) -> None:
-        self.tensors = self._find_tensors(Path(folder))
+        self.tensors = self._find_tensors(folder if isinstance(folder, Path) else Path(folder))
 
     def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -161,7 +161,8 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     """Return a file's tensors by name, or raise ConfigError if it is not whole and well formed."""
     try:
         with path.open("rb") as file:
-            file_size = os.fstat(file.fileno()).st_size
+            file_size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             data_start = 8 + _header_size(path, file.read(32), file_size)
             file.seek(8)
             raw = msgspec.json.decode(file.read(data_start - 8), type=dict[str, msgspec.Raw])

@@ -27,7 +27,8 @@ class EngineOptions:
     """The engine's options, under vLLM's names. With `None`, the model or the device decides."""
 
     model: str = option(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face model id, or a folder."
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A Hugging Face model id, a folder, or the URL of one in S3 or GCS.",
     )
     revision: str | None = option(None, "The branch, tag or commit of a model on the hub.")
     tokenizer: str | None = option(None, "A hub id or a folder to take the tokenizer from.")

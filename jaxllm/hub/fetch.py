@@ -1,6 +1,7 @@
-"""A model's files as local folders, whether it was named by a hub id or by a path."""
+"""A model's files as local folders, whether it was named by a hub id, a path or a URL."""
 
 import difflib
+import importlib.util
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -138,6 +139,15 @@ def _open_model(name: str, revision: str | None, download_dir: str | None) -> _S
 def open_source(
     name: str, revision: str | None, download_dir: str | None, kind: str = "model"
 ) -> _Source:
+    if name.startswith(("s3://", "gs://")) and kind == "model":  # clients may name adapters
+        if importlib.util.find_spec("obstore") is None:
+            raise ConfigError(
+                f"{name!r} is in object storage, which needs an extra. Install it from the "
+                'checkout, `pip install ".[buckets]"`, or copy the model to a folder.'
+            )
+        from jaxllm.hub.bucket import Bucket
+
+        return Bucket(name, revision, download_dir)
     # Unlike pathlib's, these functions never raise on a name that cannot be a path.
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isdir(path):
