@@ -62,10 +62,11 @@ SLOW |= {"nemotron_latent", "granite_4_dense"}
 SLOW |= {"deepseek_v3", "kimi_k25", "glm4_moe_lite", "glm_moe_dsa"}
 SLOW |= tiny_towers.OUTER.keys()  # test_own_resolution.py has their quick test
 
+# An image of gemma4_vision needs a longer step than LIMITS has, and its text model is gemma4's.
+NAMES = [name for name in OUTSIDE_THE_MATRIX if name != "gemma4_vision"]
 
-@pytest.fixture(
-    params=[pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in OUTSIDE_THE_MATRIX]
-)
+
+@pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in NAMES])
 def folder(request, tiny):
     return tiny(request.param)
 
@@ -169,3 +170,10 @@ def test_plan_counts_the_checkpoints_weights(folder, capsys, monkeypatch):
 def test_check_finds_no_departure(folder, flags):
     limits = ["--max-model-len=128", "--max-num-seqs=4", "--num-gpu-blocks-override=64"]
     assert main(["check", str(folder), *limits, "--max-num-batched-tokens=64", *flags.split()]) == 0
+
+
+@pytest.mark.slow
+def test_check_follows_an_image_that_sees_itself_in_local_layers_only(tiny, capsys):
+    flags = ["--max-model-len=128", "--max-num-seqs=4", "--dtype=bfloat16"]
+    assert main(["check", str(tiny("gemma4_vision")), *flags]) == 0
+    assert "tower" in capsys.readouterr().out

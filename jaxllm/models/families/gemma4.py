@@ -318,7 +318,9 @@ def _tower_attention(
 
 
 _TOWER_NAMES: Spelling = (
-    ("_proj.weight.", "_proj.linear.weight."),
+    ("_proj.", "_proj.linear."),
+    (".linear.input_m", ".input_m"),  # its bounds, `_min` and `_max`, lie beside it
+    (".linear.output_m", ".output_m"),
     (".patch_embedding.", ".patch_embedder.input_proj."),
     (".axial_positions.weight.", ".patch_embedder.position_embedding_table."),
     (".layers.", ".encoder.layers."),
