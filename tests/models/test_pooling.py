@@ -195,7 +195,7 @@ def test_a_reranker_compares_the_logits_of_yes_and_no(tmp_path, tied, devices):
 @pytest.mark.parametrize(
     ("family", "split"),
     [
-        ("Roberta", {}),
+        ("Roberta", {"data_parallel_size": 2}),
         ("Bert", {"tensor_parallel_size": 8}),
         ("XLMRoberta", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("Qwen3", {"tensor_parallel_size": 3, "pipeline_parallel_size": 2}),
