@@ -94,8 +94,9 @@ def parse_model_config(config: Settings, max_model_len: int | None = None) -> Mo
     has_tower = config.get("vision_config") is not None
     tower = family.tower(config) if family.tower and has_tower else None
     may_tie = config.flag("tie_word_embeddings", True)  # transformers 5 also reads it out here
+    tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings") else {}
     config = text_settings(config)
-    config = config.updated(family.defaults | config.values | {MAX_MODEL_LEN: max_model_len})
+    config = config.updated(family.defaults | tied | config.values | {MAX_MODEL_LEN: max_model_len})
     refuse_keys(config, {k: what for k, what in _REFUSED_KEYS.items() if k not in family.defaults})
     for key, causal in (("is_causal", True), ("use_bidirectional_attention", False)):
         if key not in family.defaults and config.flag(key, causal) != causal:
