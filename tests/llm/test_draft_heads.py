@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.stats import kstest
 
 from benchmarks.eagle3_reference import Eagle3Reference, draft_logits
 from jaxllm import LLM, ConfigError, LoRARequest, SamplingParams
@@ -206,6 +207,29 @@ def test_answers_and_logprobs_stay_the_same_while_steps_overlap(target, head, mo
     )
     assert sum(chunk.slot == penalized for chunk in drafting) > 10
     assert sum(chunk.slack > 0 for chunk in drafting) > len(drafting) / 2
+
+
+@(pytest.mark.gpu if ON_GPU else slow)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5", "deepseek_v3"])
+def test_sampled_tokens_have_transformers_distribution(tiny, tmp_path, family):
+    """For a dense, a windowed, a recurrent and a latent model."""
+    model, prompt, count = tiny(family, num_hidden_layers=3), random_prompt(5), 30
+    limits = LIMITS | {"max_num_batched_tokens": 32, "max_num_seqs": 8}
+    with LLM(model, speculative_config=eagle3(write_eagle3(tmp_path, model)), **limits) as llm:
+        outputs = llm.generate([prompt] * 80, [hot(count, seed=seed) for seed in range(80)])
+        assert llm._client.stats().num_accepted_tokens > 240
+    reference, tokens = reference_model(model), np.array(answers(outputs))[:, 0]
+    texts = [[*outputs[0].prompt_token_ids, *answer] for answer in tokens.tolist()]
+    logits = np.vstack([reference_logits(reference, text)[-count - 1 : -1] for text in texts])
+
+    def p_value(temperature):
+        """The mass of likelier tokens, with a random part of the drawn one's, is uniform."""
+        chances = np.exp(log_softmax(logits / temperature))
+        own = np.take_along_axis(chances, tokens.reshape(-1, 1), axis=1)
+        part = own[:, 0] * np.random.default_rng(0).random(len(own))
+        return kstest((chances * (chances > own)).sum(axis=1) + part, "uniform").pvalue
+
+    assert p_value(2) > 1e-3 > p_value(1.5)
 
 
 @slow
