@@ -143,8 +143,10 @@ def test_a_tie_is_settled_by_the_hint_and_a_clear_choice_is_not(tiny):
     outputs = dict(enumerate(np.eye(6, dtype=np.float32)))
 
     def taken(*hinted):
-        hint = np.isin(range(6), hinted) / 3
-        return np.flatnonzero(experts.mix(exact[0], choice, outputs, hint, moe))
+        def distances(sums):
+            return np.linalg.norm(sums - np.isin(range(6), hinted) / 3, axis=1)
+
+        return np.flatnonzero(experts.mix(exact[0], choice, outputs, 0, distances, moe))
 
     assert taken(0, 1, 3).tolist() == [0, 1, 3]
     assert taken(2, 4, 5).tolist() == [0, 1, 2]

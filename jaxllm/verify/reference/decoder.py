@@ -12,7 +12,7 @@ from jaxllm.config import latent
 from jaxllm.config import layers as specs
 from jaxllm.config.mamba import Mamba2
 from jaxllm.config.pooling import TokenClassifier
-from jaxllm.verify.reference import encoder, layers, mamba
+from jaxllm.verify.reference import attention, delta_net, encoder, feed_forward, layers, mamba
 from jaxllm.verify.reference.functions import log_softmax
 from jaxllm.verify.reference.latent import LatentAttention, SparseLatentAttention
 from jaxllm.verify.reference.layers import Batch, RMSNorm, Text
@@ -21,24 +21,24 @@ from jaxllm.verify.reference.weights import HEAD, Weights, read_rows
 TWINS: dict[type[specs.Layer], Callable[[Weights, str, Any], object]] = {
     specs.RMSNorm: layers.RMSNorm,
     specs.Scale: layers.Scale,
-    specs.Attention: layers.Attention,
-    specs.FullNormAttention: layers.FullNormAttention,
-    specs.SinkAttention: layers.SinkAttention,
-    specs.GatedAttention: layers.GatedAttention,
-    specs.NormedValueAttention: layers.NormedValueAttention,
-    specs.SharedKVAttention: layers.SharedKVAttention,
+    specs.Attention: attention.Attention,
+    specs.FullNormAttention: attention.FullNormAttention,
+    specs.SinkAttention: attention.SinkAttention,
+    specs.GatedAttention: attention.GatedAttention,
+    specs.NormedValueAttention: attention.NormedValueAttention,
+    specs.SharedKVAttention: attention.SharedKVAttention,
     latent.LatentAttention: LatentAttention,
     latent.SparseLatentAttention: SparseLatentAttention,
-    specs.GatedDeltaNet: layers.GatedDeltaNet,
+    specs.GatedDeltaNet: delta_net.GatedDeltaNet,
     Mamba2: mamba.Mamba2,
-    specs.MLP: layers.MLP,
-    specs.GatedMLP: layers.MLP,
-    specs.MoE: layers.MoE,
-    specs.UngatedMoE: layers.MoE,
-    specs.LatentMoE: layers.LatentMoE,
-    specs.GatedSharedMoE: layers.GatedSharedMoE,
-    specs.ParallelMoE: layers.ParallelMoE,
-    specs.LayerInputGate: layers.LayerInputGate,
+    specs.MLP: feed_forward.MLP,
+    specs.GatedMLP: feed_forward.MLP,
+    specs.MoE: feed_forward.MoE,
+    specs.UngatedMoE: feed_forward.MoE,
+    specs.LatentMoE: feed_forward.LatentMoE,
+    specs.GatedSharedMoE: feed_forward.GatedSharedMoE,
+    specs.ParallelMoE: feed_forward.ParallelMoE,
+    specs.LayerInputGate: feed_forward.LayerInputGate,
     encoder_specs.LayerNorm: encoder.LayerNorm,
     encoder_specs.EncoderAttention: encoder.EncoderAttention,
     encoder_specs.GeluMLP: encoder.GeluMLP,

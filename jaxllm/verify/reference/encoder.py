@@ -4,8 +4,9 @@ import numpy as np
 
 from jaxllm.config import encoder as specs
 from jaxllm.config.pooling import Classifier
+from jaxllm.verify.reference.attention import Attention
 from jaxllm.verify.reference.functions import gelu, gelu_tanh
-from jaxllm.verify.reference.layers import Attention, Batch, RMSNorm, Text, Twin
+from jaxllm.verify.reference.layers import Batch, RMSNorm, Text, Twin
 from jaxllm.verify.reference.weights import Weights, read_rows
 
 
