@@ -211,7 +211,7 @@ GROUPS = [
     _refused(
         "A server shares no cache or weights with other processes.",
         switches="tokens_only mm_encoder_only",
-        values="kv_events_config ec_transfer_config weight_transfer_config",
+        values="ec_transfer_config weight_transfer_config",
     ),
     _refused(
         "Size the KV cache with --num-gpu-blocks-override or --gpu-memory-utilization.",

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from jaxllm import environment
 from jaxllm.config import image_options, offload, reasoning, speculation
 from jaxllm.config.declaring import check_fields, option, with_flag
+from jaxllm.config.kv_events import KVEventsConfig, parse_kv_events
 from jaxllm.config.quantization import why_unread
 from jaxllm.types import neutral
 from jaxllm.types.errors import ConfigError
@@ -130,6 +131,11 @@ class EngineOptions:
         None,
         "vLLM's longer way to give that size: `OffloadingConnector` with `cpu_bytes_to_use`. Other "
         "connectors are refused.",
+    )
+    kv_events_config: dict[str, Any] | None = option(
+        None,
+        "Publish the prefix cache's changes over ZeroMQ, for a router, as "
+        '`{"enable_kv_cache_events": true, "endpoint": "tcp://router:5557"}`. They hold token ids.',
     )
     tensor_parallel_size: int = option(
         1, "The number of devices to split each layer over.", short="-tp"
@@ -303,6 +309,11 @@ class EngineOptions:
                 f"{with_flag('kv_offloading_size')} extends the prefix cache, which is off. Turn "
                 f"{with_flag('enable_prefix_caching')} on, or do not offload."
             )
+        if self.kv_events and not self.enable_prefix_caching:
+            raise ConfigError(
+                f"{with_flag('kv_events_config')} reports on the prefix cache, which is off. Turn "
+                f"{with_flag('enable_prefix_caching')} on, or publish no events."
+            )
         self._check_hosts()
         _ = self.speculative  # which checks it
         reasoning.markers_of(self.reasoning_config)
@@ -354,6 +365,10 @@ class EngineOptions:
         return offload.host_bytes(
             self.kv_offloading_size, self.kv_offloading_backend, self.kv_transfer_config
         )
+
+    @property
+    def kv_events(self) -> KVEventsConfig | None:
+        return parse_kv_events(self.kv_events_config, self.data_parallel_size)
 
     @property
     def devices_per_replica(self) -> int:

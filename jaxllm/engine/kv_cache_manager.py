@@ -1,5 +1,6 @@
 """Allocates the KV cache's pages to sequences, and finds and caches their prefixes."""
 
+from jaxllm.engine.kv_events import KVEventLog
 from jaxllm.engine.pages import PagePool
 from jaxllm.engine.sequence import Run, Sequence
 from jaxllm.types.step import NO_PAGE, Capacity
@@ -14,6 +15,7 @@ class KVCacheManager:
 
     def __init__(self, capacity: Capacity, pool: PagePool) -> None:
         self.pool = pool
+        self.events: KVEventLog | None = None
         self._capacity, self._page_size, self._windows = (
             capacity,
             capacity.page_size,
@@ -102,9 +104,10 @@ class KVCacheManager:
         """Add the full pages of the run's first `num_tokens` tokens to the prefix cache."""
         keys = run.sequence.page_keys(run.num_cached_rows, num_tokens // self._page_size)
         for row, key in enumerate(keys, run.num_cached_rows):
-            for index, tag in enumerate(self._tags, row * self._num_groups):
-                if run.pages[index] != NO_PAGE:
-                    self.pool.cache(run.pages[index], key + tag)
+            for group, tag in enumerate(self._tags):
+                page = run.pages[row * self._num_groups + group]
+                if page != NO_PAGE and self.pool.cache(page, key + tag) and self.events:
+                    self.events.computed(key + tag, run.sequence, row, group)
             run.num_cached_rows = row + 1
 
     def free_outside_windows(self, run: Run) -> None:
@@ -122,6 +125,11 @@ class KVCacheManager:
     def uncache(self, run: Run) -> None:
         """Remove the run's pages from the prefix cache."""
         self.pool.uncache(self._held(run.pages))
+
+    def uncache_all(self) -> None:
+        if self.events:
+            self.events.cleared()
+        self.pool.uncache_all()
 
     def release(self, run: Run) -> None:
         self.pool.release(self._held(run.pages))

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import cast
 
 from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers, await_quick_masks
+from jaxllm.engine.kv_events import KVEventLog
 from jaxllm.engine.messages import (
     Abort,
     Change,
@@ -17,10 +18,12 @@ from jaxllm.engine.messages import (
     Died,
     Event,
     GetStats,
+    KVEvents,
     LoadAdapter,
     Outputs,
     Profile,
     Reply,
+    ReportKVEvents,
     ResetPrefixCache,
     Sleep,
     Stop,
@@ -110,6 +113,7 @@ class _Loop:
         self._profiler = profiler
         self._held: deque[Command] = deque()  # a change that waits, and what must come after it
         self._num_installing = 0
+        self._kv_logs: list[KVEventLog] = []
         self._not_ready: str | None = None
 
     def serve(self) -> None:
@@ -141,6 +145,9 @@ class _Loop:
                 outputs = self._scheduler.update_from_output(in_flight.popleft()())
                 self._workers.quick.start()
                 self._report(outputs)
+            for kv_log in self._kv_logs:
+                if batch := kv_log.take_batch():
+                    self._emit(KVEvents(kv_log.rank, batch))
 
     def _dispatch_constrained(self, plan: StepPlan, in_flight: _InFlight) -> None:
         """Dispatch a step that needs grammar masks, which are computed during its forward pass.
@@ -194,6 +201,8 @@ class _Loop:
                 scheduler.new_matcher = partial(
                     GrammarMatcher, vocabulary=vocabulary, workers=self._workers
                 )
+            case ReportKVEvents(first_rank):
+                self._kv_logs = scheduler.log_kv_events(first_rank)
             case Abort(request_ids):
                 for request_id in request_ids:
                     scheduler.abort(request_id)

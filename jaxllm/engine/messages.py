@@ -66,6 +66,12 @@ class UseVocabulary(_Message):
     vocabulary: Vocabulary
 
 
+class ReportKVEvents(_Message):
+    """Asks for `KVEvents`, before any request. The engine's ranks count from `first_rank`."""
+
+    first_rank: int
+
+
 class Abort(_Message):
     request_ids: list[int]
 
@@ -128,6 +134,11 @@ class Outputs(_Message):
     outputs: list[EngineOutput]
 
 
+class KVEvents(_Message):
+    rank: int
+    batch: bytes  # as it is published
+
+
 class Reply(_Message):
     call_id: int
     value: bool | str | EngineStats | None
@@ -142,6 +153,7 @@ class Died(_Message):
 type Command = (
     Submit
     | UseVocabulary
+    | ReportKVEvents
     | Abort
     | ResetPrefixCache
     | GetStats
@@ -153,4 +165,4 @@ type Command = (
     | WakeUp
     | Stop
 )
-type Event = Outputs | Reply | Died
+type Event = Outputs | KVEvents | Reply | Died

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -19,6 +19,9 @@ class PagePool:
         self._key_of: dict[int, bytes] = {}
         self._limit = num_pages  # pages from here on are neither allocated nor cached
         self._reserved: list[int] = []  # those of them with no reference
+        # Each is called with a key as it enters or leaves the prefix cache.
+        self.on_cached: Callable[[bytes], None] | None = None
+        self.on_uncached: Callable[[bytes], None] | None = None
 
     @property
     def num_free(self) -> int:
@@ -55,7 +58,7 @@ class PagePool:
             page = self._empty.pop()
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            self._drop_key(page)
         self._ref_counts[page] = 1
         return page
 
@@ -71,10 +74,14 @@ class PagePool:
             else:
                 (self._empty if page < self._limit else self._reserved).append(page)
 
-    def cache(self, page: int, key: bytes) -> None:
-        """Add a full page, which will never be written again, to the prefix cache."""
-        if page < self._limit and self._page_of.setdefault(key, page) == page:
-            self._key_of[page] = key
+    def cache(self, page: int, key: bytes) -> bool:
+        """Cache a full page, which will never be written again. Returns whether its key is new."""
+        if page >= self._limit or key in self._page_of:
+            return False
+        self._page_of[key], self._key_of[page] = page, key
+        if self.on_cached:
+            self.on_cached(key)
+        return True
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """Return the cached pages for the longest prefix of `keys`."""
@@ -109,13 +116,18 @@ class PagePool:
         """Remove these pages from the prefix cache. Sequences that use them keep them."""
         for page in pages:
             if page in self._key_of:
-                del self._page_of[self._key_of.pop(page)]
+                self._drop_key(page)
             if page in self._evictable:
                 del self._evictable[page]
                 self._empty.append(page)
 
     def uncache_all(self) -> None:
         self.uncache(list(self._key_of))
+
+    def _drop_key(self, page: int) -> None:
+        del self._page_of[key := self._key_of.pop(page)]
+        if self.on_uncached:
+            self.on_uncached(key)
 
     def _unreferenced(self, index: np.ndarray) -> list[int]:
         return index[self._ref_counts[index] == 0].tolist()

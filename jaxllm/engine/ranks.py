@@ -8,6 +8,7 @@ from msgspec import structs
 from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.balance import Balancer
 from jaxllm.engine.grammar_matcher import GrammarMatcher, Matcher
+from jaxllm.engine.kv_events import KVEventLog
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.types.offload import HostCopy
@@ -107,6 +108,10 @@ class RankedScheduler:
             rank.reset_prefix_cache()
             self._balancer.forget_prefixes(index)
         return True
+
+    def log_kv_events(self, first_rank: int) -> list[KVEventLog]:
+        numbered = enumerate(self._ranks, first_rank)
+        return [log for number, rank in numbered for log in rank.log_kv_events(number)]
 
     def schedule(self) -> StepPlan | None:
         joined, busy = StepPlan([], []), []

@@ -8,6 +8,7 @@ from jaxllm.engine.adapter_slots import AdapterSlots
 from jaxllm.engine.drafts import DraftScheduler
 from jaxllm.engine.grammar_matcher import GrammarMatcher, Matcher
 from jaxllm.engine.kv_cache_manager import KVCacheManager
+from jaxllm.engine.kv_events import KVEventLog
 from jaxllm.engine.offload import Hit, Offloader
 from jaxllm.engine.open_step import OpenStep
 from jaxllm.engine.page_keys import OpenPrompts
@@ -163,7 +164,7 @@ class Scheduler:
         """Drop every cached page and image. Returns False, and drops none, while sequences run."""
         if self._running:
             return False
-        self._kv_cache.pool.uncache_all()
+        self._kv_cache.uncache_all()
         if self._states:
             self._states.pool.uncache_all()
         if self._offload:
@@ -171,6 +172,11 @@ class Scheduler:
         self._tail.request_restore()
         self._tiles.clear()
         return True
+
+    def log_kv_events(self, first_rank: int) -> list[KVEventLog]:
+        """Start to record the prefix cache's changes, before any request. Returns the log."""
+        self._kv_cache.events = KVEventLog(self._capacity, self._kv_cache.pool, first_rank)
+        return [self._kv_cache.events]
 
     def schedule(self) -> StepPlan | None:
         """Plan the next step, if anything can run before another step returns."""

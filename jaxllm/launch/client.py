@@ -201,6 +201,7 @@ def _starting(options: EngineOptions) -> Iterator[tuple[Router, Replicas]]:
     router = Router()
     replicas = Replicas(options, router.route)
     try:
+        replicas.open_publishers(options)
         yield router, replicas
     except BaseException:
         _shut_down(router, replicas)

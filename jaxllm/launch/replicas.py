@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
 from jaxllm.config.options import EngineOptions
+from jaxllm.config.ranks import count_ranks
 from jaxllm.engine.balance import Balancer
 from jaxllm.engine.loop import Emit
 from jaxllm.engine.messages import (
@@ -16,9 +17,11 @@ from jaxllm.engine.messages import (
     Command,
     Died,
     Event,
+    KVEvents,
     LoadAdapter,
     Outputs,
     Reply,
+    ReportKVEvents,
     ResetPrefixCache,
     Sleep,
     Stop,
@@ -28,6 +31,9 @@ from jaxllm.engine.messages import (
 from jaxllm.interrupts import deferred_interrupt
 from jaxllm.launch.labels import label_of
 from jaxllm.types.step import Capacity
+
+if TYPE_CHECKING:
+    from jaxllm.launch.kv_publisher import KVEventPublisher
 
 
 class EngineHandle(Protocol):
@@ -62,17 +68,29 @@ class Replicas:
         self._balancer = Balancer([0] * self._count)
         self._in_order = threading.Lock()  # so that all see requests and changes in one order
         self._calls: dict[int, tuple[Command, dict[int, Any]]] = {}  # with the replies so far
+        self._publishers: list[KVEventPublisher] = []  # by data-parallel rank
+
+    def open_publishers(self, options: EngineOptions) -> None:
+        """Open the sockets for KV events, so that a bad address fails before weights load."""
+        if config := options.kv_events:
+            from jaxllm.launch.kv_publisher import KVEventPublisher  # only now is ZeroMQ needed
+
+            for rank in range(self._count * count_ranks(options)):
+                self._publishers.append(KVEventPublisher(config, rank))
 
     def label(self, replica: int) -> str:
         return label_of(replica, self._count)
 
     def listener(self, replica: int) -> Emit:
         """Return the callback that takes this replica's events."""
-        return partial(self._receive, replica) if self._count > 1 else self._emit
+        emit = partial(self._receive, replica) if self._count > 1 else self._emit
+        return partial(self._publish_or, emit) if self._publishers else emit
 
     def started(self, capacities: Sequence[Capacity]) -> None:
         """Size the balancer for the replicas' caches. Call it before the first request."""
         self._balancer = Balancer([each.num_tokens * self._prefix_caching for each in capacities])
+        for replica, host in enumerate(self.hosts if self._publishers else ()):
+            host.send(ReportKVEvents(replica * capacities[replica].ranks))
 
     @property
     def send(self) -> Callable[[Command], None]:
@@ -82,6 +100,14 @@ class Replicas:
         self._broadcast(Stop())  # so that they end side by side
         for host in self.hosts:
             host.close()
+        for publisher in self._publishers:
+            publisher.close()
+
+    def _publish_or(self, emit: Emit, event: Event) -> None:
+        if isinstance(event, KVEvents):
+            self._publishers[event.rank].publish(event.batch)
+        else:
+            emit(event)
 
     def _send(self, command: Command) -> None:
         match command:

@@ -257,6 +257,7 @@ def _options(model: ModelConfig, pipeline: Pipeline, options: EngineOptions) -> 
         "speculative_config": "generates no tokens",
         "kv_offloading_size": not reuses_pages and "has no prefix cache",
         "kv_transfer_config": not reuses_pages and "has no prefix cache",
+        "kv_events_config": not reuses_pages and "has no prefix cache",
         "num_gpu_blocks_override": model.is_encoder and "has no KV cache",
         "kv_cache_dtype": model.is_encoder and "has no KV cache",
         "packed_weights": options.packed_weights == "on" and "takes no small steps",
