@@ -6,6 +6,8 @@ from typing import Any
 # Type checkers and editors find these in __init__.pyi.
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
@@ -13,6 +15,7 @@ __all__ = [
     "Delta",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineError",
     "GenerationError",
     "JaxllmError",
@@ -37,7 +40,9 @@ _MODULES = (
     "types.outputs",
     "types.pooling",
     "types.sampling",
+    "engine.arg_utils",
     "llm",
+    "async_llm",
 )
 
 

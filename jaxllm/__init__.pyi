@@ -1,3 +1,6 @@
+from jaxllm.async_llm import AsyncLLM as AsyncLLM
+from jaxllm.engine.arg_utils import AsyncEngineArgs as AsyncEngineArgs
+from jaxllm.engine.arg_utils import EngineArgs as EngineArgs
 from jaxllm.llm import LLM as LLM
 from jaxllm.types.errors import ConfigError as ConfigError
 from jaxllm.types.errors import EngineError as EngineError

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxllm.checkpoints.safetensors import StoredTensor
+from jaxllm.types import torch_tensors
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.tensor import IN_MEMORY, once
 
@@ -32,22 +33,26 @@ class ArrayTensor(StoredTensor):
 
 def as_tensor(name: str, array: Any) -> ArrayTensor:
     """Check an array and wrap it as a tensor, without reading it."""
+    if torch_tensors.is_tensor(array):
+        dtype = torch_tensors.checked_dtype(name, array, ConfigError)
+        read = partial(_fetch, name, partial(torch_tensors.to_numpy, array, dtype))
+        return ArrayTensor(name=name, shape=tuple(array.shape), dtype=dtype, fetch=read)
     if not isinstance(array, jax.Array | np.ndarray) or isinstance(array, jax.core.Tracer):
         raise ConfigError(
-            f"{name!r} is a {type(array).__name__}. Pass a jax.Array, from outside jax.jit, or a "
-            "NumPy array."
+            f"{name!r} is a {type(array).__name__}. Pass a jax.Array, from outside jax.jit, a "
+            "torch.Tensor or a NumPy array."
         )
     if isinstance(array, jax.Array) and array.is_deleted():
         raise ConfigError(f"{name!r} has been deleted or donated. Pass the array that replaced it.")
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         raise ConfigError(f"{name!r} is partly on other hosts. Gather it on this one first.")
-    fetch = partial(_fetch, name, array)
+    fetch = partial(_fetch, name, partial(to_host, array))
     return ArrayTensor(name=name, shape=array.shape, dtype=array.dtype, fetch=fetch)
 
 
-def _fetch(name: str, array: jax.Array | np.ndarray) -> np.ndarray:
+def _fetch(name: str, read: Callable[[], np.ndarray]) -> np.ndarray:
     try:
-        return to_host(array)
+        return read()
     except RuntimeError as error:  # it was donated meanwhile, or what computed it has failed
         raise ConfigError(f"{name!r} cannot be read: {error}") from None
 

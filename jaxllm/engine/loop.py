@@ -21,10 +21,12 @@ from jaxllm.engine.messages import (
     KVEvents,
     LoadAdapter,
     Outputs,
+    Pause,
     Profile,
     Reply,
     ReportKVEvents,
     ResetPrefixCache,
+    Resume,
     Sleep,
     Stop,
     Submit,
@@ -113,6 +115,7 @@ class _Loop:
         self._profiler = profiler
         self._held: deque[Command] = deque()  # a change that waits, and what must come after it
         self._num_installing = 0
+        self._paused = False
         self._kv_logs: list[KVEventLog] = []
         self._not_ready: str | None = None
 
@@ -131,8 +134,10 @@ class _Loop:
                     return
                 self._receive(message)
             self._release_held()
-            self._swap_adapters()
-            plan = self._scheduler.schedule()
+            plan = None
+            if not self._paused:
+                self._swap_adapters()
+                plan = self._scheduler.schedule()
             for copy in self._scheduler.take_copies():
                 self._start_copy(copy)
             if plan is not None and plan.constrained:
@@ -178,10 +183,18 @@ class _Loop:
 
     def _release_held(self) -> None:
         while self._held:
-            busy = not self._scheduler.idle or self._num_installing
-            if busy and isinstance(self._held[0], Change):
+            if self._must_wait(self._held[0]):
                 return
             self._handle(self._held.popleft())
+
+    def _must_wait(self, command: Command) -> bool:
+        match command:
+            case Resume() | Pause(wait=False):
+                return False
+            case Change():
+                is_quiet = self._scheduler.is_still if self._paused else self._scheduler.idle
+                return not is_quiet or self._num_installing > 0
+        return False
 
     def _handle(self, message: _Message) -> None:
         scheduler = self._scheduler
@@ -192,7 +205,7 @@ class _Loop:
                 failure = self._change(message)
                 self._not_ready = self._executor.why_not_ready()
                 self._emit(Reply(call_id, failure))
-            case Submit() if cause := self._not_ready:
+            case Submit() if not self._paused and (cause := self._not_ready):
                 requests = message.unpacked()
                 self._report([EngineOutput(each.id, [], "error", error=cause) for each in requests])
             case Submit():
@@ -246,6 +259,15 @@ class _Loop:
                     self._executor.sleep(keep_weights=keep_weights)
                 case WakeUp(_, tags):
                     self._executor.wake_up(tags)
+                case Pause(_, _, clear_cache):
+                    self._paused = True
+                    self._scheduler.preempt_all()
+                    if clear_cache:
+                        self._scheduler.reset_prefix_cache()
+                case Resume() if self._paused and self._not_ready:
+                    return f"Generation stays paused. {self._not_ready}"
+                case Resume():
+                    self._paused = False
         except RequestError as error:
             return str(error)
         finally:

@@ -126,6 +126,20 @@ class WakeUp(Change):
     tags: list[str]
 
 
+class Pause(Change):
+    """No step runs until `Resume`, and later changes wait for no request.
+
+    Unless it is to `wait` for them, running sequences are preempted.
+    """
+
+    wait: bool
+    clear_cache: bool
+
+
+class Resume(Change):
+    pass
+
+
 class Stop(_Message):
     pass
 
@@ -163,6 +177,8 @@ type Command = (
     | UpdateWeights
     | Sleep
     | WakeUp
+    | Pause
+    | Resume
     | Stop
 )
 type Event = Outputs | KVEvents | Reply | Died

@@ -79,6 +79,10 @@ class RankedScheduler:
         return all(rank.idle for rank in self._ranks)
 
     @property
+    def is_still(self) -> bool:
+        return all(rank.is_still for rank in self._ranks)
+
+    @property
     def num_open(self) -> int:
         return sum(rank.num_open for rank in self._ranks)
 
@@ -100,6 +104,10 @@ class RankedScheduler:
         ended = [sequence for queue in self._waiting.queues for sequence in queue.pop_all(adapter)]
         self.adapters.failed(adapter)
         return self._seen([sequence.error(message) for sequence in ended])
+
+    def preempt_all(self) -> None:
+        for rank in self._ranks:
+            rank.preempt_all()
 
     def reset_prefix_cache(self) -> bool:
         if any(rank.stats().num_running for rank in self._ranks):

@@ -100,8 +100,13 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
+        return not self._waiting and self.is_still
+
+    @property
+    def is_still(self) -> bool:
+        """Whether nothing uses the devices, though sequences may wait."""
         is_copying = self._offload and not self._offload.idle
-        return not (self._running or self._waiting or self._in_flight or is_copying)
+        return not (self._running or self._in_flight or is_copying)
 
     @property
     def num_open(self) -> int:
@@ -159,6 +164,10 @@ class Scheduler:
         outputs = [sequence.error(message) for sequence in self._waiting.pop_all(adapter)]
         self.adapters.failed(adapter)
         return outputs
+
+    def preempt_all(self) -> None:
+        for run in reversed(list(self._running.values())):
+            self._preempt(run)
 
     def reset_prefix_cache(self) -> bool:
         """Drop every cached page and image. Returns False, and drops none, while sequences run."""

@@ -12,8 +12,10 @@ from jaxllm.engine.messages import (
     Command,
     Died,
     GetStats,
+    Pause,
     Profile,
     ResetPrefixCache,
+    Resume,
     Sleep,
     UpdateWeights,
     UseVocabulary,
@@ -144,6 +146,13 @@ class Client:
 
     def wake_up(self, tags: list[str]) -> None:
         self._change("Waking up", partial(WakeUp, tags=tags))
+
+    def pause(self, *, wait: bool, clear_cache: bool) -> None:
+        self._calls.ask(partial(Pause, wait=wait, clear_cache=clear_cache))
+
+    def resume(self) -> None:
+        if (failure := self._calls.ask(Resume)) is not None:
+            raise RequestError(failure)
 
     def _change(self, doing: str, command: Callable[[int], Command]) -> None:
         with phase(doing):

@@ -68,6 +68,10 @@ class Exchange:
                 self._abort([output.request_id])
         return updates
 
+    def cancel(self) -> None:
+        """Have the engine drop the requests. Mail that has already come can still be read."""
+        self._send(Abort(list(self._open)))
+
     def close(self) -> None:
         if self._open:
             self._abort(list(self._open))

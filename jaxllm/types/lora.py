@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from jaxllm.types import checks
+from jaxllm.types import checks, torch_tensors
 from jaxllm.types.arrays import NamedArrays, by_name
 from jaxllm.types.errors import RequestError
 from jaxllm.types.neutral import LORA_REQUEST, takes_neutral
@@ -87,6 +87,9 @@ class LoRARequest:
 def _copy(name: str, array: Any) -> "np.ndarray":
     import numpy as np  # here, so that the command line starts without it
 
+    if torch_tensors.is_tensor(array):
+        dtype = torch_tensors.checked_dtype(name, array, RequestError)
+        array = torch_tensors.to_numpy(array, dtype)
     if not hasattr(array, "__array__"):
         raise RequestError(f"{name!r} is a {type(array).__name__}, not a jax.Array or NumPy array.")
     try:

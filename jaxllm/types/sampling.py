@@ -4,7 +4,8 @@ import math
 import reprlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import InitVar, dataclass, field, fields
+from enum import Enum
 from typing import Any, Self
 
 from jaxllm.types import checks
@@ -24,6 +25,14 @@ MAX_ALLOWED_TOKEN_IDS = 2**18
 GREEDY_BELOW = 1e-5  # a temperature
 _LARGEST_BIAS = 100.0
 _LARGEST_REPETITION_PENALTY = 1e6  # this and its inverse keep float32 logits finite
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # all so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # there is only one, at the end
 
 
 def _help(text: str) -> dict[str, str]:
@@ -120,8 +129,15 @@ class SamplingParams:
         default=None,
         metadata=_help("The most tokens of reasoning, after which it is closed. -1 is no limit."),
     )
+    # Not a field, since it changes no answer and so is no flag or field of a request.
+    output_kind: InitVar[RequestOutputKind] = RequestOutputKind.CUMULATIVE
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, output_kind: RequestOutputKind) -> None:
+        if not isinstance(output_kind, RequestOutputKind):
+            raise RequestError(
+                f"output_kind must be a RequestOutputKind; got {reprlib.repr(output_kind)}."
+            )
+        vars(self)["output_kind"] = output_kind
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
@@ -169,7 +185,7 @@ class SamplingParams:
 
     def clone(self) -> Self:
         """Return a deep copy, validated as a new one would be."""
-        if unknown := vars(self).keys() - _NAMES - SAMPLING.keys():
+        if unknown := vars(self).keys() - {*_NAMES, *SAMPLING, "output_kind"}:
             raise RequestError(
                 f"SamplingParams has no setting {min(unknown)!r}. It has: {', '.join(_NAMES)}."
             )

@@ -235,7 +235,10 @@ def deleted():
         ("embed_tokens.weight", lambda: np.zeros((259, 72)), "'embed_tokens.weight'.*not use"),
         (KEYS, lambda: np.zeros((72, 48)), r"k_proj.*\[72, 48\].*\[48, 72\]"),
         (KEYS, lambda: np.zeros((48, 72), np.int32), "k_proj.*int32"),
-        (KEYS, lambda: torch.zeros(48, 72), "k_proj.*Tensor. Pass a jax.Array"),
+        (KEYS, lambda: [[0.0] * 72] * 48, "k_proj.*list. Pass a jax.Array"),
+        (KEYS, lambda: torch.zeros(48, 72, device="meta"), "k_proj.*no values"),
+        (KEYS, lambda: torch.zeros(48, 72).to_sparse(), "k_proj.*dense"),
+        (KEYS, lambda: torch.zeros(48, 72, dtype=torch.int32), "k_proj.*int32"),
         (KEYS, deleted, "k_proj.*donated"),
         ("model", lambda: {"norm": np.zeros(72)}, "flat mapping"),
     ],
@@ -246,6 +249,23 @@ def test_a_bad_update_changes_nothing(llm, original, name, make, words):
     assert "download" not in str(caught.value)
     assert cached_tokens(llm) == 32
     assert answer(llm) == original
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_torch_models_parameters_give_what_their_values_give(llm, tiny, dtype):
+    given = {
+        name: torch.nn.Parameter(weight.to(dtype).t().contiguous().t())  # strided, with a gradient
+        for name, weight in reference_model(tiny(edit=trained)).named_parameters()
+    }
+    try:
+        before = answer(llm)
+        llm.update_weights(given)
+        from_torch = answer(llm)
+        llm.update_weights({name: each.detach().float().numpy() for name, each in given.items()})
+        assert before != from_torch == answer(llm)
+    finally:
+        llm.update_weights(tensors_of(tiny()))
+        cached_tokens(llm)
 
 
 @pytest.mark.parametrize("given", [{}, None, [np.zeros(2)], [(KEYS, np.zeros(1))] * 2])
