@@ -245,7 +245,8 @@ FAMILIES = {
     "gemma3": _GEMMA3 | {"vocab_size": 262},
     # Like 26B-A4B: experts beside the MLP, and full layers take their values from the keys.
     "gemma4": _GEMMA4
-    | {"num_key_value_heads": 6, "global_head_dim": 36, "num_global_key_value_heads": 1}
+    | {"num_attention_heads": 8, "num_key_value_heads": 4}
+    | {"global_head_dim": 24, "num_global_key_value_heads": 1}
     | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
     | {"num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40},
     # Like E2B: layer inputs, and layers 4 and 5 have wider MLPs and read the KV of 2 and 3.

@@ -6,6 +6,9 @@ So any page can serve any group.
 All pages have the same bytes. Where layers keep different amounts for a token, a row of pages
 covers more tokens, and a group of wide layers has several pages in it. The scheduler sees each of
 those as a group of its own.
+
+A failed token leaves a NaN among a page's keys, which is harmless only while they stay keys. So a
+layer with fewer heads splits each page into smaller ones, whose keys lie where other layers' do.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,23 +21,35 @@ from jaxllm.types.window import AttentionWindow
 MAX_GROUPS = 8  # each costs the host time
 
 
+class PageShape(NamedTuple):
+    """How a layer lays a row's tokens out."""
+
+    pieces: int = 1  # its pages in a row, which take the row's tokens in turn
+    splits: int = 1  # the pages that its kernels and its page table see in each of those
+
+    @property
+    def entries(self) -> int:
+        """The entries of its page table for a row."""
+        return self.pieces * self.splits
+
+
 class Group(NamedTuple):
     window: AttentionWindow | None
     layers: tuple[int, ...]
-    pieces: int = 1  # its pages in a row, which take the row's tokens in turn
+    shape: PageShape = PageShape()
 
 
 def group_layers(
     model: ModelConfig,
     max_model_len: int,
     stage_starts: Sequence[int] = (0,),
-    pieces: Mapping[int, int] | None = None,
+    shapes: Mapping[int, PageShape] | None = None,
 ) -> tuple[Group, ...]:
     """Return the grouping that wastes the least memory, with full-attention layers first.
 
     A group that is short of layers leaves part of its pages unused.
     The stages of a pipeline share the page tables, so a group takes its layers from all of them.
-    `pieces` has each layer's pages in a row, if not one.
+    `shapes` has each layer's, if they differ.
     """
     if model.is_encoder:
         return one_group(model)
@@ -42,18 +57,18 @@ def group_layers(
 
     def kinds(length: int) -> list[Group]:
         """Return the layers by kind, where a window of `length` or more frees no pages."""
-        found: dict[tuple[AttentionWindow | None, int], list[int]] = {}
+        found: dict[tuple[AttentionWindow | None, PageShape], list[int]] = {}
         for index in model.paged_layers:
             window = model.layers[index].window
             window = window if window and window.size < length else None
-            found.setdefault((window, pieces[index] if pieces else 1), []).append(index)
-        groups = (Group(window, tuple(layers), count) for (window, count), layers in found.items())
+            found.setdefault((window, shapes[index] if shapes else PageShape()), []).append(index)
+        groups = (Group(window, tuple(layers), shape) for (window, shape), layers in found.items())
         return sorted(groups, key=lambda group: group.window is not None)
 
     def split(size: int, length: int) -> tuple[Group, ...]:
         return tuple(
-            Group(window, tuple(chain(*batches)), count)
-            for window, layers, count in kinds(length)
+            Group(window, tuple(chain(*batches)), shape)
+            for window, layers, shape in kinds(length)
             for batches in zip_longest(
                 *(batched(filter(stage.__contains__, layers), size) for stage in stages),
                 fillvalue=(),
@@ -74,7 +89,7 @@ def group_layers(
 
 def windows_of(groups: Sequence[Group]) -> tuple[AttentionWindow | None, ...]:
     """Return the window of each page in a row."""
-    return tuple(group.window for group in groups for _ in range(group.pieces))
+    return tuple(group.window for group in groups for _ in range(group.shape.pieces))
 
 
 def one_group(model: ModelConfig) -> tuple[Group, ...]:

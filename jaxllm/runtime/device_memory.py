@@ -40,7 +40,7 @@ class DeviceMemory:
         self._spacers: list[jax.Array] = []
         self.packed: dict[int, Packed] = {}
         self._abstract_packed, self._in_tail = programs.packed, programs.packed_in_tail
-        self._tail_pages = programs.capacity.tail_pages
+        self._tail_pages, self._groups = programs.capacity.tail_pages, programs.groups
         self._tail: Tail | None = None
         self.copy_is_gone = False
 
@@ -174,7 +174,7 @@ class DeviceMemory:
             self._tail, self.packed = tail, self.packed | tail.views
 
     def _fill(self, tail: Tail) -> None:
-        tables = tail.fill(self.weights.leaves, self.state.page_tables)
+        tables = tail.fill(self.weights.leaves, self.state.page_tables, self._groups)
         self.state = self.state._replace(page_tables=tables)
 
     def _allocate_cache(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxllm.layers.groups import Group
 from jaxllm.parallel.sharding import bytes_per_device
 from jaxllm.quantization.packed import packed_copy
 from jaxllm.runtime.devices import raw
@@ -66,7 +67,9 @@ class Tail:
                 "report this, and meanwhile use --packed-weights off."
             )
 
-    def fill(self, weights: Sequence[Any], page_tables: list[jax.Array]) -> list[jax.Array]:
+    def fill(
+        self, weights: Sequence[Any], page_tables: list[jax.Array], groups: Sequence[Group]
+    ) -> list[jax.Array]:
         """Pack the weights into it, and return page tables that name none of its pages.
 
         Attention reads some pages that it then masks, and packed bits can look like NaN.
@@ -75,7 +78,7 @@ class Tail:
             copy = packed_copy(weights[index], view).words
             raw.copy(copy, view.words)
             copy.delete()
-        return _below(page_tables, self._first_page)
+        return _below(page_tables, tuple(self._first_page * each.shape.splits for each in groups))
 
     def clear(self) -> None:
         """Zero the tail, as the cache's values must be finite even where nothing was written."""
@@ -85,5 +88,5 @@ class Tail:
 
 
 @jax.jit(static_argnums=1, donate_argnums=0)
-def _below(tables: list[jax.Array], limit: int) -> list[jax.Array]:
-    return [jnp.where(table < limit, table, 0) for table in tables]
+def _below(tables: list[jax.Array], limits: tuple[int, ...]) -> list[jax.Array]:
+    return [jnp.where(table < limit, table, 0) for table, limit in zip(tables, limits, strict=True)]

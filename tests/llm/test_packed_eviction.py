@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, SamplingParams
+from jaxllm.layers.groups import Group, PageShape
 from jaxllm.runtime.devices import raw
 from jaxllm.runtime.tail import Tail
 from jaxllm.types.errors import EngineError
@@ -169,6 +170,13 @@ def test_a_sleep_or_an_update_restores_the_packed_weights(tiny, tails, caplog):
         llm.wake_up(tags=["weights"])
         assert_close(go_and_return(llm, tails, caplog), tiny())
     assert not holds_a_copy()
+
+
+def test_a_table_of_split_pages_loses_only_the_entries_that_name_the_tail():
+    tail = Tail([jax.device_put(np.zeros((4, 512), np.uint8))], 1, {})
+    groups = [Group(None, (0,)), Group(None, (1,), PageShape(splits=2))]
+    tables = tail.fill([], [jax.device_put(np.arange(count)) for count in (4, 8)], groups)
+    assert [table.tolist() for table in tables] == [[0, 1, 2, 0], [0, 1, 2, 3, 4, 5, 0, 0]]
 
 
 def test_a_cache_that_has_moved_is_noticed():

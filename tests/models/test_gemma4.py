@@ -11,10 +11,11 @@ from jaxllm import LLM
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.models.decoder import Model
 from jaxllm.runtime.planning.balance import balance
-from jaxllm.types.errors import ConfigError
+from jaxllm.types.errors import ConfigError, GenerationError
 from tests.layouts import config_of
 from tests.matching import assert_matches, random_prompt, scored
 from tests.models.test_family_features import LIMITS, needs_devices, one_bucket  # noqa: F401
+from tests.models.test_local_attention import poison_token_5
 from tests.models.test_qwen3_5 import fit_on_an_h100, ids
 from tests.tiny_models import reference_model
 
@@ -39,11 +40,23 @@ def test_chunked_and_preempted_batches_match_transformers(tiny, family, monkeypa
 def test_a_branch_resumes_where_pages_of_two_sizes_both_end(tiny):
     """On three devices, a row has pages of 16 tokens and of 24."""
     prompt = random_prompt(110)["prompt_token_ids"]
-    with LLM(tiny("gemma4"), tensor_parallel_size=3, **LIMITS) as llm:
+    folder = tiny("gemma4", global_head_dim=36)
+    with LLM(folder, tensor_parallel_size=3, **LIMITS) as llm:
         outputs = [llm.generate(ids(each, [7, 8]), scored(4))[0] for each in (prompt, prompt[:70])]
     assert [output.num_cached_tokens for output in outputs] == [0, 48]
     for output in outputs:
-        assert_matches(output, reference_model(tiny("gemma4")))
+        assert_matches(output, reference_model(folder))
+
+
+def test_a_nan_in_one_kind_of_layers_keys_is_not_among_the_others_values(tiny):
+    """Attention multiplies the values that it masks by zero, whoever left them in a page."""
+    folder = tiny("gemma4", edit=poison_token_5, tie_word_embeddings=False)
+    with LLM(folder, **LIMITS | {"num_gpu_blocks_override": 6}) as llm:
+        with pytest.raises(GenerationError, match="NaN"):
+            llm.generate(ids([5, 9, 5] * 40), scored(4))
+        outputs = llm.generate([random_prompt(n) for n in (3, 41)], scored(4))
+    for output in outputs:
+        assert_matches(output, reference_model(folder))
 
 
 @pytest.mark.slow

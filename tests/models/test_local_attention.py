@@ -22,7 +22,7 @@ MODELS = {
 
 
 def poison_token_5(model):
-    model.model.embed_tokens.weight[5] = math.nan
+    model.get_input_embeddings().weight[5] = math.nan
     model.lm_head.weight[5] = 0  # so that no other request generates it
 
 

@@ -189,7 +189,7 @@ class Programs:
         if self.needs_finish("forward", self.token_buckets[-1]):
             plain, adapted = (self.body("finish", FINISHED_ROWS, each) for each in (False, True))
             self._add(step.finish, metadata.FINISH, FINISHED_ROWS, plain, adapted, "last layer")
-        rows = self.state.page_tables[0].shape[1] // self.groups[0].pieces
+        rows = self.state.page_tables[0].shape[1] // self.groups[0].shape.entries
         pages = np.zeros((in_a_row, rows), np.int32)
         set_pages = partial(step.set_pages, groups=self.groups)
         self._all["set_pages"] = Program(set_pages, (_SLOT, pages))

@@ -70,7 +70,7 @@ def abstract_state(
     drawn = 1 + (capacity.speculation.max_draft_tokens if capacity.speculation and taps else 0)
     fields = [
         [cache] * count_arrays(groups),
-        [layout.array((slots, rows * group.pieces), jnp.int32) for group in groups],
+        [layout.array((slots, rows * group.shape.entries), jnp.int32) for group in groups],
         layout.array((capacity.max_num_batched_tokens + slots, model.stream_width), layout.dtype),
         layout.array((drawn * slots,), jnp.int32),
         jax.tree.map(

@@ -1,7 +1,7 @@
 """The groups' page tables on the devices. Each token names its pages, so no step sends one."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,12 @@ def record(
     """
     updated, mappings = [], []
     for table, group, columns in zip(tables, groups, _columns(groups), strict=True):
-        size, mapping = page_size // group.pieces, slot_mapping[:, columns.start]
-        if group.pieces > 1:
+        size, mapping = page_size // group.shape.pieces, slot_mapping[:, columns.start]
+        if group.shape.pieces > 1:
             piece = positions[:, None] % page_size // size
             page = jnp.take_along_axis(slot_mapping[:, columns], piece, axis=1)[:, 0] // page_size
             mapping = jnp.where(mapping < 0, mapping, page * size + positions % size)
+        size //= group.shape.splits
         updated.append(table.at[slots, positions // size].set(mapping // size, mode="drop"))
         mappings.append(mapping)
     return updated, mappings
@@ -39,11 +40,15 @@ def fill(
     tables: list[jax.Array], groups: Sequence[Group], slot: jax.Array, pages: jax.Array
 ) -> list[jax.Array]:
     """Return the tables with one slot's pages set, from pages [pages in a row, rows]."""
-    each = zip(tables, _columns(groups), strict=True)
-    return [table.at[slot].set(pages[columns].T.ravel()) for table, columns in each]
+    filled = []
+    for table, group, columns in zip(tables, groups, _columns(groups), strict=True):
+        splits = group.shape.splits
+        entries = pages[columns].T[..., None] * splits + jnp.arange(splits, dtype=pages.dtype)
+        filled.append(table.at[slot].set(entries.ravel()))
+    return filled
 
 
 def _columns(groups: Sequence[Group]) -> list[slice]:
     """Return where each group's pages are in a row."""
-    ends = accumulate(group.pieces for group in groups)
-    return [slice(end - group.pieces, end) for group, end in zip(groups, ends, strict=True)]
+    edges = accumulate((group.shape.pieces for group in groups), initial=0)
+    return list(starmap(slice, pairwise(edges)))

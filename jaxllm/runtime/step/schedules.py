@@ -8,7 +8,7 @@ import numpy as np
 from jaxllm.config.latent import LatentAttention
 from jaxllm.config.layers import Attention
 from jaxllm.layers.attention import head_axes
-from jaxllm.layers.kv_cache import pieces_by_layer
+from jaxllm.layers.kv_cache import page_shapes
 from jaxllm.layers.latent_attention import latent_shape
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Layout
@@ -108,7 +108,7 @@ def _format(
 def _kinds(layout: Layout, capacity: Capacity, max_model_len: int) -> dict[int, _Kind]:
     """Return the kind of each layer that attends."""
     model, vision, kinds = layout.model, layout.model.vision, {}
-    for index, pieces in pieces_by_layer(layout).items():
+    for index, shape in page_shapes(layout).items():
         spec, window = model.layers[index].mixer, model.layers[index].window
         if isinstance(spec, LatentAttention):
             kinds[index] = _Kind(Sight(), latent_shape(layout, spec), capacity.page_size)
@@ -118,5 +118,5 @@ def _kinds(layout: Layout, capacity: Capacity, max_model_len: int) -> dict[int, 
         lookahead = vision.max_tile_tokens - 1 if vision and sees_ahead else 0
         is_local = window and window.size < max_model_len
         sight = Sight(*window, lookahead) if window and is_local else Sight(lookahead=lookahead)
-        kinds[index] = _Kind(sight, heads_of(layout, spec), capacity.page_size // pieces)
+        kinds[index] = _Kind(sight, heads_of(layout, spec), capacity.page_size // shape.entries)
     return kinds
