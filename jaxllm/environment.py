@@ -36,6 +36,7 @@ class Variable:
 
 
 API_KEY = Variable("API_KEY", "The key that clients must send, if `--api-key` gives none.")
+ADMIN_KEY = Variable("ADMIN_KEY", "The key for `--enable-admin-api`, if `--admin-key` gives none.")
 ALLOW_RUNTIME_LORA_UPDATING = Variable(
     "ALLOW_RUNTIME_LORA_UPDATING", "`1` lets clients load and unload adapters."
 )
@@ -57,6 +58,7 @@ SYSTEM_START_DATE = Variable(
 )
 VARIABLES = (
     API_KEY,
+    ADMIN_KEY,
     ALLOW_RUNTIME_LORA_UPDATING,
     ALLOW_LONG_MAX_MODEL_LEN,
     BATCH_INVARIANT,

@@ -1,7 +1,7 @@
 """Arrays in memory, as the tensors that the readers of files take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.checkpoints.safetensors import StoredTensor
+from jaxllm.checkpoints.safetensors import Checkpoint, StoredTensor
 from jaxllm.types import torch_tensors
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.tensor import IN_MEMORY, once
+from jaxllm.types.tensor import IN_MEMORY, Tensor, once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,13 @@ class ArrayTensor(StoredTensor):
         first = self.offset // self.dtype.itemsize
         flat = once(self.fetch).reshape(-1)[first : first + math.prod(self.shape)]
         return flat.reshape(self.shape)[index or ...]
+
+
+def as_tensors(source: Mapping[str, Any] | Path) -> dict[str, Tensor]:
+    """Return named arrays, or what a folder's safetensors files hold, without reading them."""
+    if isinstance(source, Path):
+        return Checkpoint(source).tensors
+    return {name: as_tensor(name, array) for name, array in source.items()}
 
 
 def as_tensor(name: str, array: Any) -> ArrayTensor:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoints.arrays import as_tensor, to_host
+from jaxllm.checkpoints.arrays import as_tensors, to_host
 from jaxllm.checkpoints.canonical import MISMATCH, ByExpert, ModelCheckpoint
 from jaxllm.checkpoints.check import EMBEDDING, HEAD, check_tensors
 from jaxllm.checkpoints.load import load_weight
@@ -51,7 +51,7 @@ def pieces(weight: Weight, names: list[str], layout: Layout) -> Iterator[Piece]:
 class Update(ModelCheckpoint):
     """New values for a running model. A wrong name, shape or type raises RequestError."""
 
-    def __init__(self, arrays: Mapping[str, Any], model: nnx.Module, layout: Layout) -> None:
+    def __init__(self, arrays: Mapping[str, Any] | Path, model: nnx.Module, layout: Layout) -> None:
         self._arrays, self._layout = arrays, layout
         self._shapes = {
             name: tuple(map(layout.size, source.axes))
@@ -137,7 +137,7 @@ class Update(ModelCheckpoint):
         return fused if len(axes) == 3 else fused[:, 0]
 
     def _find_tensors(self, folder: Path) -> dict[str, Tensor]:
-        return {name: as_tensor(name, array) for name, array in self._arrays.items()}
+        return as_tensors(self._arrays)
 
     def _take_cache_scales(self) -> None:
         one = scalar(1)

@@ -289,7 +289,7 @@ GROUPS = [
         values="fingerprint_value tool_server",
     ),
     _ignored(
-        "`LLM.sleep` always works, and the server has no route for it.",
+        "Sleep always works. A server has its routes with --enable-admin-api.",
         switches="enable_sleep_mode",
     ),
 ]

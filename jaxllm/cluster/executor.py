@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Container, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
@@ -77,11 +78,11 @@ class ClusterExecutor:
         self._adapters.discard(adapter)
         self._workers.send("relay", "forget_adapter", adapter)
 
-    def prepare_update(self, arrays: Mapping[str, Any]) -> Callable[[], None]:
-        from jaxllm.checkpoints.arrays import as_tensor  # whoever has arrays has imported JAX
+    def prepare_update(self, arrays: Mapping[str, Any] | Path) -> Callable[[], None]:
+        from jaxllm.checkpoints.arrays import as_tensors  # only an update needs JAX here
 
         try:
-            on_host = {name: as_tensor(name, array).read() for name, array in arrays.items()}
+            on_host = {name: tensor.read() for name, tensor in as_tensors(arrays).items()}
         except ConfigError as error:
             raise RequestError(f"No weight was updated. {error}") from None
         self._workers.ask("prepare_update", self._workers.put_object(on_host))

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
-from typing import cast
+from typing import Any, cast
 
 from jaxllm.engine.grammar_matcher import GrammarMatcher, Workers, await_quick_masks
 from jaxllm.engine.kv_events import KVEventLog
@@ -32,12 +33,13 @@ from jaxllm.engine.messages import (
     Submit,
     UnloadAdapter,
     UpdateWeights,
+    UpdateWeightsFrom,
     UseVocabulary,
     WakeUp,
 )
 from jaxllm.engine.ranks import RankedScheduler, create_scheduler
 from jaxllm.engine.scheduler import NO_LORA_MESSAGE, Scheduler
-from jaxllm.progress import log
+from jaxllm.progress import log, phase
 from jaxllm.types.errors import EngineError, JaxllmError, RequestError
 from jaxllm.types.offload import HostCopy
 from jaxllm.types.requests import AdapterRef, EngineOutput
@@ -251,9 +253,10 @@ class _Loop:
         try:
             match change:
                 case UpdateWeights(_, arrays):
-                    apply = self._executor.prepare_update(arrays)
-                    self._scheduler.reset_prefix_cache()
-                    apply()
+                    self._update(arrays)
+                case UpdateWeightsFrom(_, folder):
+                    with phase("Reading new weights"):  # or a long read would count as a hang
+                        self._update(Path(folder))
                 case Sleep(_, keep_weights):
                     self._scheduler.reset_prefix_cache()
                     self._executor.sleep(keep_weights=keep_weights)
@@ -274,6 +277,11 @@ class _Loop:
             if isinstance(change, UpdateWeights):  # or the message would keep the caller's arrays
                 change.arrays.clear()
         return None
+
+    def _update(self, source: dict[str, Any] | Path) -> None:
+        apply = self._executor.prepare_update(source)
+        self._scheduler.reset_prefix_cache()
+        apply()
 
     def _profile(self, folder: str | None) -> str | None:
         if self._profiler is None:

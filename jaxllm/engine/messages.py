@@ -118,6 +118,10 @@ class UpdateWeights(Change):
     arrays: dict[str, Any]  # within one process. The engine empties it.
 
 
+class UpdateWeightsFrom(Change):
+    folder: str  # of safetensors files
+
+
 class Sleep(Change):
     keep_weights: bool
 
@@ -175,6 +179,7 @@ type Command = (
     | LoadAdapter
     | UnloadAdapter
     | UpdateWeights
+    | UpdateWeightsFrom
     | Sleep
     | WakeUp
     | Pause

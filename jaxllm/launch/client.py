@@ -18,6 +18,7 @@ from jaxllm.engine.messages import (
     Resume,
     Sleep,
     UpdateWeights,
+    UpdateWeightsFrom,
     UseVocabulary,
     WakeUp,
 )
@@ -140,6 +141,10 @@ class Client:
     def update_weights(self, arrays: dict[str, Any]) -> None:
         """Replace weights in an engine on a thread, which empties `arrays`."""
         self._change("Updating weights", partial(UpdateWeights, arrays=arrays))
+
+    def update_weights_from(self, folder: str) -> None:
+        """Replace weights with the tensors in a folder's safetensors files."""
+        self._change("Updating weights", partial(UpdateWeightsFrom, folder=folder))
 
     def sleep(self, *, keep_weights: bool) -> None:
         self._change("Going to sleep", partial(Sleep, keep_weights=keep_weights))

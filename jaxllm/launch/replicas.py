@@ -27,6 +27,7 @@ from jaxllm.engine.messages import (
     Stop,
     Submit,
     UpdateWeights,
+    UpdateWeightsFrom,
 )
 from jaxllm.interrupts import deferred_interrupt
 from jaxllm.launch.labels import label_of
@@ -34,6 +35,8 @@ from jaxllm.types.step import Capacity
 
 if TYPE_CHECKING:
     from jaxllm.launch.kv_publisher import KVEventPublisher
+
+REPLICAS_DIFFER = " It worked on another replica, so they differ until the call succeeds."
 
 
 class EngineHandle(Protocol):
@@ -153,7 +156,8 @@ class Replicas:
 
     def _gather(self, call_id: int, replica: int, value: Any) -> None:
         command, replies = self._calls[call_id]
-        if value is True or (isinstance(command, UpdateWeights | Sleep) and value is None):
+        empties_cache = isinstance(command, UpdateWeights | UpdateWeightsFrom | Sleep)
+        if value is True or (empties_cache and value is None):
             self._balancer.forget_prefixes(replica)
         replies[replica] = value
         # The last two may both find it complete, but only one can pop it.
@@ -168,5 +172,5 @@ class Replicas:
         first = min(replica for replica, failure in replies.items() if failure is not None)
         message = self.label(first) + replies[first]
         if isinstance(command, Change) and None in replies.values():
-            message += " It worked on another replica, so they differ until the call succeeds."
+            message += REPLICAS_DIFFER
         return message

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +57,7 @@ class DeviceExecutor:
         self,
         route: list[Stage | PipelineTransfer],
         adapters: AdapterLoader | None,
-        check_update: Callable[[Mapping[str, Any]], Update],
+        check_update: Callable[[Mapping[str, Any] | Path], Update],
         draft: "DeviceExecutor | HeadStage | None" = None,
         movers: Sequence[Mover] = (),
     ) -> None:
@@ -136,7 +137,7 @@ class DeviceExecutor:
         if self.adapters is not None:
             self.adapters.forget(adapter)
 
-    def prepare_update(self, arrays: Mapping[str, Any]) -> Callable[[], None]:
+    def prepare_update(self, arrays: Mapping[str, Any] | Path) -> Callable[[], None]:
         return partial(self._update, self._check_update(arrays))
 
     def sleep(self, *, keep_weights: bool) -> None:

@@ -63,6 +63,15 @@ class ServerOptions:
         "`JAXLLM_API_KEY` or `VLLM_API_KEY`, which other users cannot see in the process list.",
         secret=True,
     )
+    enable_admin_api: bool = option(
+        False, "Let a trainer pause, sleep, wake and update the model. It needs an admin key."
+    )
+    admin_key: str | None = option(
+        None,
+        "The only key that opens those routes. By default `JAXLLM_ADMIN_KEY`, which other users "
+        "cannot see in the process list.",
+        secret=True,
+    )
     ssl_certfile: str | None = option(
         None, "A PEM certificate chain. With it, HTTP and gRPC both use TLS."
     )
@@ -162,6 +171,7 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         self._resolve_keys()  # first, as the errors of the other checks quote the value
+        self._resolve_admin_key()
         check_fields(self)
         self._resolve_ports()
         for name in ("shutdown_timeout", "step_timeout"):
@@ -230,6 +240,23 @@ class ServerOptions:
                 "guess. Put the key itself there, or in JAXLLM_API_KEY."
             )
         object.__setattr__(self, "api_key", tuple(keys))
+
+    def _resolve_admin_key(self) -> None:
+        source, key = "--admin-key", self.admin_key
+        if not self.enable_admin_api:
+            if key is not None:
+                raise ConfigError("--admin-key needs --enable-admin-api. Add it.")
+            return
+        if key is None:
+            source, key = environment.ADMIN_KEY.read()
+        if type(key) is not str or not _HEADER_VALUE.fullmatch(key) or _VARIABLE.fullmatch(key):
+            raise ConfigError(
+                "--enable-admin-api needs a key of its own, in JAXLLM_ADMIN_KEY or --admin-key. "
+                "Use printable ASCII with no space at either end, and not a variable's name."
+            )
+        if key in self.api_key:
+            raise ConfigError(f"{source} is also a client's API key. Give the admin another.")
+        object.__setattr__(self, "admin_key", key)
 
     def _resolve_ports(self) -> None:
         object.__setattr__(self, "grpc_port_is_named", self.grpc_port is not None)

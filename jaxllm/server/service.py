@@ -7,7 +7,7 @@ import asyncio
 import reprlib
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,11 +18,12 @@ from jaxllm.launch import Client
 from jaxllm.launch.labels import label_of
 from jaxllm.progress import log
 from jaxllm.server.adapters import ServedAdapters
+from jaxllm.server.admin import Admin
 from jaxllm.server.admission.controller import AdmissionController, AdmittedRequest
 from jaxllm.server.admission.keys import ApiKeys
 from jaxllm.server.admission.off_loop import lanes_for
 from jaxllm.server.endpoint import Call, Endpoint, ParsedRequest
-from jaxllm.server.errors import UnavailableError, UnknownModelError
+from jaxllm.server.errors import UnauthenticatedError, UnavailableError, UnknownModelError
 from jaxllm.server.monitoring.metrics import Metrics
 from jaxllm.server.monitoring.status_line import StatusLine
 from jaxllm.server.monitoring.tracing import TRACE_HEADERS, Tracing
@@ -47,6 +48,7 @@ class _Loaded:
     metrics: Metrics
     admissions: AdmissionController
     watchdogs: list[EngineWatchdog]
+    admin: Admin
 
 
 class Service:
@@ -76,6 +78,14 @@ class Service:
         """Return the index of the key in an Authorization header, or raise if it is not valid."""
         return self._keys.check(authorization)
 
+    def check_admin_key(self, authorization: str | None) -> None:
+        with suppress(UnauthenticatedError):
+            if (key := self.options.admin_key) and ApiKeys([key]).check(authorization) == 0:
+                return
+        raise UnauthenticatedError(
+            "This needs the server's admin key. Send it as `Authorization: Bearer KEY`."
+        )
+
     def check_ready(self) -> None:
         """Raise UnavailableError if the server is loading, stopping or has lost its engine."""
         if (cause := self.why_unhealthy()) is not None:
@@ -92,6 +102,10 @@ class Service:
     @property
     def adapters(self) -> ServedAdapters:
         return self._parts.adapters
+
+    @property
+    def admin(self) -> Admin:
+        return self._parts.admin
 
     @property
     def model_names(self) -> list[str]:
@@ -120,6 +134,7 @@ class Service:
         """
         # A full queue refuses before the body is read, yet a slow upload holds no place in it.
         self.check_ready()
+        self.admin.check_serving()
         self._parts.admissions.check_capacity()
         request = await call.read(endpoint.parse)
         async with self.admit(call.request_id) as admitted:
@@ -131,6 +146,7 @@ class Service:
             reply = await _prepare(admitted, request, call)
             del request
             call.release_body()
+            self.admin.check_serving()  # again, as an upload or a download may have been long
             if reply.streamed:
                 await call.send_stream(admitted, reply, admitted.stream(reply.generations))
             else:
@@ -177,6 +193,7 @@ class Service:
                 EngineWatchdog(client, replica, engine, options.step_timeout)
                 for replica, engine in enumerate(metrics.engines)
             ],
+            Admin(client),
         )
         self._ticking = asyncio.create_task(self._tick(self._loaded))
         tell_loop = partial(asyncio.get_running_loop().call_soon_threadsafe, self._health_changed)

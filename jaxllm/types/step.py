@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Struct, structs
@@ -303,7 +304,7 @@ class Executor(Protocol):
     # The next three are called only while no step, copy or load into a slot is under way. If they
     # raise RequestError, the executor can still be used.
 
-    def prepare_update(self, arrays: Mapping[str, Any]) -> Callable[[], None]:
+    def prepare_update(self, arrays: Mapping[str, Any] | Path) -> Callable[[], None]:
         """Check new weights, and return a function that puts them in and voids the KV cache."""
 
     def sleep(self, *, keep_weights: bool) -> None:

@@ -631,3 +631,301 @@ class InferenceService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class AdminServiceStub:
+    """Lets a trainer drive the engine. It exists only with --enable-admin-api, and takes only the admin
+    key, as `authorization: Bearer KEY`. Each call returns once its change has been made.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Sleep = channel.unary_unary(
+                '/jaxllm.v1.AdminService/Sleep',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.SleepRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/jaxllm.v1.AdminService/WakeUp',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/jaxllm.v1.AdminService/Pause',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.PauseRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/jaxllm.v1.AdminService/Resume',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/jaxllm.v1.AdminService/UpdateWeights',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+                _registered_method=True)
+        self.GetEngineState = channel.unary_unary(
+                '/jaxllm.v1.AdminService/GetEngineState',
+                request_serializer=jaxllm_dot_v1_dot_inference__pb2.GetEngineStateRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+                _registered_method=True)
+
+
+class AdminServiceServicer:
+    """Lets a trainer drive the engine. It exists only with --enable-admin-api, and takes only the admin
+    key, as `authorization: Bearer KEY`. Each call returns once its change has been made.
+    """
+
+    def Sleep(self, request, context):
+        """Frees the devices' memory, after open requests have finished. New ones get UNAVAILABLE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Takes the memory back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Stops generating. New requests wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a pause. It is refused while the model sleeps or an update is incomplete.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Replaces some or all weights, after open requests have finished or been paused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetEngineState(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.SleepRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.WakeUpRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.PauseRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.ResumeRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.SerializeToString,
+            ),
+            'GetEngineState': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetEngineState,
+                    request_deserializer=jaxllm_dot_v1_dot_inference__pb2.GetEngineStateRequest.FromString,
+                    response_serializer=jaxllm_dot_v1_dot_inference__pb2.EngineState.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'jaxllm.v1.AdminService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('jaxllm.v1.AdminService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdminService:
+    """Lets a trainer drive the engine. It exists only with --enable-admin-api, and takes only the admin
+    key, as `authorization: Bearer KEY`. Each call returns once its change has been made.
+    """
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.AdminService/Sleep',
+            jaxllm_dot_v1_dot_inference__pb2.SleepRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.AdminService/WakeUp',
+            jaxllm_dot_v1_dot_inference__pb2.WakeUpRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.AdminService/Pause',
+            jaxllm_dot_v1_dot_inference__pb2.PauseRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.AdminService/Resume',
+            jaxllm_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.AdminService/UpdateWeights',
+            jaxllm_dot_v1_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetEngineState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.AdminService/GetEngineState',
+            jaxllm_dot_v1_dot_inference__pb2.GetEngineStateRequest.SerializeToString,
+            jaxllm_dot_v1_dot_inference__pb2.EngineState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -82,7 +82,8 @@ def server_flags() -> list[Flag]:
         value="NAME=PATH",
         parse=lora_modules.parse,
     )
-    flags["api_key"] = replace(flags["api_key"], value="KEY")
+    for name in ("api_key", "admin_key"):
+        flags[name] = replace(flags[name], value="KEY")
     for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
         flags[name] = _amend(flags[name], "A JSON list, or several words.", parse=_words)
     flags["enable_log_requests"] = _amend(

@@ -33,6 +33,9 @@ from jaxllm.types.errors import (
     UnknownAdapterError,
 )
 from jaxllm.types.outputs import Delta
+from jaxllm.v1 import inference_pb2
+
+ADMIN_SERVICE = inference_pb2.DESCRIPTOR.services_by_name["AdminService"]
 
 # Details travel in a trailer, at up to three bytes for one, and clients drop trailers over 8 KiB.
 MAX_DETAILS_BYTES = 1024
@@ -127,8 +130,10 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
             metadata = dict(handler_call_details.invocation_metadata or ())
+            is_admin = f"{ADMIN_SERVICE.full_name}/" in handler_call_details.method
+            check = self._service.check_admin_key if is_admin else self._service.check_key
             try:
-                self._service.check_key(metadata.get("authorization"))
+                check(metadata.get("authorization"))
             except UnauthenticatedError as error:
                 refuse = partial(_refuse, str(error))
                 logged = partial(_logged, self._log, handler_call_details.method, refuse)

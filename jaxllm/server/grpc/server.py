@@ -4,11 +4,13 @@ import asyncio
 from typing import Self
 
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from jaxllm.progress import log
 from jaxllm.server.grpc import calls
+from jaxllm.server.grpc.admin import AdminService
 from jaxllm.server.grpc.servicer import InferenceService
 from jaxllm.server.network.address import free_addresses, join_host_port, log_listening
 from jaxllm.server.network.tls import grpc_credentials
@@ -48,15 +50,19 @@ class GrpcServer:
         self.addresses: list[str] = []
         self._service = service
         self._has_served = False
+        offered: list[tuple[ServiceDescriptor, object]] = [(_SERVICE, InferenceService(service))]
+        if service.options.enable_admin_api:
+            offered.append((calls.ADMIN_SERVICE, AdminService(service)))
         self._server = grpc.aio.server(
-            handlers=[calls.handler(_SERVICE, InferenceService(service), service)],
+            handlers=[calls.handler(each, methods, service) for each, methods in offered],
             interceptors=[calls.KeyCheck(service)],
             options=list(_TRANSPORT_OPTIONS.items()),
         )
         self._health = health.aio.HealthServicer()
         self._health_updates: set[asyncio.Task[None]] = set()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [each.full_name for each, _ in offered]
+        names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
 
     @classmethod

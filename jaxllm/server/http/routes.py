@@ -11,6 +11,7 @@ from aiohttp import web
 import jaxllm
 from jaxllm.server.endpoint import ParsedRequest
 from jaxllm.server.http import errors
+from jaxllm.server.http.admin import AdminRoutes
 from jaxllm.server.http.anthropic.endpoint import MessagesEndpoint
 from jaxllm.server.http.body import BodyBudget
 from jaxllm.server.http.calls import HttpCall
@@ -54,6 +55,7 @@ def _endpoints(
 class Routes:
     def __init__(self, service: Service) -> None:
         self.http_metrics = HttpMetrics()
+        self.admin = AdminRoutes(service)
         self._service = service
         self._budget = BodyBudget()
         self._checker = fields.FieldChecker()
@@ -91,6 +93,7 @@ class Routes:
             web.post(f"{prefix}/start_profile", partial(self._profile, on=True)),
             web.post(f"{prefix}/stop_profile", partial(self._profile, on=False)),
             web.get(f"{prefix}/metrics", self._metrics),
+            *self.admin.under(prefix),
         ]
 
     def needs_no_key(self, handler: object) -> bool:

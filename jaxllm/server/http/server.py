@@ -101,7 +101,9 @@ class HttpServer:
         try:
             if (preflight := self._cors.preflight(request)) is not None:
                 return preflight
-            if not self._routes.needs_no_key(request.match_info.handler):
+            if self._routes.admin.owns(request.match_info.handler):
+                self._service.check_admin_key(authorization_of(request))
+            elif not self._routes.needs_no_key(request.match_info.handler):
                 request[KEY_INDEX] = self._service.check_key(authorization_of(request))
             return await handler(request)
         except web.HTTPMethodNotAllowed as error:
