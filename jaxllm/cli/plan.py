@@ -37,7 +37,7 @@ _CHECKED = frozenset(
         *("trust_remote_code", "disable_log_stats", "enable_log_requests"),  # with no effect
         *("enable_lora", "max_loras", "max_lora_rank", "fully_sharded_loras"),
         *("lora_target_modules", "speculative_config", "batch_invariant", "packed_weights"),
-        *("kv_offloading_size", "kv_offloading_backend", "kv_transfer_config"),
+        *("kv_offloading_size", "kv_offloading_backend", "kv_transfer_config", "logprobs_mode"),
     }
 )
 

@@ -247,7 +247,6 @@ GROUPS = [
             tool_parser_plugin middleware additional_config""",
         lists="logits_processors",
     ),
-    _refused("Log probabilities are the model's raw ones.", logprobs_mode=_only("raw_logprobs")),
     _refused(
         "An adapter is applied whole, in the model's type, to the language model of the requests "
         "that name it.",

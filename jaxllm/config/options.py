@@ -222,6 +222,11 @@ class EngineOptions:
         f"default, and at most, {MAX_LOGPROBS}.",
         span=range(MAX_LOGPROBS + 1),
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
+        "raw_logprobs",
+        "Whether new tokens' log probabilities are the model's own, or those that they were drawn "
+        "with, after every sampling setting. A prompt's are always the model's own.",
+    )
     speculative_config: dict[str, Any] | None = option(
         None,
         'Propose draft tokens and verify them in one step, as `{"method": "ngram", '

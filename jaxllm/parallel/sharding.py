@@ -92,6 +92,7 @@ class Layout:
     batch_invariant: bool = False
     stage: range | None = None  # the layers on this mesh, if it is one stage of a pipeline
     ranks: int = 1  # of attention data parallelism. Each has all heads, on adjacent devices.
+    processed_logprobs: bool = False  # whether new tokens' logprobs follow the sampling settings
 
     @property
     def layers(self) -> range:

@@ -32,7 +32,6 @@ ENGINE: Table = {
     "hf_token": (),
     "kv_cache_memory_bytes": (),
     "logits_processors": ([],),
-    "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "model_impl": ("auto", "vllm"),
     "offload_group_size": (0,),

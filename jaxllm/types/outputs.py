@@ -12,7 +12,7 @@ from jaxllm.types.lora import LoRARequest
 # set off its full passes. The decorator is for `dataclasses.asdict` and its kin.
 @dataclass(init=False, repr=False, eq=False, match_args=False)
 class Logprob(Struct, gc=False):
-    """One token's log probability under the model, before any sampling setting."""
+    """One token's log probability under the model or, by `logprobs_mode`, as it was drawn."""
 
     logprob: float
     rank: int | None = None  # 1 is the likeliest

@@ -102,7 +102,7 @@ def test_sampling_flags_become_sampling_params():
         ("generate Hi --logprobs 1", "--json"),
         ("generate Hi --raw --chat-template t.jinja", "--raw"),
         ("chat --temperature -1", "temperature"),
-        ("chat --logprobs 1", "unknown flag"),
+        ("chat --prompt-logprobs 1", "unknown flag"),
         ("chat --skip-tokenizer-init", "tokenizer"),
     ],
 )

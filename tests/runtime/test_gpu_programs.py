@@ -306,3 +306,9 @@ def test_mamba_hybrids_compile_at_real_widths(configs, name, algorithm, capabili
         changes["quantization_config"] = {"quant_method": "modelopt", "quant_algo": algorithm}
     limits = {"hf_overrides": changes, "max_model_len": 8192}
     compile_all(expected, configs / name, capability, **limits, **options)
+
+
+@pytest.mark.slow
+def test_processed_logprobs_fit_the_memory_kept_for_the_head(llama_8b):
+    expected = {"sample_full_1024": {"sample_rows"}}
+    compile_all(expected, llama_8b, 90, logprobs_mode="processed_logprobs")

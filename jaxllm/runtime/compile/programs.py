@@ -162,6 +162,7 @@ class Programs:
             layout.gpu,
             *modes,
             layout.ranks,
+            layout.processed_logprobs,
             layout.layers,
             self.groups,
             self.state,
@@ -207,7 +208,8 @@ class Programs:
             by_slot = np.zeros(self.capacity.max_num_seqs, np.int32)
             self._all["count_accepted"] = Program(step.count_accepted, (by_slot, by_slot))
         for rows in self.row_buckets:
-            plain, full = (partial(step.sample, gpu=self.layout.gpu, full=f) for f in (False, True))
+            plain = partial(step.sample, gpu=self.layout.gpu, full=False)
+            full = partial(plain, full=True, processed=self.layout.processed_logprobs)
             self._add(plain, metadata.SAMPLE, rows, f"sample_{rows}")
             drafted = (np.zeros((rows, most), np.int32),) * self.capacity.drafts_on_devices
             names = f"sample_full_{rows}", f"sample_lora_{rows}"

@@ -73,7 +73,8 @@ def layouts_on(devices: list[jax.Device], config: EngineConfig, gpu: Gpu | None)
 def lay_out(config: EngineConfig, mesh: Mesh, gpu: Gpu | None) -> Layout:
     modes = config.options.enable_expert_parallel, config.options.batch_invariant
     dtype, ranks = choose_dtype(config, gpu), count_ranks(config.options)
-    return Layout(config.model, mesh, dtype, gpu, config.lora, *modes, ranks=ranks)
+    layout = Layout(config.model, mesh, dtype, gpu, config.lora, *modes, ranks=ranks)
+    return replace(layout, processed_logprobs=config.options.logprobs_mode == "processed_logprobs")
 
 
 def open_only(count: int) -> None:

@@ -24,6 +24,7 @@ from jaxllm.parallel.sharding import Layout
 from jaxllm.runtime.step import logprobs, metadata, page_tables, penalties
 from jaxllm.runtime.step.logprobs import Logprobs
 from jaxllm.runtime.step.penalties import Penalties
+from jaxllm.runtime.step.processed import processed_logits
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.step import FIRST_FEATURE, LAST_SAMPLED, NON_FINITE, Capacity, mask_size
 from pallas_kernels import sampling
@@ -185,20 +186,20 @@ def sample(
     *,
     gpu: Gpu | None,
     full: bool,
+    processed: bool = False,
 ) -> tuple[State, jax.Array]:
     """Sample a token for each row, and return it in the first column.
 
     Only the `full` program pays for penalties and masks, and for the other columns of `Logprobs`.
+    Those are the model's own, or if `processed`, of the distribution that the token is drawn from.
     """
     rows = metadata.unpack(words, metadata.SAMPLE)
     logits = model.logits(state.hidden[rows["index"]])
-    drawn = sampling.sample(
-        _masked(penalties.apply(logits, state.penalties, rows, drafted), state, rows)
-        if full
-        else logits,
-        sampling.Sampling._make(rows[field] for field in sampling.Sampling._fields),
-        gpu=gpu,
-    )
+    altered = logits
+    if full:
+        altered = _masked(penalties.apply(logits, state.penalties, rows, drafted), state, rows)
+    settings = sampling.Sampling._make(rows[field] for field in sampling.Sampling._fields)
+    drawn = sampling.sample(altered, settings, gpu=gpu)
     slots, tokens = _slots_to_write(state, rows["slot"]), jnp.maximum(drawn, 0)
     places = slots + rows["depth"] * len(state.masks)
     state = state._replace(last_tokens=state.last_tokens.at[places].set(tokens, mode="drop"))
@@ -207,6 +208,8 @@ def sample(
         return state, reported
     counted = jnp.where(rows["is_tentative"], len(state.last_tokens), slots)
     state = state._replace(penalties=penalties.count(state.penalties, counted, tokens))
+    if processed:
+        logits = processed_logits(altered, settings, tokens)
     return state, jnp.hstack([reported, logprobs.compute(logits, tokens)[:, 1:]])
 
 

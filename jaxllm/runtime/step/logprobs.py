@@ -8,6 +8,8 @@ from jaxllm.types.sampling import MAX_LOGPROBS
 from pallas_kernels.invariance import batch_invariant, sum_in_order
 
 GROUP = 128
+# The logit of a token that cannot be drawn. With -inf it would tie with the padding of `_top_k`.
+EXCLUDED = np.finfo(np.float32).min
 
 
 # int32 [rows, 3 + 2 * MAX_LOGPROBS]: the fields of a TokenLogprobs, with floats as their bits. It
@@ -23,14 +25,17 @@ def compute(logits: jax.Array, token_ids: jax.Array) -> Logprobs:
     top_logits, top_ids = _top_k(logits, min(MAX_LOGPROBS, logits.shape[1]))
     chosen = jnp.take_along_axis(logits, token_ids[:, None], axis=1)
     peak = top_logits[:, :1]
-    weights = jnp.exp(logits - peak)
-    mass = sum_in_order(weights, 1) if batch_invariant.value else weights.sum(axis=1)
-    total = peak + jnp.log(mass)[:, None]
+    total = peak + jnp.log(row_sums(jnp.exp(logits - peak)))[:, None]
     ranks = 1 + (logits > chosen).sum(axis=1, keepdims=True)
     logprob, top_logprobs = (
-        jax.lax.bitcast_convert_type(each - total, jnp.int32) for each in (chosen, top_logits)
+        jnp.where(each == EXCLUDED, -jnp.inf, each - total).view(jnp.int32)
+        for each in (chosen, top_logits)
     )
     return jnp.hstack([token_ids[:, None], logprob, ranks, top_ids, top_logprobs], dtype=jnp.int32)
+
+
+def row_sums(values: jax.Array) -> jax.Array:
+    return sum_in_order(values, 1) if batch_invariant.value else values.sum(axis=1)
 
 
 def columns_of(words: np.ndarray, top: int) -> tuple[np.ndarray, ...]:
