@@ -230,7 +230,8 @@ class EngineOptions:
     speculative_config: dict[str, Any] | None = option(
         None,
         'Propose draft tokens and verify them in one step, as `{"method": "ngram", '
-        '"num_speculative_tokens": 4}`, or with a draft `"model"`. Answers stay the same.',
+        '"num_speculative_tokens": 4}`, with the method `"mtp"`, or with an EAGLE-3 head or a '
+        'draft model as `"model"`. Answers stay the same.',
         short="-sc",
     )
     reasoning_config: dict[str, Any] | None = option(
