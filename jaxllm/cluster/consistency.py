@@ -15,24 +15,13 @@ from jaxllm.types.errors import ConfigError
 TAIL_BYTES = 1 << 16  # of a file, which tell one fine-tune from another of the same size
 _COMPARED = (".json", ".safetensors")
 # Options that only the first host reads, or that differ by host.
-_OWN_OPTIONS = [
-    "node_rank",
-    "master_addr",
-    "download_dir",
-    "tokenizer",
-    "tokenizer_revision",
-    "tokenizer_mode",
-    "skip_tokenizer_init",
-    "chat_template",
-    "generation_config",
-    "override_generation_config",
-    "max_logprobs",
-    "allowed_local_media_path",
-    "allowed_media_domains",
-    "trust_remote_code",
-    "disable_log_stats",
-    "disable_log_requests",
-]
+_OWN_OPTIONS = {
+    *("node_rank", "master_addr", "download_dir", "trust_remote_code", "max_logprobs"),
+    *("tokenizer_mode", "skip_tokenizer_init", "chat_template", "reasoning_config"),
+    *("generation_config", "override_generation_config", "scheduling_policy", "kv_events_config"),
+    *("allowed_local_media_path", "allowed_media_domains"),
+    *("disable_log_stats", "disable_log_requests"),
+}
 
 type Facts = dict[str, str]
 
@@ -57,7 +46,9 @@ def weight_folders(config: EngineConfig) -> list[str]:
 
 def facts_and_flags(config: EngineConfig) -> Facts:
     """Describe a host that was started by a command of its own."""
-    names = (each.name for each in fields(config.options) if each.name not in _OWN_OPTIONS)
+    # A classifier may be made from the rows of tokens that its config names.
+    own = _OWN_OPTIONS | (set() if config.pooling else {"tokenizer", "tokenizer_revision"})
+    names = (each.name for each in fields(config.options) if each.name not in own)
     flags = {f"--{name.replace('_', '-')}": repr(getattr(config.options, name)) for name in names}
     return facts([]) | flags | facts(weight_folders(config))
 

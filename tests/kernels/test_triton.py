@@ -194,12 +194,12 @@ REAL_GEMMA = [
             (*attention, "float16", "fp8", window),
         ]
     ),
-    # Gemma 4's full layers, whose pages have 24 tokens on three devices.
+    # Gemma 4's full layers, whose pages have 8 tokens in the larger models.
     *(
         (planned_attention, attention_case, runs, tokens, heads, kv_heads, 512, *rest)
         for heads, kv_heads in [(16, 2), (32, 4), (8, 2)]
         for runs, tokens in [(ONE, 1), (FORKS, 32), (MANY, 1024)]
-        for rest in [("bfloat16", "", None, 32), ("float16", "fp8", None, 24)]
+        for rest in [("bfloat16", "", None, 8), ("bfloat16",), ("float16", "fp8", None, 8)]
     ),
     (rotate_and_cache, rope_case, 70, 16, 2, 512, "bfloat16", "norm values only-qk"),
     (rotate_and_cache, rope_case, 1, 8, 2, 256, "bfloat16", "norm only-q"),
