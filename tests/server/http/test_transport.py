@@ -106,7 +106,7 @@ def test_while_the_model_loads_only_the_version_and_metrics_answer(logged):
 
 
 def test_a_wrong_path_method_or_protocol_is_told_without_a_traceback(api):
-    assert CHAT in send(api, "POST", "/v1/embeddings").refused(404)["message"]
+    assert CHAT in send(api, "POST", "/v1/moderations").refused(404)["message"]
     wrong = send(api, "GET", CHAT)
     assert wrong.refused(405) and wrong.headers["Allow"] == "POST"
     assert send(api, "GET", "/health", headers={"Long": "a" * 9000}).status == 400
