@@ -29,7 +29,8 @@ def movie(count, width=34, height=22, rate=8, codec="libx264", format="mp4", **o
     file = io.BytesIO()
     with av.open(file, "w", format, options) as container:
         stream = container.add_stream(codec, rate, width=width, height=height)
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else stream.codec.video_formats[0].name
+        encoder = stream.codec_context
+        encoder.pix_fmt = "yuvj420p" if codec == "mjpeg" else encoder.codec.video_formats[0].name
         for index in range(count):
             container.mux(stream.encode(av.VideoFrame.from_image(noise(width, height, index))))
         container.mux(stream.encode())

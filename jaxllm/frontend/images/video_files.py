@@ -38,7 +38,8 @@ class VideoFile:
         """Yield the upright frames at these indices, which are in order and may repeat."""
         left = list(reversed(indices))
         with self._opened() as stream:
-            stream.thread_type, stream.thread_count = "AUTO", _THREADS
+            decoder = stream.codec_context
+            decoder.thread_type, decoder.thread_count = "AUTO", _THREADS
             for index, frame in enumerate(stream.container.decode(stream)):
                 if time.monotonic() > self._deadline:
                     raise RequestError(
@@ -78,7 +79,7 @@ class VideoFile:
                     raise RequestError(
                         f"Its codec is {codec or 'unknown'}. Use one of {', '.join(_CODECS)}."
                     )
-                limits.check_frame(stream.width, stream.height)
+                limits.check_frame(stream.codec_context.width, stream.codec_context.height)
                 stream.codec_context.options = options  # a later frame may be larger
                 yield stream
         except av.FFmpegError as error:
