@@ -12,6 +12,7 @@ from jaxllm.layers.vocabulary import look_up
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight
+from pallas_kernels.invariance import in_blocks
 
 
 class LayerInputs(nnx.Module):
@@ -27,9 +28,12 @@ class LayerInputs(nnx.Module):
         token_ids = jnp.where(token_ids < 0, self.spec.feature_token_id, token_ids)
         rows = mesh.all_reduce(look_up(self.table.get_value(), token_ids)[0])
         projected = mesh.gather_columns(self.projection(x))[:, : rows.shape[1]]
-        projected = projected.astype(jnp.float32) * x.shape[1] ** -0.5
+        projected = in_blocks(lambda y: y.astype(jnp.float32) * x.shape[1] ** -0.5, projected)
         normed = self.norm(projected.reshape(len(x), -1, self.spec.width)).reshape(len(x), -1)
-        return ((normed + rows.astype(jnp.float32) * self.scale) * 0.5**0.5).astype(x.dtype)
+        return in_blocks(self._mean, normed, rows).astype(x.dtype)
+
+    def _mean(self, normed: jax.Array, rows: jax.Array) -> jax.Array:
+        return (normed + rows.astype(jnp.float32) * self.scale) * 0.5**0.5
 
 
 class LayerInputGate(nnx.Module):
@@ -49,7 +53,7 @@ class LayerInputGate(nnx.Module):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         assert batch.layer_input is not None
-        gates = jax.nn.gelu(self.gate(x, norm, dtype=jnp.float32))
+        gates = in_blocks(jax.nn.gelu, self.gate(x, norm, dtype=jnp.float32))
         whole, size = jnp.pad(batch.layer_input, ((0, 0), (0, self.padding))), gates.shape[1]
         own = jax.lax.dynamic_slice_in_dim(whole, mesh.rank() * size, size, axis=1)
         return self.projection((gates * own).astype(x.dtype), post_norm, residual)

@@ -9,6 +9,7 @@ from jaxllm.layers.norm import RMSNorm, fused_norm
 from jaxllm.parallel import mesh
 from jaxllm.parallel.sharding import Axis, Layout
 from jaxllm.parallel.weight import Source, Weight
+from pallas_kernels.invariance import in_blocks
 
 _TABLE = Source((Axis.VOCAB, Axis.HIDDEN))
 
@@ -48,8 +49,8 @@ class Head(nnx.Module):
         assert weight is not None
         table = weight.get_value()
         shard = self.lora.linear(x, table, **fused_norm(norm), dtype=jnp.float32)
-        if self.cap:
-            shard = self.cap * jnp.tanh(shard / self.cap)
+        if cap := self.cap:
+            shard = in_blocks(lambda logits: cap * jnp.tanh(logits / cap), shard)
         return _scaled(mesh.gather_columns(shard)[:, : self.size], self.scale)
 
 

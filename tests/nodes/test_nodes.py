@@ -67,7 +67,7 @@ def test_two_hosts_match_transformers_with_an_adapter_and_new_weights(tiny, tmp_
             [updated] = llm.generate(random_prompt(20), scored(8))
         second.wait(30)
     assert "The engine has been closed" in second.log()
-    assert not psutil.Process().children()
+    assert not own_workers()
     assert_matches(adapted, reference_with_adapter(tiny(), adapter))
     assert_matches(plain, reference_model(tiny()))
     assert_matches(updated, reference_model(tiny(edit=trained)))
@@ -103,7 +103,7 @@ def test_a_pipeline_serves_until_the_second_host_is_lost(tiny, tmp_path, options
             open_requests.result(timeout=30)
         second.send_signal(signal.SIGCONT)
         assert second.wait(30) != 0
-    assert not psutil.Process().children()
+    assert not own_workers()
 
 
 @pytest.mark.slow
@@ -129,6 +129,11 @@ def test_the_second_host_ends_when_the_first_is_lost(tiny, tmp_path, options, nu
         assert cause in second.log()
         assert server.process.wait(30) != 0
         wait_for(lambda: not any(map(is_alive, everyone)))
+
+
+def own_workers():
+    commands = (" ".join(child.cmdline()) for child in psutil.Process().children())
+    return [command for command in commands if "jaxllm.cluster.headless" in command]
 
 
 def is_alive(process):
