@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 END = "</s>"
 CHAT_TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}"
+TEMPLATE_TOKENS = len("user: \n")  # around one message. With no merges, each byte is a token.
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> Path:
