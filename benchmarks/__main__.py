@@ -13,9 +13,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks import conversations, embeddings, processes
+from benchmarks import conversations, drafts, embeddings, processes
 from benchmarks.adapters import write_adapter
-from benchmarks.measure import STARTS, Job
+from benchmarks.measure import IMAGE, STARTS, Job
 from benchmarks.processes import Side
 from benchmarks.real_work import LONG_MODEL_LEN, REAL_WORK
 from benchmarks.table import Record, tables
@@ -28,8 +28,9 @@ from jaxllm.models.resolve import resolve
 
 SUITES = {"basic": [*WORKLOADS, "restart", "lora"], "real": ["coldstart", *REAL_WORK]}
 GROUPS = [list(WORKLOADS), ["restart"], ["lora"], SUITES["real"]]  # each shares an engine
-APART = [*conversations.CASES, embeddings.CASE]  # only if named, and with no floor
-GROUPS += [[case] for case in APART]
+ALONE = [*conversations.CASES, embeddings.CASE, IMAGE]
+GROUPS += [*([case] for case in ALONE), list(drafts.CASES)]
+APART = [*ALONE, *drafts.CASES]  # only if named, and with no floor
 CASES = [case for group in GROUPS for case in group]
 
 
@@ -48,6 +49,7 @@ def parser() -> argparse.ArgumentParser:
     add("--peer-only", action="store_true", help="leave out this checkout")
     add("--repeats", type=int, default=1, metavar="N", help="take the median of N starts")
     add("--tokenizer", type=Path, metavar="DIR", help="for the json case (a made-up one)")
+    add("--head", type=Path, metavar="DIR", help="EAGLE-3's config, for the draft cases (else MTP)")
     add("--shrink", type=int, default=1, metavar="N", help="divide lengths by N, for a smoke test")
     return parser
 
@@ -69,6 +71,10 @@ def mistakes(args: argparse.Namespace) -> Iterator[str]:
         yield "--peer-only needs --vllm or --checkout"
     if args.tokenizer and not args.tokenizer.is_dir():
         yield f"--tokenizer names a folder, and there is none at {args.tokenizer}"
+    if args.head and not (args.head / "config.json").is_file():
+        yield f"there is no config.json in {args.head}"
+    if args.head and not set(args.cases) & set(drafts.CASES):
+        yield f"--head is for the cases {', '.join(drafts.CASES)}"
     if min(args.repeats, args.shrink) < 1:
         yield "--repeats and --shrink must be at least 1"
 
@@ -90,6 +96,8 @@ def impossible_cases(config: EngineConfig, shrink: int) -> dict[str, str]:
     if config.max_model_len <= (length := conversations.longest(shrink)):
         reason = f"the conversations need a model of over {length:,} positions"
         reasons |= dict.fromkeys(conversations.CASES, reason)
+    if config.images is None:
+        reasons[IMAGE] = "the image case needs a config with a vision tower"
     return reasons
 
 
@@ -124,6 +132,8 @@ def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], 
         settings |= conversations.settings(cases[0], values * size, args.shrink)
     if embeddings.CASE in cases:
         settings |= embeddings.settings(args.shrink)
+    if cases[0] in drafts.CASES:
+        settings |= drafts.settings(args.head)
     if "lora" in cases:
         settings |= LORA_SETTINGS
         adapters = [write_adapter(root, n, model).lora_path for n in range(1, ADAPTERS + 1)]
@@ -144,14 +154,16 @@ def launches(
     jobs = [group_job(args, config, group, scratch) for group in groups]
     every_side = sides(args, scratch)
     for repeat, job, side in product(range(args.repeats), jobs, every_side):
+        if job.cases == [IMAGE] and side.engine != "jaxllm":  # vLLM needs the real processor
+            continue
         start = job.cases[0].replace("restart", "startup")  # which finds what that one left
         cache = scratch / f"{side.name}-{start}-{repeat}" if start in STARTS else None
         yield side, job._replace(engine=side.engine, settings=job.settings | side.settings), cache
     has_floor = [case for case in CASES if case in cases - {*STARTS, "capacity", *APART}]
     if has_floor and not args.peer_only:
         side = every_side[0]._replace(name="floor", module="benchmarks.floor")
-        settings = jobs[-1].settings | side.settings
-        yield side, jobs[-1]._replace(cases=has_floor, settings=settings), None
+        job = next(job for job in reversed(jobs) if job.cases[0] not in APART)
+        yield side, job._replace(cases=has_floor, settings=job.settings | side.settings), None
 
 
 def main() -> None:

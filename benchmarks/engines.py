@@ -1,6 +1,6 @@
 """jaxllm and vLLM behind one interface. Each imports its package only when it starts.
 
-This also runs in vLLM's interpreter and on older checkouts, so it uses only jaxllm's public API.
+This also runs in vLLM's interpreter and on older checkouts, so it keeps to jaxllm's public API.
 """
 
 import importlib
@@ -29,7 +29,8 @@ class Engine(ABC):
     def generate(self, prompts: list[Tokens], lengths: list[int], **sampling: Any) -> Batch:
         """Runs the prompts, greedily and to the full lengths unless `sampling` says otherwise.
 
-        There are two more: `schema` is a JSON schema, and `adapters` how many to take turns among.
+        There are three more: `schema` is a JSON schema, `adapters` how many to take turns among,
+        and `image` one that each prompt has the tokens for.
         """
 
     @abstractmethod
@@ -55,8 +56,10 @@ class OfflineEngine(Engine):
         if schema := sampling.pop("schema", None):
             structured = self._module(".sampling_params").StructuredOutputsParams
             sampling["structured_outputs"] = structured(json=schema)
+        image = sampling.pop("image", None)
+        media = {"multi_modal_data": {"image": image}} if image else {}
         params = [self._module().SamplingParams(max_tokens=n, **sampling) for n in lengths]
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        requests = [{"prompt_token_ids": prompt} | media for prompt in prompts]
         turns = [adapters[i % len(adapters)] for i in range(len(prompts))] if adapters else None
 
         start = time.perf_counter()
@@ -88,6 +91,10 @@ class OfflineEngine(Engine):
         return {"version": module.__version__, "path": str(Path(module.__file__).parent)}
 
     @abstractmethod
+    def draft_counts(self) -> tuple[int, ...]:
+        """Returns the drafts so far, their tokens, and those of them that were accepted."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     def _module(self, path: str = "") -> Any:
@@ -101,6 +108,8 @@ class Jaxllm(OfflineEngine):
         self._log: list[str] = []
         self._events: list[str] = []
         logging.getLogger("jaxllm").addFilter(self._keep)  # a handler would silence the log
+        if settings.get("speculative_config") and settings.get("load_format") == "dummy":
+            os.environ["JAXLLM_BENCHMARK_WITH_WRONG_TEXT"] = "1"  # it is wrong in any case
         super().__init__(settings, adapter_folders)
         importlib.import_module("jax.monitoring").register_event_duration_secs_listener(
             lambda event, duration_secs, **_: self._events.append(event)
@@ -114,6 +123,10 @@ class Jaxllm(OfflineEngine):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"compiled": sum("backend_compile" in e for e in self._events)}
+
+    def draft_counts(self) -> tuple[int, ...]:
+        stats = self.llm._client.stats()  # `LLM` has no public metrics
+        return stats.num_drafts, stats.num_draft_tokens, stats.num_accepted_tokens
 
     def close(self) -> None:
         self.llm.close()
@@ -146,6 +159,11 @@ class Vllm(OfflineEngine):
         # Older versions have only the blocks, which miscount a model with windows.
         stated = getattr(cache, "kv_cache_size_tokens", None)
         return stated or cache.num_gpu_blocks * cache.block_size
+
+    def draft_counts(self) -> tuple[int, ...]:
+        metrics = {each.name: each for each in self.llm.get_metrics()}
+        names = ("drafts", "draft_tokens", "accepted_tokens")
+        return tuple(metrics[f"vllm:spec_decode_num_{name}"].value for name in names)
 
     def close(self) -> None:
         del self.llm  # which stops its engine's process

@@ -179,17 +179,21 @@ def _cost(name: str, shape: list[int], layout: Layout) -> Cost:
     return Cost((size + groups * scheme.zero_points) * scheme.bits / 8 + groups * scale_bytes, size)
 
 
+def floors(case: str, layout: Layout, ceilings: Ceilings, shrink: int = 1) -> dict[str, float]:
+    """Returns a case's figures at one device's `ceilings`."""
+    seconds = partial(least_seconds, Model(layout), layout, ceilings.times(layout.mesh.size))
+    if case not in REAL_WORK:
+        return figures(case, seconds, shrink)
+    client = Client(IdealEngine(seconds), case, layout.model.vocab_size, shrink)
+    return dict(REAL_WORK[case](client))
+
+
 def main(job: Job) -> None:
     layout = choose_layout(resolve(EngineOptions.from_arguments(**job.settings)))
     ceilings = measure_ceilings(layout.dtype)
     report("run", {"device": layout.mesh.devices.flat[0].device_kind} | ceilings._asdict())
-    seconds = partial(least_seconds, Model(layout), layout, ceilings.times(layout.mesh.size))
     for case in job.cases:
-        if case in REAL_WORK:
-            client = Client(IdealEngine(seconds), case, job.vocab_size, job.shrink)
-            report(case, dict(REAL_WORK[case](client)))
-        else:
-            report(case, figures(case, seconds, job.shrink))
+        report(case, floors(case, layout, ceilings, job.shrink))
 
 
 if __name__ == "__main__":

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from benchmarks import conversations, embeddings
+from benchmarks import conversations, drafts, embeddings
 from benchmarks.engines import ENGINES, Engine, OfflineEngine
 from benchmarks.figures import figures
 from benchmarks.real_work import REAL_WORK, Client, Figures
 from benchmarks.workloads import WORKLOADS, Workload
 
 STARTS = ("startup", "restart", "coldstart")  # they differ in the settings and the compile cache
+IMAGE = "image"
 SHORT_SECONDS = 5.0  # a shorter run is the median of three
 
 
@@ -55,15 +56,21 @@ def report(case: str, values: dict[str, Any]) -> None:
 
 
 def case_figures(case: str, engine: OfflineEngine, job: Job) -> Figures:
+    run = partial(run_workload, engine, job.vocab_size)
     if case in REAL_WORK:
         yield from REAL_WORK[case](Client(engine, case, job.vocab_size, job.shrink))
     elif case == embeddings.CASE:
         yield from embeddings.measure(engine, job.vocab_size, job.shrink)
     elif case in conversations.CASES:
         yield from conversations.take_turns(Client(engine, "turns", job.vocab_size, job.shrink))
+    elif case in drafts.CASES:
+        yield from drafts.measure(case, engine, run, timed, job.shrink)
+    elif case == IMAGE:
+        from benchmarks import image  # which imports jaxllm
+
+        yield from image.measure(engine, job.settings, timed, job.shrink)
     else:
-        seconds = partial(timed, partial(run_workload, engine, job.vocab_size))
-        yield from figures(case, seconds, job.shrink).items()
+        yield from figures(case, partial(timed, run), job.shrink).items()
 
 
 def main(job: Job) -> None:

@@ -51,10 +51,18 @@ ROWS = [
         )
     ),
     Row("embed", "input_tokens_per_s", "tokens/s, in texts of 16 to 512"),
+    Row("image", "first_token_ms", "ms to the first token"),
+    Row("image", "ms_per_token", "ms per token"),
+    Row("draft1", "ms_per_token", "ms per token"),
+    Row("draft32", "decode_ms_per_step", "ms per token of each"),
+    Row("draft256", "output_tokens_per_s", "tokens/s"),
+    Row("falling", "ms_per_token", "ms per token"),
+    Row("wrong", "ms_per_token", "ms per token"),
 ]
 
 CHECKOUT_TARGET = 0.98  # a change may cost a row 2%
 OFFLOAD_TARGET = 2.5  # over jaxllm's own speed with no offload, for Llama-3.1-8B
+DRAFT_TARGETS = {"draft256": 0.97, "wrong": 0.97}  # over jaxllm's own speed with no speculation
 
 _LLAMA_8B_FP8 = {"long.prefill_ms": 1, "long.turn_of_64_ms": 1.3, "long.beside_31_ms": 1.15}
 
@@ -82,6 +90,7 @@ TARGETS: dict[tuple[str, bool], dict[str, float]] = {
         "capacity.stated_tokens": 0.96,
         "capacity.held_tokens": 0.96,
         "offload.seconds": 1.1,
+        "draft1.ms_per_token": 1.45,
     },
     ("llama-3.1-8b", True): _LLAMA_8B_FP8,
     ("llama-3.1-8b-fp8-dynamic", True): _LLAMA_8B_FP8,
@@ -133,3 +142,4 @@ TARGETS: dict[tuple[str, bool], dict[str, float]] = {
         "throughput.output_tokens_per_s": 1,
     },
 }
+TARGETS["qwen3.5-9b", False] |= {"draft1.ms_per_token": 1.45, "draft32.decode_ms_per_step": 1.2}

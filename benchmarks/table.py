@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks.rows import CHECKOUT_TARGET, OFFLOAD_TARGET, ROWS, TARGETS, Row
+from benchmarks import drafts
+from benchmarks.rows import CHECKOUT_TARGET, DRAFT_TARGETS, OFFLOAD_TARGET, ROWS, TARGETS, Row
 
 type Record = dict[str, Any]  # engine, model, options, case, and then figures
 type Values = dict[tuple[str, str, str], list[Any]]  # by engine, case and key
@@ -49,9 +50,28 @@ def _notes(values: Values) -> Iterator[str]:
             gain = statistics.median(values[engine, "recompute", key]) / statistics.median(found)
             target = f" The target is {OFFLOAD_TARGET}x." * (engine == "jaxllm")
             yield f"- With offload, {engine} has {gain:.2f}x its own speed without.{target}"
+        elif key == "drafted_per_step":
+            yield _draft_note(engine, case, values)
         elif key == "device":
             read, flops = (values[engine, case, f"{each}_per_s"][-1] for each in ("bytes", "flops"))
             yield f"- The {found[-1]} reached {read / 1e12:.2f} TB/s, {flops / 1e12:.1f} TFLOP/s."
+
+
+def _draft_note(engine: str, case: str, values: Values) -> str:
+    length, drafted = (
+        statistics.median(values[engine, case, key])
+        for key in ("acceptance_length", "drafted_per_step")
+    )
+    note = f"- In {case}, {engine} drafted {drafted:.2f} tokens a step, with a synthetic"
+    note += f" acceptance length of {length:.2f}."
+    row = next(row for row in ROWS if row.case == case)
+    if plain := values.get((engine, drafts.CASES[case].plain, row.key)):
+        target = DRAFT_TARGETS.get(case) if engine == "jaxllm" else None
+        own = statistics.median(values[engine, case, row.key])
+        ratio = _ratio(row, own, statistics.median(plain), target)
+        note += f" It has {ratio} its own speed without drafts."
+        note += f" The target is {target}x." if target else ""
+    return note
 
 
 def _table(model: str, options: dict[str, Any], peer: str, values: Values) -> Iterator[str]:
@@ -74,7 +94,9 @@ def _target(model: str, options: dict[str, Any], row: Row) -> float | None:
     if "shrink" in options:
         return None
     fp8_cache = options.get("engine", {}).get("kv_cache_dtype", "").startswith("fp8")
-    return TARGETS.get((model.lower(), fp8_cache), {}).get(f"{row.case}.{row.key}")
+    return TARGETS.get((model.lower().removesuffix("-vision"), fp8_cache), {}).get(
+        f"{row.case}.{row.key}"
+    )
 
 
 def _number(value: float | None) -> str:

@@ -33,6 +33,9 @@ class RealisticLoader(dummy_loader.DummyModelLoader):
                 patch.object(dummy_loader, "initialize_single_dummy_weight", _draw),
             ):
                 super().load_weights(model, model_config)
+        if hasattr(model, "draft_id_to_target_id"):
+            # Loading a checkpoint sets this. Without it, EAGLE-3 reads the target's larger head.
+            model.has_own_lm_head = True  # type: ignore[assignment]
         RealisticLoader.has_run = True
 
 
@@ -46,6 +49,8 @@ class WorkerExtension:
 def _fill(layer: str, name: str, weight: torch.Tensor) -> None:
     if "Norm" in layer:
         weight.fill_(0 if "Gemma" in layer else 1)  # Gemma's norm adds 1 to its weight
+    elif name == "A":
+        weight.fill_(-1)  # Mamba's rate of decay. With a positive one, the state overflows.
     elif "scale" in name:
         weight.fill_(WEIGHT_STD / FP8_STD if "weight_scale" in name else 1)
     elif weight.is_floating_point():

@@ -61,6 +61,7 @@ def unfilled_model():
     return torch.nn.ModuleDict(
         {
             "norm": _with_zeros(RMSNorm(8)),
+            "mamba": _layer(A=torch.ones(8)),
             "plain": _layer(weight=ones.clone()),
             "fp8": _layer(weight=ones.to(torch.float8_e4m3fn), weight_scale=torch.ones(1)),
             "mxfp4": _layer(
@@ -118,6 +119,15 @@ class LLM:
     def generate(self, prompts, sampling_params, *, use_tqdm, lora_request):
         assert lora_request is None or self._settings["enable_lora"]
         return [self._answer(*request) for request in zip(prompts, sampling_params, strict=True)]
+
+    def get_metrics(self):
+        """Each call finds two more drafts of three tokens, of which one was accepted."""
+        assert self._settings["speculative_config"] and self._settings["disable_log_stats"] is False
+        self._reads = getattr(self, "_reads", 0) + 1
+        return [
+            SimpleNamespace(name=f"vllm:spec_decode_num_{name}", value=self._reads * count)
+            for name, count in {"drafts": 2, "draft_tokens": 6, "accepted_tokens": 1}.items()
+        ]
 
     def embed(self, prompts, *, use_tqdm):
         assert self._settings["runner"] == "pooling"

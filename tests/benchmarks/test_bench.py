@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks import given_floor
+from benchmarks.__main__ import APART
 from benchmarks.figures import figures
 from benchmarks.floor import Ceilings, IdealEngine, least_seconds
 from benchmarks.real_work import REAL_WORK, Client
@@ -59,6 +61,14 @@ def test_the_floor_of_a_decode_step_is_the_time_to_read_weights_and_cache(
     seconds = partial(least_seconds, Model(layout), layout, Ceilings(3.19e12, 800e12))
     read = weights + 256 * cache
     assert figures("latency", seconds)["ms_per_token"] == pytest.approx(read / 3.19e9, rel=1e-3)
+
+
+def test_floors_from_given_rates_join_the_table_of_a_log(configs, capsys):
+    rates = ["--bytes-per-s=3.19e12", "--flops-per-s=800e12"]
+    given_floor.main([str(configs / "llama-3.1-8b"), "latency", *rates])
+    log = [capsys.readouterr().out, record("jaxllm", "latency", ms_per_token=5)]
+    [table] = parse_tables(tables(read(log)))
+    assert table["latency", "ms per token"][-1] == f"{(LLAMA_WEIGHTS + 256 * 131072) / 3.19e9:.2f}"
 
 
 def ideal_figures(configs, case):
@@ -148,7 +158,7 @@ def test_vllm_runs_every_case_in_four_engines_and_goes_on_after_a_failure(
         "failed in scoring: ValueError('The stand-in scores nothing.')"
     ], run.stderr
     [table] = parse_tables(run.stdout)
-    left_out = ("scoring", "recompute", "offload", "embed")
+    left_out = ("scoring", *APART)
     assert list(table) == [(row.case, row.unit) for row in ROWS if row.case not in left_out]
     assert table["capacity", "tokens, when filled"][1] == "1,024"
     # startup, restart, lora with the user's own cache, and coldstart
@@ -177,6 +187,14 @@ def test_both_engines_embed(tmp_path, with_vllm, family, head):
     [table] = parse_tables(run.stdout)
     [(ours, theirs, *_)] = table.values()
     assert ours and theirs
+
+
+@pytest.mark.slow
+def test_vllm_runs_the_draft_cases_that_keep_its_acceptance(tiny, tmp_path, with_vllm):
+    run = bench(tmp_path, tiny(), "draft32", "wrong", "--head", tiny(), *with_vllm, "--peer-only")
+    assert run.returncode == 0, run.stderr
+    assert [case for case, _ in parse_tables(run.stdout)[0]] == ["draft32"]
+    assert "synthetic acceptance length of 1.50" in run.stdout
 
 
 @pytest.mark.slow
@@ -212,7 +230,7 @@ model = Vllm({"model": "", "load_format": "dummy", "max_model_len": 1}).llm.mode
 fp8 = model.fp8.weight.float() * model.fp8.weight_scale
 for weight in (model.plain.weight, fp8, model.quantised_on_load.weight):
     assert abs(weight.std() - 0.02) < 0.001
-assert model.norm.weight.eq(1).all()
+assert model.norm.weight.eq(1).all() and model.mamba.A.lt(0).all()
 assert len(model.mxfp4.w2_weight.unique()) > 200 and model.mxfp4.w2_weight_scale.eq(120).all()
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "VLLM_CACHE_ROOT": str(tmp_path)}

@@ -8,6 +8,8 @@ leaves to its default is left out here too, since tests compare the defaults.
 """
 
 import json
+import sys
+from pathlib import Path
 
 
 def _sizes(layers, hidden, mlp, heads, kv_heads, vocabulary, length):
@@ -432,6 +434,38 @@ MODELS |= {
 }
 
 
+def _qwen_tower(width):
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+    tower |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3}
+    tower |= {"hidden_act": "gelu_pytorch_tanh", "num_position_embeddings": 2304}
+    tower |= {"deepstack_visual_indexes": [], "out_hidden_size": width}
+    marks = {"vision_start_token_id": 248053, "vision_end_token_id": 248054}
+    return marks | {"image_token_id": 248056, "video_token_id": 248057, "vision_config": tower}
+
+
+_GEMMA4_TOWER = (
+    {"model_type": "gemma4_vision", "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6}
+    | {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "head_dim": 72}
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "position_embedding_size": 10240}
+    | {"patch_size": 16, "pooling_kernel_size": 3, "default_output_length": 280}
+    | {"rope_parameters": {"rope_theta": 100.0, "rope_type": "default"}}
+    | {"standardize": True, "use_clipped_linears": False}
+)
+_GEMMA4_TEXT = MODELS["gemma-4-26b-a4b"]["text_config"]
+_TOWER_UNCONVERTED = [*_QWEN3_6_FP8["modules_to_not_convert"], "visual", "model.visual"]
+# The same with their towers, for the benchmark of images.
+MODELS |= {
+    "qwen3.5-9b-vision": MODELS["qwen3.5-9b"] | _qwen_tower(4096),
+    "qwen3.6-35b-a3b-fp8-vision": MODELS["qwen3.6-35b-a3b-fp8"]
+    | _qwen_tower(2048)
+    | {"quantization_config": _FP8_BLOCKS | {"modules_to_not_convert": _TOWER_UNCONVERTED}},
+    "gemma-4-26b-a4b-vision": MODELS["gemma-4-26b-a4b"]
+    | {"text_config": _GEMMA4_TEXT | {"use_bidirectional_attention": "vision"}}
+    | {"vision_config": _GEMMA4_TOWER, "vision_soft_tokens_per_image": 280}
+    | {"boi_token_id": 255999, "image_token_id": 258880, "eoi_token_id": 258882},
+}
+
+
 def _latent(query_rank, key_dim, value_dim):
     sizes = {"q_lora_rank": query_rank, "qk_nope_head_dim": key_dim, "v_head_dim": value_dim}
     return sizes | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
@@ -469,6 +503,7 @@ MODELS |= {
     | _yarn(40, 0.707)
     | {"n_shared_experts": 2, "norm_topk_prob": False}
     | {"scoring_func": "softmax", "topk_method": "greedy"},
+    "deepseek-v3": _DEEPSEEK_V3,
     "deepseek-r1": _DEEPSEEK_V3,
     "deepseek-v3.2": _DEEPSEEK_V3
     | _INDEXER
@@ -493,13 +528,24 @@ MODELS |= {
     | {"head_dim": 64, "scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
 }
 
+# Not a published file: SpecForge's layout, with one block of the 8B's sizes.
+DRAFT_HEADS = {
+    "llama-3.1-8b-eagle3": _decoder("llama", "LlamaForCausalLMEagle3", eps=1e-5, theta=5e5)
+    | _sizes(1, 4096, 14336, 32, 8, 128256, 131072)
+    | {"head_dim": 128, "attention_bias": False, "draft_vocab_size": 32000},
+}
+
 # Every published file has keys like these. They change no result, and must not be refused.
 _TRAINING = {"initializer_range": 0.02, "attention_dropout": 0.0, "use_cache": True}
 
 
 def write_all(root):
-    """Write `root/NAME/config.json` for every model, and return `root`."""
-    for name, values in MODELS.items():
-        (root / name).mkdir()
+    """Write `root/NAME/config.json` for every model and draft head, and return `root`."""
+    for name, values in (MODELS | DRAFT_HEADS).items():
+        (root / name).mkdir(parents=True, exist_ok=True)
         (root / name / "config.json").write_text(json.dumps(values | _TRAINING))
     return root
+
+
+if __name__ == "__main__":
+    write_all(Path(sys.argv[1]))

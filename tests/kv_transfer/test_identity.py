@@ -1,5 +1,6 @@
 """Engines are the same if they would compute the same pages, wherever they run."""
 
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from jaxllm.config.options import EngineOptions
 from jaxllm.kv_transfer.identity import Identity, difference, digests_of
 from jaxllm.models.resolve import resolve
+from tests.configs.models import MODELS
 
 
 def identity(folder, **options):
@@ -43,8 +45,9 @@ def test_what_changes_a_page_is_a_difference(configs, model, ours, theirs, named
 
 
 def test_no_model_is_known_by_something_of_one_process(configs):
-    for folder in configs.iterdir():
+    for folder in map(configs.joinpath, MODELS):
         text = repr(resolve(EngineOptions(model=str(folder), load_format="dummy")).model)
+        text = re.sub(r"frozenset\([{\d, }]*\)", "", text)  # integers hash alike everywhere
         assert not any(part in text for part in (" at 0x", "set(", str(folder))), folder.name
 
 
