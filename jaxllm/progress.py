@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -61,8 +61,23 @@ def muted(logger_name: str, is_noise: Callable[[str], bool]) -> Iterator[None]:
         logger.removeFilter(wanted)
 
 
-def bar(description: str, total: int, **options: Any) -> tqdm:
+class _HiddenBar:
+    """Takes a bar's calls. Even a disabled tqdm would delay a first token."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def update(self, count: int = 1) -> None:
+        pass
+
+
+def bar(description: str, total: int, *, disable: bool = False, **options: Any) -> Any:
     """Return a progress bar that suits the terminal or the notebook."""
+    if disable:
+        return _HiddenBar()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # without ipywidgets, a notebook gets a text bar
         from tqdm.auto import tqdm as auto

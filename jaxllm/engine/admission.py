@@ -115,7 +115,8 @@ class AdmissionPolicy:
         def is_being_filled(row: int) -> bool:
             return sequence.page_keys(row, row + 1)[0] in step.filled_keys
 
-        reusable = self._reusable_rows(sequence)
+        if not (reusable := self._reusable_rows(sequence)):
+            return Start(sequence, [], 0)
         cached = self._prefill.cached_prefix(sequence, reusable)
         shared = len(cached) // self._num_groups
         if shared < reusable and is_being_filled(shared):

@@ -66,6 +66,8 @@ class KVCacheManager:
     def cost(self, length: int, cached: list[int]) -> int:
         """Return the most free pages that a sequence needs to get from `cached` to `length`."""
         pages_for = self._capacity.pages_for
+        if not cached:
+            return pages_for(length)
         new = pages_for(length - len(cached) // self._num_groups * self._page_size)
         return min(pages_for(length), new + self.pool.count_free(self._held(cached)))
 

@@ -150,7 +150,8 @@ class _Loop:
                 transfers.lender.advance()
             plan = None
             if not self._paused:
-                self._swap_adapters()
+                if capacity.max_loras:
+                    self._swap_adapters()
                 plan = self._scheduler.schedule()
             for copy in self._scheduler.take_copies():
                 self._start_copy(copy)

@@ -68,8 +68,10 @@ class OpenPrompts:
         self._block_after = lru_cache(REMEMBERED_BLOCKS)(_block_after)
 
     def keys_of(self, request: EngineRequest) -> PromptKeys:
-        prompt = request.prompt_identity, self._owner(request)
-        return self._keys.setdefault(prompt, PromptKeys(request, self._hash))
+        keys, owner = PromptKeys(request, self._hash), self._owner(request)
+        if owner == (request.id,):
+            return keys
+        return self._keys.setdefault((request.prompt_identity, owner), keys)
 
     def _owner(self, request: EngineRequest) -> tuple[object, ...]:
         if self._shares:

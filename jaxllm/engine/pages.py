@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+FEW_PAGES = 32  # which are counted sooner without NumPy
+
 
 class PagePool:
     """Counts the references to each page. A cached page can be found until it is reallocated."""
@@ -64,11 +66,7 @@ class PagePool:
 
     def release(self, pages: list[int]) -> None:
         """Drop a reference to each of a sequence's pages. Its last pages will be evicted first."""
-        if not pages:
-            return
-        index = _as_index(pages)
-        self._ref_counts[index] -= 1
-        for page in reversed(self._unreferenced(index)):
+        for page in reversed(self._add_references(pages, -1, report=0)):
             if page in self._key_of:
                 self._evictable[page] = None
             else:
@@ -103,14 +101,12 @@ class PagePool:
 
     def count_free(self, pages: list[int]) -> int:
         """Count those of these cached pages that have no reference."""
-        return len(self._unreferenced(_as_index(pages)))
+        return len(self._add_references(pages, 0, report=0))
 
     def acquire(self, pages: list[int]) -> None:
         """Take a reference to each of these cached pages, for reading only."""
-        index = _as_index(pages)
-        for page in self._unreferenced(index):
+        for page in self._add_references(pages, 1, report=1):
             del self._evictable[page]
-        self._ref_counts[index] += 1
 
     def uncache(self, pages: Iterable[int]) -> None:
         """Remove these pages from the prefix cache. Sequences that use them keep them."""
@@ -129,9 +125,13 @@ class PagePool:
         if self.on_uncached:
             self.on_uncached(key)
 
-    def _unreferenced(self, index: np.ndarray) -> list[int]:
-        return index[self._ref_counts[index] == 0].tolist()
-
-
-def _as_index(pages: list[int]) -> np.ndarray:
-    return np.frombuffer(array("Q", pages), np.int64)  # three times as quick as np.array
+    def _add_references(self, pages: list[int], change: int, *, report: int) -> list[int]:
+        """Change the counts of distinct pages, and return those that then have `report`."""
+        if len(pages) <= FEW_PAGES:
+            counts = self._ref_counts.data
+            for page in pages:
+                counts[page] += change
+            return [page for page in pages if counts[page] == report]
+        index = np.frombuffer(array("Q", pages), np.int64)  # three times as quick as np.array
+        self._ref_counts[index] = changed = self._ref_counts[index] + change
+        return index[changed == report].tolist()

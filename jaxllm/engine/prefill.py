@@ -70,7 +70,7 @@ class PrefillChunker:
         if costs is None:
             return sequence.length
         size = step.spent + sequence.length - start
-        if (room := edge_below(costs, size) - step.spent) <= 0:
+        if not 0 < (room := edge_below(costs, size) - step.spent) < sequence.length - start:
             return sequence.length
         end = self._tiles.whole_around(sequence, start + room).start
         decodes = 0  # a pipeline gives them steps of their own, and a cut costs their draft tokens

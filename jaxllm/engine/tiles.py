@@ -6,7 +6,6 @@ from jaxllm.engine.sequence import Sequence
 from jaxllm.types.requests import Tile
 from jaxllm.types.step import FIRST_FEATURE, Chunk, Encoding, TileCapacity
 
-# With these, a sequence without tiles needs no other path.
 NO_TILES = TileCapacity(slots=0, tokens=1, per_step=0)
 
 type _Key = tuple[bytes, bytes]  # a request's cache scope, and the hash of a tile's pixels
@@ -41,6 +40,8 @@ class TileCache:
 
     def reach(self, sequence: Sequence, start: int, end: int, step: StepTiles) -> int:
         """Return the furthest end, up to `end`, at which a chunk's tiles still fit the step."""
+        if not sequence.request.tiles:
+            return end
         end = self.whole_around(sequence, end).start
         if not (tiles := self._tiles_in(sequence, start, end)):
             return end
@@ -60,6 +61,8 @@ class TileCache:
 
     def feed(self, sequence: Sequence, chunk: Chunk, step: StepTiles) -> None:
         """Give a chunk's tiles slots, and replace their token ids with references to features."""
+        if not sequence.request.tiles:
+            return
         start, end, size = chunk.start, chunk.start + len(chunk.token_ids), self._capacity.tokens
         tiles = self._tiles_in(sequence, start, end)
         for key, tile in tiles:  # first, so that none of them makes way for another

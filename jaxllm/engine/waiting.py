@@ -66,7 +66,9 @@ class WaitingQueue:
             for priority in sorted(line):
                 yield from takewhile(lambda each: each.ticket < gate, line[priority].values())
 
-        lines = (before(gates[key], self._lines[key]) for key in gates if key in self._lines)
+        lines = [before(gates[key], self._lines[key]) for key in gates if key in self._lines]
+        if len(lines) == 1:
+            return lines[0]
         return heapq.merge(*lines, key=attrgetter("request.priority", "ticket"))
 
     def _join(self, sequence: Sequence) -> _Fifo:

@@ -188,7 +188,8 @@ class Frontend:
             ready = self.from_text(text or "", images, mm_processor_kwargs)
         else:
             ready = self.from_token_ids(Prompt(token_ids, text), images, mm_processor_kwargs)
-        return dataclasses.replace(ready, cache_salt=extras.get("cache_salt"))
+        salt = extras.get("cache_salt")
+        return ready if salt is None else dataclasses.replace(ready, cache_salt=salt)
 
     def from_text(
         self,

@@ -95,6 +95,8 @@ def checked_token_ids(
     name: str, token_ids: Collection[Any], vocab_size: int, *, also: int | None = None
 ) -> list[int]:
     """Copy the ids as plain integers, checking that each is in the vocabulary or is `also`."""
+    if len(token_ids) == 0:
+        return []
     plain = set(map(type, token_ids)) == {int}
     if plain and min(token_ids) >= 0 and max(token_ids) < vocab_size:
         return list(token_ids)
@@ -110,14 +112,18 @@ def packed_token_ids(name: str, token_ids: Sequence[Any], vocab_size: int) -> To
     with suppress(TypeError, OverflowError):
         # Protobuf's lists are arrays already. "I" is the quickest code to fill from any other.
         ids = np.asarray(token_ids if hasattr(token_ids, "__array__") else array("I", token_ids))
-        is_in_range = ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < vocab_size
-        like_bools = map(token_ids.__getitem__, np.flatnonzero(ids <= 1).tolist())
-        if is_in_range and ids.ndim == 1 and bool not in map(type, like_bools):
-            return TokenIds(ids.astype(np.int32).tobytes())
+        if ids.dtype.kind in "iu" and ids.ndim == 1:
+            least, most = ids.item(ids.argmin()), ids.item(ids.argmax())  # quicker than min and max
+            like_bools = np.flatnonzero(ids <= 1).tolist() if least <= 1 else ()
+            has_bools = bool in map(type, map(token_ids.__getitem__, like_bools))
+            if least >= 0 and most < vocab_size and not has_bools:
+                return TokenIds(ids.astype(np.int32).tobytes())
     return TokenIds.of(checked_token_ids(name, token_ids, vocab_size))
 
 
 def _as_list(token_ids: Any) -> list[Any]:
+    if type(token_ids) is list:
+        return token_ids
     if hasattr(token_ids, "tolist"):  # an array
         token_ids = token_ids.tolist()
     if not isinstance(token_ids, Collection) or isinstance(token_ids, str | bytes | Mapping):

@@ -67,8 +67,11 @@ class BatchRunner:
         adapters = self._loras.resolve(filter(None, loras))
         requests: list[Request] = []
         # Only images take long enough for this bar to appear.
-        options = {"unit": "prompt", "delay": 2, "leave": False, "disable": not shows_progress}
-        with progress.interruptible(), progress.bar("Preparing", count, **options) as bar:
+        new_bar = partial(progress.bar, unit="prompt", delay=2, leave=False)
+        with (
+            progress.interruptible(),
+            new_bar("Preparing", count, disable=not shows_progress) as bar,
+        ):
             for given, params, lora in zip(inputs, all_params, loras, strict=True):
                 adapter = adapters.get(lora)
                 lease, failure = (adapter, None) if isinstance(adapter, Lease) else (None, adapter)

@@ -99,6 +99,7 @@ class PoolingMethods(BatchRunner):
 
         return self._pool(scoring.by_pair, output, lora_request, use_tqdm)
 
+    @collecting_rarely()
     def _start_pooled(
         self,
         task: str,

@@ -242,6 +242,8 @@ class DeviceExecutor:
                     last.run(
                         last.programs.body("finish", len(block), adapted), metadata.pack(block)
                     )
+        for admission in plan.admissions:  # only now, as the forward pass need not wait for it
+            self._slots.set_sampler(admission.slot, admission.request.sampler)
         return placed, results
 
     def _hand_over_tail(self, copy_is_gone: bool) -> None:

@@ -6,19 +6,21 @@ from typing import Any
 
 from jaxllm.types.errors import RequestError
 
+_LARGEST = sys.float_info.max
+
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    plain = _plain(value)
-    if _is_a(plain, int) and low <= plain and (high is None or plain <= high):
+    plain = value if type(value) is int else _plain_number(value, int)
+    if plain is not None and low <= plain and (high is None or plain <= high):
         return int(plain)
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise RequestError(f"{name} must be an integer {bounds}; got {reprlib.repr(value)}.")
 
 
 def number(name: str, value: Any, low: float, high: float) -> float:
-    plain = _plain(value)
-    if _is_a(plain, int, float) and low <= plain <= high:  # a NaN is in no range
-        return float(max(-sys.float_info.max, min(plain, sys.float_info.max)))
+    plain = value if type(value) is float else _plain_number(value, int, float)
+    if plain is not None and low <= plain <= high:  # a NaN is in no range
+        return float(plain) if abs(plain) < _LARGEST else _LARGEST if plain > 0 else -_LARGEST
     raise RequestError(
         f"{name} must be a number from {low:g} to {high:g}; got {reprlib.repr(value)}."
     )
@@ -54,5 +56,7 @@ def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
-def _is_a(value: Any, *kinds: type) -> bool:
-    return isinstance(value, kinds) and not isinstance(value, bool)
+def _plain_number(value: Any, *kinds: type) -> Any:
+    """Return the Python value of a scalar of one of these kinds, or else None. A bool is none."""
+    plain = _plain(value)
+    return plain if isinstance(plain, kinds) and not isinstance(plain, bool) else None

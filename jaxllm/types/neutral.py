@@ -71,7 +71,9 @@ def without_neutral(
     arguments: Mapping[str, Any], table: Table, error: type[JaxllmError]
 ) -> dict[str, Any]:
     """Return the arguments that are not in the table. Refuse any value that is not neutral."""
-    for name in sorted(arguments.keys() & table.keys()):
+    if not (given := arguments.keys() & table.keys()):
+        return dict(arguments)
+    for name in sorted(given):
         value, neutral = arguments[name], (*table[name], None)
         if table[name] is not ANY and not any(_same(value, each) for each in neutral):
             raise error(

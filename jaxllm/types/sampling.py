@@ -191,7 +191,7 @@ class SamplingParams:
 
     def clone(self) -> Self:
         """Return a deep copy, validated as a new one would be."""
-        if unknown := vars(self).keys() - {*_NAMES, *SAMPLING, *NOT_FIELDS}:
+        if unknown := vars(self).keys() - _ACCEPTED:
             raise RequestError(
                 f"SamplingParams has no setting {min(unknown)!r}. It has: {', '.join(_NAMES)}."
             )
@@ -200,6 +200,7 @@ class SamplingParams:
 
 NOT_FIELDS = ("output_kind", "routed_experts_prompt_start")
 _NAMES = [setting.name for setting in fields(SamplingParams)]
+_ACCEPTED = {*_NAMES, *SAMPLING, *NOT_FIELDS}
 _SWITCHES = [setting.name for setting in fields(SamplingParams) if setting.type is bool]
 
 

@@ -37,14 +37,14 @@ def cut_tasks(
     is_wide: np.ndarray,
 ) -> Pieces:
     """Cuts tasks of `counts` tokens and `lengths` tiles of keys. Like tasks are cut alike."""
-    ones = np.ones_like(lengths)
     if form.invariant:
-        return _cut(begins, lengths, ones, ones)
+        return _whole(begins, lengths, lengths)
     if not is_wide.any():
-        return _cut(begins, lengths, _narrow_splits(form, lengths), ones)
+        return _cut_narrow(form, begins, lengths)
 
     tile_times, start = _tile_times(form, lengths, is_wide), _START_TIME // form.heads.padded_dim
-    times, best = lengths * tile_times, _cut(begins, lengths, ones, tile_times)
+    times = lengths * tile_times
+    best = _whole(begins, lengths, times)
     if times.max() <= start:  # a merge takes longer than cutting could save
         return best
     total, count = int(times.sum()), len(lengths)
@@ -66,14 +66,15 @@ def cut_tasks(
     return best
 
 
-def _narrow_splits(form: ScheduleFormat, lengths: np.ndarray) -> np.ndarray:
+def _cut_narrow(form: ScheduleFormat, begins: np.ndarray, lengths: np.ndarray) -> Pieces:
     """Cuts only outsized tasks: when some programs end, the others read that much faster."""
     total = int(lengths.sum())
     if lengths.max(initial=0) * form.wave <= _MAX_WHOLE_DECODE * total:
-        return np.ones_like(lengths)
+        return _whole(begins, lengths, lengths)
     splits = -(-lengths // -(-total // form.wave))
     # More would keep their merge longer than they save.
-    return np.minimum(splits, np.sqrt(lengths * form.tiling.merge_parts).astype(splits.dtype))
+    splits = np.minimum(splits, np.sqrt(lengths * form.tiling.merge_parts).astype(splits.dtype))
+    return _cut(begins, lengths, splits, np.ones_like(lengths))
 
 
 def _tile_times(form: ScheduleFormat, lengths: np.ndarray, is_wide: np.ndarray) -> np.ndarray:
@@ -86,6 +87,11 @@ def _tile_times(form: ScheduleFormat, lengths: np.ndarray, is_wide: np.ndarray) 
     return np.where(is_wide, wide_time, max(narrow.keys * _MIN_NARROW_TIME, read_time - hidden))
 
 
+def _whole(begins: np.ndarray, lengths: np.ndarray, times: np.ndarray) -> Pieces:
+    order = _in_order(begins, times)
+    return Pieces(order, np.zeros(len(order), int), begins[order], lengths[order])
+
+
 def _cut(
     begins: np.ndarray, lengths: np.ndarray, splits: np.ndarray, tile_times: np.ndarray
 ) -> Pieces:
@@ -93,9 +99,13 @@ def _cut(
     lengths, splits = lengths[tasks], splits[tasks]
     skipped = lengths * ordinals // splits
     begins, lengths = begins[tasks] + skipped, lengths * (ordinals + 1) // splits - skipped
-    # Pieces that read the same keys start together, and so find them in the L2 cache.
-    order = np.lexsort((begins, -lengths * tile_times[tasks]))
+    order = _in_order(begins, lengths * tile_times[tasks])
     return Pieces(tasks[order], ordinals[order], begins[order], lengths[order])
+
+
+def _in_order(begins: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Sorts the slowest first. Those that read the same keys start together, for the L2 cache."""
+    return np.lexsort((begins, -times))
 
 
 def _end_time(times: list[int], at_once: int) -> int:

@@ -143,7 +143,9 @@ def _plan(
     words = np.zeros(form.words, np.int32)
     words[0] = planned = runs.counts.sum()
     tokens = words[form.tokens_offset : form.copies_offset].reshape(-1, TOKEN_WORDS)
-    if _number_parts(tasks, np.bincount(pieces.tasks), tokens, len(tree) + 1) > form.parts:
+    if not tree and len(pieces.tasks) == len(tasks):
+        tokens[:planned, NUM_PARTS] = 1
+    elif _number_parts(tasks, np.bincount(pieces.tasks), tokens, len(tree) + 1) > form.parts:
         return None
     if not form.zeroes_padding:
         tokens[planned:, NUM_PARTS] = 1
@@ -180,7 +182,9 @@ def _chain(tasks: np.ndarray, merges: np.ndarray, programs: int) -> np.ndarray:
 def _merges(form: ScheduleFormat, tokens: np.ndarray, most: int) -> np.ndarray:
     """Returns [at most `most`, TASK_WORDS]: merges that cover the split tokens and the padding."""
     group, size = form.heads.group, form.tiling.merge_rows
-    rows = np.flatnonzero((tokens[:, NUM_PARTS] != 1).repeat(group))
+    rows = (tokens[:, NUM_PARTS] != 1).repeat(group).nonzero()[0]
+    if not len(rows):
+        return np.zeros((0, TASK_WORDS), np.int32)
     size *= max(1, -(-len(rows) // (size * most)))
     while len(blocks := np.flatnonzero(np.bincount(rows // size))) > most:
         size += form.tiling.merge_rows

@@ -1,6 +1,7 @@
 """On the scheduler's own steps, a task reads only pages that hold its tokens' keys."""
 
 import random
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,10 @@ from jaxllm.runtime.attention_planner import AttentionPlanner
 from jaxllm.runtime.step import batching, metadata
 from jaxllm.runtime.step.schedules import Schedules
 from jaxllm.types.requests import EngineRequest
+from jaxllm.types.step import Capacity, Chunk
 from jaxllm.types.token_ids import TokenIds
 from jaxllm.types.window import AttentionWindow
-from pallas_kernels.attention.planner import Sight
+from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.target import Gpu
 from tests.engine.simulator import VOCABULARY, Rig
 from tests.kernels.test_attention_planner import check_schedule
@@ -92,3 +94,15 @@ def test_sequences_share_keys_only_where_theirs_are_equal(seed):
         )
     )
     assert borrowed == {0, 1}
+
+
+def test_a_remembered_plan_is_that_of_the_same_slot_start_and_length():
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": BUCKET}
+    capacity = Capacity(num_pages=64, page_size=PAGE, **limits)
+    record = metadata.token(SimpleNamespace(vision=None, recurrent_layers={}, is_encoder=False), 1)
+    planner, form = planner_for(capacity)
+    for slot, start, length in [*product((0, 1), (0, 320), (130, 200))] * 2:
+        placed = planner.place([Chunk(slot, start, [5] * length, list(range(14)), True)])
+        planner.plan(placed, batching.token_metadata(placed, [-1] * 2, capacity, record, BUCKET))
+        runs = Runs(*np.array([[slot], [start], [length]]))
+        np.testing.assert_array_equal(planner.words, [plan_attention(form, runs, Sight())])

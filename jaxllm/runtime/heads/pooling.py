@@ -58,8 +58,8 @@ class PoolingHead:
         def read() -> StepResult:
             for prompt, part in zip(owners, np.asarray(parts) if runs else (), strict=False):
                 prompt.total = part if prompt.total is None else prompt.total + part
-            vectors = {slot: _packed(prompt.total) for slot, prompt in ended.items()}
-            return StepResult({}, {}, {}, pooled=vectors)
+            totals = np.array([prompt.total for prompt in ended.values()], np.float32)
+            return StepResult({}, {}, {}, pooled=dict(zip(ended, _packed(totals), strict=True)))
 
         return read
 
@@ -67,6 +67,7 @@ class PoolingHead:
         return lambda masks: self.dispatch(placed)
 
 
-def _packed(vector: np.ndarray | None) -> bytes | None:
-    assert vector is not None
-    return vector.tobytes() if np.isfinite(vector).all() else None
+def _packed(vectors: np.ndarray) -> list[bytes | None]:
+    """Return each of float32 [prompts, size] as bytes, or None if it is not finite."""
+    are_finite = np.isfinite(vectors).all(axis=1).tolist() if len(vectors) else []
+    return [row.tobytes() if ok else None for row, ok in zip(vectors, are_finite, strict=True)]

@@ -1,6 +1,7 @@
 """Turns a step plan into batch metadata, at the cost of a few list operations for each sequence."""
 
 import hashlib
+from array import array
 from collections.abc import Callable, Mapping
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from jaxllm.types.step import NO_ADAPTER, Admission, Capacity, Chunk, Mask, Stat
 from pallas_kernels.delta_rule import schedule
 
 MAX_SHORT_CHUNK = 32  # tokens, which fill one of attention's tiles
+_NEVER = 2**31 - 1  # as a position
 _SETTINGS = (
     *("temperature", "min_p", "top_p", "top_k"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -77,23 +79,40 @@ def token_metadata(
     if parts := placed.by_rank:
         own = (adapters, capacity, record, bucket // len(parts))
         return np.concatenate([token_metadata(part, *own) for part in parts])
-    size, groups, count = capacity.page_size, len(capacity.windows), placed.num_decodes
-    tokens = metadata.padding(record, bucket)
-    decodes, run = placed.chunks[:count], tokens[:count]
-    run["token_id"] = [chunk.token_ids[0] for chunk in decodes]
-    run["slot"] = [chunk.slot for chunk in decodes]
-    run["position"] = [chunk.start for chunk in decodes]
-    run["adapter"] = [adapters[chunk.slot] for chunk in decodes]
-    pages = np.fromiter(chain.from_iterable([chunk.pages for chunk in decodes]), np.int32)
-    run["slot_mapping"] = pages.reshape(count, groups) * size + run["position"][:, None] % size
-    for chunk, end in zip(placed.chunks[count:], placed.ends[count:], strict=True):
-        run = tokens[end - len(chunk.token_ids) : end]
-        positions = chunk.start + np.arange(len(run))
-        rows = np.array(chunk.pages).reshape(-1, groups)[positions // size - chunk.start // size]
-        run["token_id"], run["slot"], run["position"] = chunk.token_ids, chunk.slot, positions
-        run["slot_mapping"] = rows * size + positions[:, None] % size
-        run["adapter"] = adapters[chunk.slot]
+    tokens, count = metadata.padding(record, bucket), placed.num_decodes
+    if decodes := placed.chunks[:count]:
+        _fill_decodes(tokens[:count], decodes, adapters, capacity.page_size)
+    if longer := placed.chunks[count:]:
+        _fill_longer(tokens[count : placed.num_rows], longer, adapters, capacity.page_size)
     return tokens
+
+
+def _fill_decodes(tokens: np.ndarray, chunks: list[Chunk], adapters: list[int], size: int) -> None:
+    tokens["token_id"] = [chunk.token_ids[0] for chunk in chunks]
+    tokens["slot"] = [chunk.slot for chunk in chunks]
+    tokens["position"] = [chunk.start for chunk in chunks]
+    tokens["adapter"] = [adapters[chunk.slot] for chunk in chunks]
+    pages = np.fromiter(chain.from_iterable([chunk.pages for chunk in chunks]), np.int32)
+    rows = pages.reshape(tokens["slot_mapping"].shape)
+    tokens["slot_mapping"] = rows * size + tokens["position"][:, None] % size
+
+
+def _fill_longer(tokens: np.ndarray, chunks: list[Chunk], adapters: list[int], size: int) -> None:
+    token_ids, pages, groups = array("i"), array("i"), tokens["slot_mapping"].shape[1]
+    by_chunk = []
+    for chunk in chunks:
+        # What turns a token's index into its position, and a position's row into one of `pages`.
+        shifts = chunk.start - len(token_ids), len(pages) // groups - chunk.start // size
+        by_chunk.append((chunk.slot, adapters[chunk.slot], *shifts))
+        token_ids.fromlist(chunk.token_ids)
+        pages.fromlist(chunk.pages)
+    counts = [len(chunk.token_ids) for chunk in chunks]
+    by_token = np.array(by_chunk, np.int32).T.repeat(counts, axis=1)
+    tokens["slot"], tokens["adapter"], to_position, to_row = by_token
+    positions = np.arange(len(tokens), dtype=np.int32) + to_position
+    rows = np.asarray(pages).reshape(-1, groups).take(positions // size + to_row, axis=0)
+    tokens["token_id"], tokens["position"] = np.asarray(token_ids), positions
+    tokens["slot_mapping"] = rows * size + positions[:, None] % size
 
 
 def recurrence(placed: Placed, states: Mapping[int, StateRows], bucket: int) -> np.ndarray:
@@ -156,20 +175,24 @@ class SlotSettings:
         self._second_text_at = np.zeros(slots, np.int64)
 
     def admit(self, admission: Admission) -> None:
-        slot, settings = admission.slot, admission.request.sampler
+        slot, request = admission.slot, admission.request
+        self._metadata["adapter"][slot] = self.adapters[slot] = admission.adapter_slot
+        self._first_stop[slot] = len(request.prompt_token_ids) + request.sampler.min_tokens
+        self._second_text_at[slot] = request.second_text_at or _NEVER
+
+    def set_sampler(self, slot: int, settings: SamplerSettings) -> None:
+        if settings is self.settings[slot]:  # a pooler's requests all have the same
+            return
         self.settings[slot] = settings
         self.needs_full_sampler[slot] = (
             penalties.are_used(settings) or settings.logprobs is not None
         )
         entry = self._metadata[slot]
         entry["slot"], entry["has_bias"] = slot, bool(settings.logit_bias)
-        entry["adapter"] = self.adapters[slot] = admission.adapter_slot
         for name in _SETTINGS:
             entry[name] = getattr(settings, name)
         identity = f"{settings.seed} {settings.sample_index}".encode()
         self._keys[slot] = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
-        self._first_stop[slot] = len(admission.request.prompt_token_ids) + settings.min_tokens
-        self._second_text_at[slot] = admission.request.second_text_at or np.iinfo(np.int32).max
 
     def token_types(self, tokens: np.ndarray) -> np.ndarray:
         """Return whether each token, by its metadata, is in the second text of a pair."""

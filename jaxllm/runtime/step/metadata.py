@@ -1,5 +1,7 @@
 """Batch metadata: a structured array for each program, sent in one transfer as 32-bit words."""
 
+from functools import cache
+
 import jax
 import numpy as np
 
@@ -62,9 +64,12 @@ _PADDING = {
 
 def padding(dtype: np.dtype, count: int) -> np.ndarray:
     """Return `count` padding entries, for which a program writes nothing."""
-    return np.array([tuple(_PADDING.get(name, 0) for name in dtype.names or ())], dtype).repeat(
-        count
-    )
+    return _padding_entry(dtype).repeat(count)
+
+
+@cache
+def _padding_entry(dtype: np.dtype) -> np.ndarray:
+    return np.array([tuple(_PADDING.get(name, 0) for name in dtype.names or ())], dtype)
 
 
 def in_blocks(entries: np.ndarray, size: int) -> np.ndarray:

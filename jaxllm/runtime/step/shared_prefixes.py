@@ -26,7 +26,7 @@ class SharedPrefixes:
 
     def admit(self, admission: Admission) -> None:
         slot, cached = admission.slot, admission.cached_pages[:: self._groups]
-        self._pages[slot] = np.array(cached, _PAGE).tobytes()
+        self._pages[slot] = np.array(cached, _PAGE).tobytes() if cached else b""
         self._prompt_rows[slot] = len(admission.request.prompt_token_ids) // self._page_size
         has_hit = self._is_possible and len(cached) * self._page_size >= MIN_SHARED_KEYS
         (self._with_hits.add if has_hit else self._with_hits.discard)(slot)
