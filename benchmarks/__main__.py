@@ -43,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
     add("cases", nargs="*", metavar="case", help=f"a case or a suite (both): {suites}{apart}")
     add("--engine", type=json.loads, default={}, metavar="JSON", help="more arguments of each LLM")
     add("--ours", type=json.loads, default={}, metavar="JSON", help="the same, not for the peers")
+    add("--theirs", type=json.loads, default={}, metavar="JSON", help="the same, for vLLM alone")
     add("--vllm", metavar="PYTHON", help="also run the vLLM that this interpreter has")
     add("--vllm-path", metavar="PATH", help="PYTHONPATH for vLLM's process")
     add("--checkout", type=Path, metavar="DIR", help="also run this other checkout of jaxllm")
@@ -59,8 +60,10 @@ def mistakes(args: argparse.Namespace) -> Iterator[str]:
         yield f"there is no config.json in {args.model}"
     for case in set(args.cases) - {*CASES, *SUITES}:
         yield f"unknown case {case!r}; choose from {', '.join([*SUITES, *CASES])}"
-    if not (isinstance(args.engine, dict) and isinstance(args.ours, dict)):
-        yield "--engine and --ours take a JSON object"
+    if not all(isinstance(each, dict) for each in (args.engine, args.ours, args.theirs)):
+        yield "--engine, --ours and --theirs take a JSON object"
+    if args.theirs and not args.vllm:
+        yield "--theirs needs --vllm, which names the interpreter"
     if args.vllm and not shutil.which(args.vllm):
         yield f"--vllm names a Python interpreter, and there is none at {args.vllm}"
     if args.vllm_path and not args.vllm:
@@ -113,7 +116,8 @@ def sides(args: argparse.Namespace, scratch: Path) -> list[Side]:
     if args.checkout:
         found.append(checkout("checkout", args.checkout, {}))
     if args.vllm:
-        found.append(Side("vllm", "vllm", args.vllm, [own, *filter(None, [args.vllm_path])], {}))
+        path = [own, *filter(None, [args.vllm_path])]
+        found.append(Side("vllm", "vllm", args.vllm, path, args.theirs))
     return found
 
 
@@ -182,7 +186,8 @@ def main() -> None:
     if "restart" in cases:
         cases.add("startup")
 
-    options = {"engine": args.engine, "ours": args.ours, "shrink": args.shrink > 1 and args.shrink}
+    options = {name: getattr(args, name) for name in ("engine", "ours", "theirs")}
+    options["shrink"] = args.shrink > 1 and args.shrink
     label = {"model": args.model.resolve().name, "options": {k: v for k, v in options.items() if v}}
     records: list[Record] = []
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped before the end."))

@@ -9,7 +9,7 @@ from unittest.mock import patch
 from benchmarks.engines import OfflineEngine
 from benchmarks.figures import figures
 from benchmarks.real_work import Figures
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload
 
 DRAFT_TOKENS, ACCEPTANCE_LENGTH = 3, 2.8
 
@@ -19,7 +19,6 @@ class Case(NamedTuple):
     # The chance that each draft token is accepted, in the place of the engine's own 1, 0.8 and 0.
     # vLLM cannot change them while it runs, so it skips such a case.
     rates: tuple[float, ...] | None = None
-    settling_tokens: int = 256  # of one answer before it, for jaxllm to learn the acceptance
 
 
 CASES = {
@@ -27,7 +26,7 @@ CASES = {
     "draft32": Case("batch32"),
     "draft256": Case("throughput"),
     "falling": Case("latency", (0.767, 0.585, 0.448)),  # the same mean, spread as a real head's is
-    "wrong": Case("latency", (0, 0, 0), settling_tokens=640),
+    "wrong": Case("latency", (0, 0, 0)),
 }
 
 
@@ -53,6 +52,12 @@ def _accepting(rates: tuple[float, ...] | None) -> Iterator[None]:
         yield
 
 
+def forget_acceptance(run: Callable[[Workload], float]) -> None:
+    """Makes jaxllm choose its drafts as after a start, whatever case it ran before."""
+    with patch("jaxllm.engine.draft_length.FADING", 0.0):
+        run(Workload([1], [16]))
+
+
 def measure(
     name: str,
     engine: OfflineEngine,
@@ -62,7 +67,9 @@ def measure(
 ) -> Figures:
     """Gives the plain case's figures, and the acceptance that the engine counted in its runs."""
     case, decoded = CASES[name], 0
-    if case.rates and engine.package != "jaxllm":
+    if engine.package == "jaxllm":
+        forget_acceptance(run)
+    elif case.rates:
         return
 
     def counted(work: Workload) -> float:
@@ -70,9 +77,8 @@ def measure(
         decoded += sum(work.outputs) - len(work.outputs)
         return run(work)
 
+    before = engine.draft_counts()
     with _accepting(case.rates):
-        run(WORKLOADS["latency"].answering(case.settling_tokens).shrunk(shrink))
-        before = engine.draft_counts()
         found = figures(case.plain, lambda work: timed(counted, work), shrink)
     yield from found.items()
     drafts, drafted, accepted = (b - a for a, b in zip(before, engine.draft_counts(), strict=True))

@@ -121,12 +121,13 @@ class LLM:
         return [self._answer(*request) for request in zip(prompts, sampling_params, strict=True)]
 
     def get_metrics(self):
-        """Each call finds two more drafts of three tokens, of which one was accepted."""
+        """Each call finds two more drafts of three tokens. The setting `accepted` is made up."""
         assert self._settings["speculative_config"] and self._settings["disable_log_stats"] is False
         self._reads = getattr(self, "_reads", 0) + 1
+        counts = {"drafts": 2, "draft_tokens": 6, "accepted_tokens": self._settings["accepted"]}
         return [
             SimpleNamespace(name=f"vllm:spec_decode_num_{name}", value=self._reads * count)
-            for name, count in {"drafts": 2, "draft_tokens": 6, "accepted_tokens": 1}.items()
+            for name, count in counts.items()
         ]
 
     def embed(self, prompts, *, use_tqdm):

@@ -191,10 +191,11 @@ def test_both_engines_embed(tmp_path, with_vllm, family, head):
 
 @pytest.mark.slow
 def test_vllm_runs_the_draft_cases_that_keep_its_acceptance(tiny, tmp_path, with_vllm):
-    run = bench(tmp_path, tiny(), "draft32", "wrong", "--head", tiny(), *with_vllm, "--peer-only")
+    flags = ["--head", tiny(), "--peer-only", "--theirs", '{"accepted": 3}']
+    run = bench(tmp_path, tiny(), "draft32", "wrong", *with_vllm, *flags)
     assert run.returncode == 0, run.stderr
     assert [case for case, _ in parse_tables(run.stdout)[0]] == ["draft32"]
-    assert "synthetic acceptance length of 1.50" in run.stdout
+    assert "synthetic acceptance length of 2.50" in run.stdout
 
 
 @pytest.mark.slow

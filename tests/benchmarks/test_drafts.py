@@ -10,13 +10,27 @@ from benchmarks.measure import Job, case_figures
 from benchmarks.table import read, tables
 from benchmarks.workloads import CONFIG_ONLY
 from jaxllm.config.options import EngineOptions
+from jaxllm.engine.draft_length import DraftLength
 from jaxllm.models.resolve import WRONG_TEXT, resolve
+from jaxllm.types.step import DraftCosts, StepCosts
 from tests.benchmarks.test_bench import parse_tables, record
 from tests.tiny_heads import write_eagle3
 
 
 def test_the_falling_rates_have_the_same_mean_length():
     assert 1 + sum(drafts.CASES["falling"].rates) == pytest.approx(drafts.ACCEPTANCE_LENGTH)
+
+
+def test_a_case_does_not_inherit_the_acceptance_of_the_one_before():
+    dense = {"expert_share": 0, "expert_chance": 1}
+    costs = DraftCosts(one_pass=0.07, per_token=0.07, per_context_token=0, **dense)
+    length = DraftLength(StepCosts((1, 2, 4), 200), costs, 3)
+    for _ in range(10_000):
+        length.observe(2, 2)
+        length.observe(3, 2)
+    assert length.choose(1, 1, 128) == 2
+    drafts.forget_acceptance(lambda work: length.choose(1, 1, 128))
+    assert length.choose(1, 1, 128) == 3
 
 
 def test_the_8b_takes_its_head_with_a_smaller_vocabulary(configs, monkeypatch):
