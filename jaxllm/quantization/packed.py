@@ -3,7 +3,8 @@
 A packed copy is made on the devices from the dense weight, and is never stored or updated.
 """
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,15 +41,13 @@ def abstract_packed(model: Any, layout: Layout) -> dict[int, Packed]:
     return found
 
 
-def packed_copy(weight: jax.Array, like: Packed) -> Packed:
-    return _pack(weight, weight.sharding, like.words.sharding)
+def packed_copy(weight: jax.Array, abstract: jax.ShapeDtypeStruct, like: Packed) -> Packed:
+    return compile_packing(abstract, like)(weight)
 
 
-def compile_packing(weight: jax.Array, like: Packed) -> None:
-    """Compile `packed_copy` ahead of time, for any weight of this shape."""
-    _pack.lower(weight, weight.sharding, like.words.sharding).compile()
-
-
-@jax.jit(static_argnums=(1, 2))
-def _pack(weight: jax.Array, before: NamedSharding, after: NamedSharding) -> Packed:
-    return jax.shard_map(pack, mesh=before.mesh, in_specs=before.spec, out_specs=after.spec)(weight)
+@lru_cache(256)
+def compile_packing(weight: jax.ShapeDtypeStruct, like: Packed) -> jax.stages.Compiled:
+    """Return the program that packs any weight of this shape and sharding."""
+    before, after = (cast(NamedSharding, each.sharding) for each in (weight, like.words))
+    sharded = jax.shard_map(pack, mesh=before.mesh, in_specs=before.spec, out_specs=after.spec)
+    return jax.jit(sharded).lower(weight).compile()

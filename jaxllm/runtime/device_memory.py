@@ -1,7 +1,8 @@
 """All that a model holds on its devices, and how that memory is freed and restored."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxllm.quantization.packed import compile_packing, packed_copy
 from jaxllm.runtime.compile.programs import Programs
 from jaxllm.runtime.devices import allocator
 from jaxllm.runtime.step.functions import State
-from jaxllm.runtime.tail import Tail
+from jaxllm.runtime.tail import Tail, compile_fill
 from jaxllm.runtime.weights import Weights, offloaded, placed
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.step import KV_CACHE, WEIGHTS
@@ -35,6 +36,7 @@ class DeviceMemory:
     def __init__(self, programs: Programs, weights: Weights) -> None:
         self.weights, self.state = weights, _EMPTY
         self._abstract, self._layout = programs.state, programs.layout
+        self._abstract_weights = programs.weights
         self._weight_bytes = sum(each.size * each.dtype.itemsize for each in programs.weights)
         self._cache_sleeps = False
         self._spacers: list[jax.Array] = []
@@ -45,7 +47,11 @@ class DeviceMemory:
         self.copy_is_gone = False
 
     def install(self, weights: Iterable[jax.Array], advance: Callable[[int], object]) -> None:
-        self.weights.install(weights, advance)
+        with weight_threads() as threads:
+            compiling = [threads.submit(each) for each in self._compilations()]
+            self.weights.install(weights, advance)
+            for each in compiling:
+                each.result()
         self.state = _EMPTY._replace(lora_pool=zeros_for_abstract(self._abstract.lora_pool))
         self._allocate_cache()
 
@@ -149,19 +155,27 @@ class DeviceMemory:
     def _can_pack(self) -> bool:
         return not (self.weights.is_offloaded or self.weights.lacking())
 
+    def _compilations(self) -> Iterator[Callable[[], object]]:
+        """Yield what compiles each of the small programs that run once the weights are loaded."""
+        copies = ((self._abstract_weights[i], like) for i, like in self._abstract_packed.items())
+        for weight, like in dict.fromkeys(copies):
+            yield partial(compile_packing, weight, like)
+        for array in dict.fromkeys(jax.tree.leaves(self._abstract)):
+            yield partial(_zeros_program, array)
+        if self._in_tail:
+            first_page = len(self._abstract.caches[0]) - self._tail_pages
+            yield partial(compile_fill, self._abstract.page_tables, self._groups, first_page)
+
     def _pack_apart(self) -> None:
-        """Make the copies that have memory of their own, and compile for the others."""
+        """Make the copies that have memory of their own."""
         if self.packed or not self._can_pack:
             return
-        like = self._abstract_packed
-        leaves: list[Any] = self.weights.leaves
-        apart = [index for index in like if index not in self._in_tail]
-        one_of_each = {(like[i].words.shape, like[i].inputs): i for i in self._in_tail}.values()
-        with weight_threads() as threads:  # so that several shapes compile at once
-            compiled = threads.map(lambda i: compile_packing(leaves[i], like[i]), one_of_each)
-            copies = threads.map(lambda i: packed_copy(leaves[i], like[i]), apart)
-            self.packed = jax.block_until_ready(dict(zip(apart, copies, strict=True)))
-            list(compiled)
+        apart = (index for index in self._abstract_packed if index not in self._in_tail)
+        self.packed = jax.block_until_ready({index: self._pack(index) for index in apart})
+
+    def _pack(self, index: int) -> Packed:
+        weight: Any = self.weights.leaves[index]
+        return packed_copy(weight, self._abstract_weights[index], self._abstract_packed[index])
 
     def _pack_into_tail(self) -> None:
         if self._in_tail and self._tail is None and self._can_pack:
@@ -174,7 +188,7 @@ class DeviceMemory:
             self._tail, self.packed = tail, self.packed | tail.views
 
     def _fill(self, tail: Tail) -> None:
-        tables = tail.fill(self.weights.leaves, self.state.page_tables, self._groups)
+        tables = tail.fill(self._pack, self.state.page_tables, self._groups)
         self.state = self.state._replace(page_tables=tables)
 
     def _allocate_cache(self) -> None:
@@ -201,11 +215,17 @@ class DeviceMemory:
 
 def zeros_for_abstract(arrays: Any) -> Any:
     def made(like: Any) -> Any:
-        if isinstance(like, np.ndarray):
-            return like
-        return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+        return like if isinstance(like, np.ndarray) else _zeros_program(like)()
 
     return jax.tree.map(made, arrays)
+
+
+@lru_cache(256)
+def _zeros_program(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+    def zeros() -> jax.Array:
+        return jnp.zeros(like.shape, like.dtype)
+
+    return jax.jit(zeros, out_shardings=like.sharding).lower().compile()
 
 
 def _delete(arrays: Any) -> None:

@@ -3,7 +3,7 @@
 Programs update the cache in place, so its address stays, and are given views of it as weights.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from jaxllm.layers.groups import Group
 from jaxllm.parallel.sharding import bytes_per_device
-from jaxllm.quantization.packed import packed_copy
 from jaxllm.runtime.devices import raw
 from jaxllm.types.errors import EngineError
 from pallas_kernels.packed import Packed
@@ -68,23 +67,32 @@ class Tail:
             )
 
     def fill(
-        self, weights: Sequence[Any], page_tables: list[jax.Array], groups: Sequence[Group]
+        self, pack: Callable[[int], Packed], page_tables: list[jax.Array], groups: Sequence[Group]
     ) -> list[jax.Array]:
-        """Pack the weights into it, and return page tables that name none of its pages.
+        """Pack each weight, by its index, into it. Return page tables that name none of its pages.
 
         Attention reads some pages that it then masks, and packed bits can look like NaN.
         """
         for index, view in self.views.items():  # in turn, as only activation memory is free
-            copy = packed_copy(weights[index], view).words
+            copy = pack(index).words
             raw.copy(copy, view.words)
             copy.delete()
-        return _below(page_tables, tuple(self._first_page * each.shape.splits for each in groups))
+        return _below(page_tables, _limits(groups, self._first_page))
 
     def clear(self) -> None:
         """Zero the tail, as the cache's values must be finite even where nothing was written."""
         for starts in self._starts:
             for start in starts:
                 raw.zero(start.plus(self._offset), self._bytes)
+
+
+def compile_fill(page_tables: list[jax.Array], groups: Sequence[Group], first_page: int) -> None:
+    """Compile what `Tail.fill` does to page tables like these, ahead of time."""
+    _below.lower(page_tables, _limits(groups, first_page)).compile()
+
+
+def _limits(groups: Sequence[Group], first_page: int) -> tuple[int, ...]:
+    return tuple(first_page * group.shape.splits for group in groups)
 
 
 @jax.jit(static_argnums=1, donate_argnums=0)

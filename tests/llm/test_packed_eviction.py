@@ -10,6 +10,7 @@ import pytest
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.layers.groups import Group, PageShape
+from jaxllm.runtime.device_memory import DeviceMemory
 from jaxllm.runtime.devices import raw
 from jaxllm.runtime.tail import Tail
 from jaxllm.types.errors import EngineError
@@ -174,7 +175,7 @@ def test_a_sleep_or_an_update_restores_the_packed_weights(tiny, tails, caplog):
 def test_a_table_of_split_pages_loses_only_the_entries_that_name_the_tail():
     tail = Tail([jax.device_put(np.zeros((4, 512), np.uint8))], 1, {})
     groups = [Group(None, (0,)), Group(None, (1,), PageShape(splits=2))]
-    tables = tail.fill([], [jax.device_put(np.arange(count)) for count in (4, 8)], groups)
+    tables = tail.fill(None, [jax.device_put(np.arange(count)) for count in (4, 8)], groups)
     assert [table.tolist() for table in tables] == [[0, 1, 2, 0], [0, 1, 2, 3, 4, 5, 0, 0]]
 
 
@@ -184,3 +185,16 @@ def test_a_cache_that_has_moved_is_noticed():
     tail.check([cache])
     with pytest.raises(EngineError, match="has moved"):
         tail.check([cache.copy()])
+
+
+@pytest.mark.slow
+def test_what_makes_the_cache_and_the_copy_compiles_while_weights_load(tiny, monkeypatch):
+    allocate, allocated = DeviceMemory._allocate_cache, []
+
+    def checked(self):
+        with compiling_only_programs():
+            allocated.append(allocate(self))
+
+    monkeypatch.setattr(DeviceMemory, "_allocate_cache", checked)
+    LLM(tiny(), load_format="dummy", **OPTIONS | {"max_num_seqs": 3}).close()
+    assert allocated
