@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 
-from jaxllm.engine.batching_pool import BatchingPool
+from jaxllm.engine.batching_pool import BatchingPool, Job
 from jaxllm.engine.token_rules import RuleMatcher, TokenFilter, settled_mask
 from jaxllm.types.errors import GenerationError
 from jaxllm.types.requests import EngineRequest
@@ -83,7 +83,7 @@ class GrammarMatcher:
 
     def _request_mask(self, token_id: int | None) -> None:
         self.is_quick = self._last_was_quick
-        self.mask: Future[Mask | None]  # of the next token; None allows all
+        self.mask: Future[Mask | None] | Job[Mask | None]  # of the next token; None allows all
         if self._awaited is None:
             self.mask = self._pool().submit(self._compute, token_id)
             return
@@ -92,7 +92,7 @@ class GrammarMatcher:
             mask = self._without_endings(bytearray(b"\xff") * self._size)
         self.mask = settled_mask(self._filter, mask)
 
-    def _pool(self) -> Executor:
+    def _pool(self) -> Executor | BatchingPool:
         if self._matcher is None and not self._constraint.compiles_slowly:
             return self._workers.fresh
         return self._workers.quick if self.is_quick else self._workers.slow

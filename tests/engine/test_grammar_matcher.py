@@ -75,7 +75,7 @@ def test_only_the_sampler_waits_and_only_while_a_constrained_request_runs(monkey
     def at_once(self, token_id):
         compute(self, token_id)
         self._workers.quick.start()
-        self.mask.result()
+        assert self._workers.quick.wait(self.mask, 30)
 
     monkeypatch.setattr(grammar_matcher.GrammarMatcher, "_request_mask", at_once)
     executor, requests = Tracing(), [constrained(0, "[a-f]{9}", max_tokens=3), free(1, 5)]
@@ -149,12 +149,25 @@ def test_quick_masks_are_made_by_one_thread_unless_it_is_stuck():
     pool, may_go_on = BatchingPool(2, "masks"), threading.Event()
     jobs = [pool.submit(threading.get_ident) for _ in range(64)]
     pool.start()
-    assert len({job.result(30) for job in jobs}) == 1
+    assert pool.wait(jobs[-1], 30) and len({job.result() for job in jobs}) == 1
     stuck, behind = pool.submit(may_go_on.wait, 30), pool.submit(int)
     pool.start()
     assert any(pool.wait(behind, 0.01) for _ in range(2000)) and not stuck.done()
     may_go_on.set()
     pool.shutdown()
+
+
+def test_a_job_reports_its_end_and_its_error_and_a_cancelled_one_never_runs():
+    pool, seen = BatchingPool(1, "masks"), []
+    failing, cancelled = pool.submit(int, "x"), pool.submit(seen.append, "ran")
+    failing.add_done_callback(seen.append)
+    cancelled.cancel()
+    assert not failing.done() and not seen
+    pool.work()
+    failing.add_done_callback(seen.append)
+    assert seen == [failing, failing]
+    with pytest.raises(ValueError, match="invalid literal"):
+        failing.result()
 
 
 def test_a_step_waits_for_quick_masks_only_while_the_devices_are_busy():
