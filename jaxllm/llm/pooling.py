@@ -1,7 +1,8 @@
 """The methods of `LLM` that embed, classify and score."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from numbers import Integral
 from types import NoneType
 from typing import Any, cast
@@ -27,6 +28,8 @@ from jaxllm.types.pooling import (
 )
 from jaxllm.types.prompts import PromptType
 
+type _Group = tuple[Pooled, ...]  # the prompts of one output
+
 
 class PoolingMethods(BatchRunner):
     def embed(
@@ -44,11 +47,12 @@ class PoolingMethods(BatchRunner):
             "embed", prompts, pooling_params, tokenization_kwargs, prompt_name
         )
 
-        def output(each: Pooled) -> EmbeddingRequestOutput:
-            embedding = EmbeddingOutput(each.vector().tolist())
-            return EmbeddingRequestOutput(each.request_id, embedding, *_prompts_of(each))
+        def outputs(groups: list[_Group]) -> Iterator[EmbeddingRequestOutput]:
+            for each, vector in _with_vectors(groups):
+                embedding = EmbeddingOutput(vector)
+                yield EmbeddingRequestOutput(each.request_id, embedding, *_prompt_of(each))
 
-        return self._pool([(each,) for each in started], output, lora_request, use_tqdm)
+        return self._pool([(each,) for each in started], outputs, lora_request, use_tqdm)
 
     def classify(
         self,
@@ -62,11 +66,12 @@ class PoolingMethods(BatchRunner):
         """Return the probability of each of the model's labels, for each prompt."""
         started = self._start_pooled("classify", prompts, pooling_params, tokenization_kwargs)
 
-        def output(each: Pooled) -> ClassificationRequestOutput:
-            probs = ClassificationOutput(each.vector().tolist())
-            return ClassificationRequestOutput(each.request_id, probs, *_prompts_of(each))
+        def outputs(groups: list[_Group]) -> Iterator[ClassificationRequestOutput]:
+            for each, vector in _with_vectors(groups):
+                probs = ClassificationOutput(vector)
+                yield ClassificationRequestOutput(each.request_id, probs, *_prompt_of(each))
 
-        return self._pool([(each,) for each in started], output, lora_request, use_tqdm)
+        return self._pool([(each,) for each in started], outputs, lora_request, use_tqdm)
 
     def score(
         self,
@@ -93,11 +98,14 @@ class PoolingMethods(BatchRunner):
         settings = tokenization(tokenization_kwargs, chat_template=chat_template)
         scoring = frontend.start_scoring(queries, documents, params, settings)
 
-        def output(*pair: Pooled) -> ScoringRequestOutput:
-            score = ScoringOutput(scoring.score(pair))
-            return ScoringRequestOutput(pair[-1].request_id, score, *_prompts_of(*pair))
+        def outputs(pairs: list[_Group]) -> Iterator[ScoringRequestOutput]:
+            for pair in pairs:
+                score = ScoringOutput(scoring.score(pair))
+                prompts, cached = zip(*map(_prompt_of, pair), strict=True)
+                token_ids = list(chain.from_iterable(prompts))
+                yield ScoringRequestOutput(pair[-1].request_id, score, token_ids, sum(cached))
 
-        return self._pool(scoring.by_pair, output, lora_request, use_tqdm)
+        return self._pool(scoring.by_pair, outputs, lora_request, use_tqdm)
 
     @collecting_rarely()
     def _start_pooled(
@@ -118,8 +126,8 @@ class PoolingMethods(BatchRunner):
     @collecting_rarely()
     def _pool[T](
         self,
-        groups: Sequence[tuple[Pooled, ...]],
-        output: Callable[..., T],
+        groups: Sequence[_Group],
+        outputs_of: Callable[[list[_Group]], Iterator[T]],
         lora_request: Any,
         use_tqdm: bool | Callable[..., Any],
     ) -> list[T]:
@@ -143,19 +151,27 @@ class PoolingMethods(BatchRunner):
             closing(self._client.stream(running)) as steps,
         ):
             for step in steps:
+                ended = []
                 for at, item in step:
                     for index in owners[running[at]]:
                         if isinstance(item, GenerationError):
                             failures[index] = item
                         elif all(each.finished for each in groups[index]):
-                            outputs[index] = output(*groups[index])  # while the devices work
+                            ended.append(index)
+                made = outputs_of([groups[index] for index in ended])  # while the devices work
+                for index, output in zip(ended, made, strict=True):
+                    outputs[index] = output
                 bar.update(len(step))
         if failures:
             raise batch_error(failures, outputs)
         return outputs
 
 
-def _prompts_of(*group: Pooled) -> tuple[list[int], int]:
-    """Return the prompts' token ids end to end, and how many were cached."""
-    first, *others = (each.prompt.token_ids[:] for each in group)
-    return sum(others, first), sum(each.num_cached_tokens for each in group)
+def _with_vectors(groups: list[_Group]) -> Iterator[tuple[Pooled, list[float]]]:
+    alone = [each for (each,) in groups]
+    return zip(alone, Pooled.lists(alone), strict=True)
+
+
+def _prompt_of(each: Pooled) -> tuple[list[int], int]:
+    """Return a prompt's token ids, and how many were cached."""
+    return each.prompt.token_ids[:], each.num_cached_tokens

@@ -1,5 +1,8 @@
 """One prompt in flight, whose result is a vector."""
 
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
 import numpy as np
 
 from jaxllm.config.pooling import PoolingConfig
@@ -44,26 +47,37 @@ class Pooled(Generation):
     def vector(self) -> np.ndarray:
         """Return the float32 embedding, or a number for each label, once it has finished."""
         assert self._pooled is not None
-        config, params = self._config, self._params
-        x = np.frombuffer(self._pooled, np.float32)[: params.dimensions or config.dimensions]
-        if config.task == "classify":
-            x = (x - config.logit_mean) / config.logit_sigma
-        is_active = (
-            config.use_activation if params.use_activation is None else params.use_activation
-        )
-        match config.activation if is_active else "identity":
-            case "normalize":
-                return normalized(x)
-            case "sigmoid":
-                return np.exp(-np.logaddexp(0, -x))
-            case "softmax":
-                return np.exp(x - np.logaddexp.reduce(x))
-        return x
+        return _activated(np.frombuffer(self._pooled, np.float32), self._config, self._params)
+
+    @staticmethod
+    def lists(finished: Iterable["Pooled"]) -> Iterator[list[float]]:
+        """Yield each one's `vector` as a list. Neighbours with equal settings go together."""
+        for params, alike in groupby(finished, lambda each: each._params):
+            some = list(alike)
+            x = np.frombuffer(b"".join(each._pooled or b"" for each in some), np.float32)
+            yield from _activated(x.reshape(len(some), -1), some[0]._config, params).tolist()
+
+
+def _activated(x: np.ndarray, config: PoolingConfig, params: PoolingParams) -> np.ndarray:
+    """Cut and activate a pooler's float32 [..., size]."""
+    x = x[..., : params.dimensions or config.dimensions]
+    if config.task == "classify":
+        x = (x - config.logit_mean) / config.logit_sigma
+    is_active = config.use_activation if params.use_activation is None else params.use_activation
+    match config.activation if is_active else "identity":
+        case "normalize":
+            return normalized(x)
+        case "sigmoid":
+            return np.exp(-np.logaddexp(0, -x))
+        case "softmax":
+            return np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
+    return x
 
 
 def normalized(x: np.ndarray) -> np.ndarray:
     wide = x.astype(np.float64)
-    return (wide / max(float(wide @ wide) ** 0.5, 1e-12)).astype(np.float32)
+    norms = np.sqrt(np.square(wide).sum(axis=-1, keepdims=True))
+    return (wide / np.maximum(norms, 1e-12)).astype(np.float32)
 
 
 def check_dimensions(dimensions: int | None, config: PoolingConfig) -> None:
