@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -76,12 +77,18 @@ class _HiddenBar:
 
 def bar(description: str, total: int, *, disable: bool = False, **options: Any) -> Any:
     """Return a progress bar that suits the terminal or the notebook."""
+    auto = _auto_tqdm()  # even for a hidden bar, or transformers would import it, with its warning
     if disable:
         return _HiddenBar()
+    return auto(desc=description, total=total, dynamic_ncols=True, **options)
+
+
+@cache
+def _auto_tqdm() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # without ipywidgets, a notebook gets a text bar
         from tqdm.auto import tqdm as auto
-    return auto(desc=description, total=total, dynamic_ncols=True, **options)
+    return auto
 
 
 @contextmanager
