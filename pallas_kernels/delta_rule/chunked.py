@@ -2,10 +2,12 @@
 
 Within a block, what each token writes depends on the earlier ones: (I + A) D = B (V - G K S),
 where S is the matrix before the block, B has the strengths, G the decays since the block's start,
-and A[i, j] = B[i] G[i] / G[j] k[i] . k[j] for j < i. So D = U - W S, and neither U nor W depends on
-S. One kernel computes those for all blocks at once. The other carries S through each run's blocks.
+and A[i, j] = B[i] G[i] / G[j] k[i] . k[j] for j < i. For all blocks at once, one kernel convolves,
+and one inverts I + A, which does not depend on S. A third carries S through each run's blocks.
 This is the form of Yang, Kautz and Hatamizadeh, "Gated Delta Networks" (2024).
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,51 +18,30 @@ from pallas_kernels import triton_launch
 from pallas_kernels.delta_rule import schedule as columns_of
 from pallas_kernels.delta_rule.heads import (
     COLUMNS,
-    LENGTH,
+    NUM_RUNS,
     OFFSET,
-    SNAPSHOT,
     SOURCE,
-    TARGET,
     UNIT_EPS,
-    channels_of,
     constants,
     gates_of,
-    keep_inputs,
-    silu,
+)
+from pallas_kernels.delta_rule.long_runs import (
+    BLOCK,
+    BLOCK_SIZE,
+    BLOCK_START,
+    NUM_BLOCKS,
+    NUM_SNAPSHOTS,
+    RUNS_AT_ONCE,
+    SLICE,
+    convolved,
+    end_of_piece,
+    first_token_of,
+    keep_run_inputs,
 )
 from pallas_kernels.delta_rule.operands import Memory, Parameters, Sizes
 from pallas_kernels.target import Gpu
 
-BLOCK, LEVELS = tl.constexpr(columns_of.BLOCK), tl.constexpr(columns_of.BLOCK.bit_length() - 1)
-BLOCK_START, BLOCK_SIZE = tl.constexpr(columns_of.BLOCK_START), tl.constexpr(columns_of.BLOCK_SIZE)
-RUN_FIRST_BLOCK = tl.constexpr(columns_of.RUN_FIRST_BLOCK)
-RUN_BLOCKS = tl.constexpr(columns_of.RUN_BLOCKS)
-NUM_BLOCKS, NUM_RUNS = tl.constexpr(columns_of.NUM_BLOCKS), tl.constexpr(columns_of.NUM_RUNS)
-SNAPSHOT_AFTER = tl.constexpr(columns_of.SNAPSHOT_AFTER)
-NUM_SNAPSHOTS = tl.constexpr(columns_of.NUM_SNAPSHOTS)
-
-SLICE = 32  # of a matrix's columns, which are independent. So one long run fills the GPU.
-RUNS_AT_ONCE = 4  # programs loop over the others, as most steps have few and idle ones cost time
-
-
-@triton.jit
-def convolved(
-    x, taps, channel, recent, offsets, real, has_past, STRIDE: tl.constexpr, WIDTH: tl.constexpr,
-    DIM: tl.constexpr, TILE: tl.constexpr, TAPS: tl.constexpr, biases=None,
-):  # fmt: skip
-    """Return [BLOCK, TILE] for the tokens at `offsets` [BLOCK, 1] of the run that starts at x."""
-    columns = tl.arange(0, TILE)[None, :]
-    inside, y = real & (columns < DIM), tl.zeros([BLOCK, TILE], tl.float32)
-    for tap in tl.range(TAPS, num_stages=1):
-        at = offsets - (TAPS - 1) + tap
-        new = tl.load(x + at.to(tl.int64) * STRIDE + channel + columns, inside & (at >= 0), 0.0)
-        before = recent + (at + TAPS - 1) * WIDTH + columns
-        inputs = tl.where(at >= 0, new, tl.load(before, inside & (at < 0) & has_past, 0.0))
-        weights = tl.load(taps + (channel + columns) * TAPS + tap, columns < DIM, 0.0)
-        y += inputs.to(tl.float32) * weights
-    if biases is not None:
-        y += tl.load(biases + channel + columns, columns < DIM, 0.0)
-    return silu(y)
+LEVELS = tl.constexpr(columns_of.BLOCK.bit_length() - 1)
 
 
 @triton.jit
@@ -79,101 +60,123 @@ def _inverse(lower, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def delta_rule_blocks(
-    x, gates, taps, log_rates, step_biases, schedule, recent,
-    queries, keys, erased, written, scores, decays,
-    PRECISION: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr,
-    V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+def delta_rule_inputs(
+    x, taps, schedule, recent, units, values, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
+    """A program convolves one head's q or k, which become `units`, or one head's v."""
     STRIDE: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V
     WIDTH: tl.constexpr = 2 * K + V
-    dtype: tl.constexpr = x.dtype.element_ty
-    head = tl.program_id(0)
-    q_at, k_at, v_at = channels_of(head, KEY_HEADS, HEADS, K, V)
-    count = tl.load(schedule + NUM_BLOCKS)
+    index, count = tl.program_id(0), tl.load(schedule + NUM_BLOCKS)
     # Masks and addresses that were computed ahead of the loop would spill.
+    for block in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
+        entry, rows = schedule + block * COLUMNS, tl.arange(0, BLOCK)[:, None]
+        start, real = tl.load(entry + BLOCK_START), rows < tl.load(entry + BLOCK_SIZE)
+        entry = schedule + start * COLUMNS
+        source, offset = tl.load(entry + SOURCE).to(tl.int64), tl.load(entry + OFFSET)
+        run, past = x + (start - offset).to(tl.int64) * STRIDE, source >= 0
+        tokens, at = (start + rows).to(tl.int64), offset + rows
+        if index < 2 * KEY_HEADS:
+            head, is_key = index % KEY_HEADS * (HEADS // KEY_HEADS), index // KEY_HEADS
+            old = recent + (source * HEADS + head) * (TAPS - 1) * WIDTH + is_key * K
+            y = convolved(run, taps, index * K, old, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
+            y *= tl.rsqrt((tl.sum(y * y, 1) + UNIT_EPS) * tl.where(is_key == 1, 1, K))[:, None]
+            dims = tl.arange(0, KEYS)[None, :]
+            tl.store(units + (tokens * 2 * KEY_HEADS + index) * KEYS + dims, y, real)
+        else:
+            head = index - 2 * KEY_HEADS
+            old = recent + (source * HEADS + head) * (TAPS - 1) * WIDTH + 2 * K
+            v_at = 2 * KEY_HEADS * K + head * V
+            v = convolved(run, taps, v_at, old, at, real, past, STRIDE, WIDTH, V, VALUES, TAPS)
+            columns = tl.arange(0, VALUES)[None, :]
+            tl.store(values + (tokens * HEADS + head) * VALUES + columns, v, real)
+
+
+@triton.jit
+def _queries_and_keys(units, tokens, real, head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+                      KEYS: tl.constexpr):  # fmt: skip
+    """Return a value head's q and k [BLOCK, KEYS], for tokens [BLOCK, 1]."""
+    own = units + (tokens * 2 * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEYS
+    own += tl.arange(0, KEYS)[None, :]
+    return tl.load(own, real, 0.0), tl.load(own + KEY_HEADS * KEYS, real, 0.0)
+
+
+@triton.jit
+def delta_rule_blocks(
+    units, gates, log_rates, step_biases, schedule, solutions, scores, logs,
+    PRECISION: tl.constexpr, TOKENS: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+):  # fmt: skip
+    """`solutions` get the inverse of I + A times B, and `logs` the log of G."""
+    head, count = tl.program_id(0), tl.load(schedule + NUM_BLOCKS)
     for block in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
         rows = tl.arange(0, BLOCK)
         i, j = rows[:, None], rows[None, :]
         start = tl.load(schedule + block * COLUMNS + BLOCK_START)
         size = tl.load(schedule + block * COLUMNS + BLOCK_SIZE)
-        source = tl.load(schedule + start * COLUMNS + SOURCE)
-        offset = tl.load(schedule + start * COLUMNS + OFFSET)
-        run, at, real, past = (
-            x + (start - offset).to(tl.int64) * STRIDE,
-            offset + i,
-            i < size,
-            source >= 0,
-        )
-        old = recent + (source.to(tl.int64) * HEADS + head) * (TAPS - 1) * WIDTH
-        places = (start + i).to(tl.int64) * HEADS + head
-        key_cells = places * KEYS + tl.arange(0, KEYS)[None, :]
-
-        strengths, logs = gates_of(
+        tokens, real = (start + i).to(tl.int64), i < size
+        q, k = _queries_and_keys(units, tokens, real, head, KEY_HEADS, HEADS, KEYS)
+        strengths, steps = gates_of(
             gates, log_rates, step_biases, start + rows, head, rows < size, HEADS
         )
-        total, since = tl.sum(logs), tl.cumsum(logs, 0)
-        tl.store(decays + start * HEADS + head, tl.exp(total))
+        since = tl.cumsum(steps, 0)
+        tl.store(logs + head * TOKENS + start + rows, since, rows < size)
 
-        k = convolved(run, taps, k_at, old + K, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
-        k *= tl.rsqrt(tl.sum(k * k, 1) + UNIT_EPS)[:, None]
-        tl.store(keys + key_cells, k * tl.exp(total - since)[:, None], real)
-        k = k.to(dtype)
-        q = convolved(run, taps, q_at, old, at, real, past, STRIDE, WIDTH, K, KEYS, TAPS)
-        q *= tl.rsqrt((tl.sum(q * q, 1) + UNIT_EPS) * K)[:, None]
-        tl.store(queries + key_cells, q * tl.exp(since)[:, None], real)
+        cells = (tokens * HEADS + head) * BLOCK + j
         between = tl.where(i >= j, tl.exp(tl.minimum(since[:, None] - since[None, :], 0.0)), 0.0)
-        seen = tl.dot(q.to(dtype), tl.trans(k), input_precision=PRECISION) * between
-        tl.store(scores + places * BLOCK + j, seen, real)
-
-        overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION) * between
+        tl.store(scores + cells, tl.dot(q, k.T, input_precision=PRECISION) * between, real)
+        overlaps = tl.dot(k, k.T, input_precision=PRECISION) * between
         solved = _inverse(tl.where(i > j, overlaps * strengths[:, None], 0.0), PRECISION)
-        solved *= strengths[None, :]
-        w = tl.dot((solved * tl.exp(since)[None, :]).to(dtype), k, input_precision=PRECISION)
-        tl.store(erased + key_cells, w, real)
-        v = convolved(run, taps, v_at, old + 2 * K, at, real, past, STRIDE, WIDTH, V, VALUES, TAPS)
-        u = tl.dot(solved.to(dtype), v.to(dtype), input_precision=PRECISION)
-        tl.store(written + places * VALUES + tl.arange(0, VALUES)[None, :], u, real)
+        tl.store(solutions + cells, solved * strengths[None, :], real)
 
 
 @triton.jit
 def delta_rule_runs(
-    x, queries, keys, erased, written, scores, decays, schedule, recent, matrices, out,
-    PRECISION: tl.constexpr, SLICE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    x, units, values, solutions, scores, logs, schedule, recent, matrices, out,
+    PRECISION: tl.constexpr, TOKENS: tl.constexpr, SLICE: tl.constexpr, STAGES: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
+    """A program takes a slice of a head's matrix.
+
+    All is transposed, so that each product takes the last one's result from registers.
+    """
     dtype: tl.constexpr = x.dtype.element_ty
     part, head = tl.program_id(0), tl.program_id(1)
-    i, j = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    dims, values = tl.arange(0, KEYS), part * SLICE + tl.arange(0, SLICE)[None, :]
-    cells = matrices + head * K * V + dims[:, None] * V + values
-    inside = (dims[:, None] < K) & (values < V)
-    for run in range(tl.program_id(2), tl.load(schedule + NUM_RUNS), tl.num_programs(2)):
-        first_block = tl.load(schedule + run * COLUMNS + RUN_FIRST_BLOCK)
-        end_block = first_block + tl.load(schedule + run * COLUMNS + RUN_BLOCKS)
-        first = tl.load(schedule + first_block * COLUMNS + BLOCK_START)
-        source = tl.load(schedule + first * COLUMNS + SOURCE)
-        target = tl.load(schedule + first * COLUMNS + TARGET)
-        matrix = tl.load(cells + source.to(tl.int64) * HEADS * K * V, inside & (source >= 0), 0.0)
-        for block in range(first_block, end_block):
-            start = tl.load(schedule + block * COLUMNS + BLOCK_START)
-            size = tl.load(schedule + block * COLUMNS + BLOCK_SIZE)
-            snapshot = tl.load(schedule + (start + size - 1) * COLUMNS + SNAPSHOT)
-            real, places = i < size, (start + i).to(tl.int64) * HEADS + head
-            key_cells, rounded = places * KEYS + dims[None, :], matrix.to(dtype)
-            w = tl.load(erased + key_cells, real, 0.0)
-            u = tl.load(written + places * VALUES + values, real, 0.0).to(tl.float32)
-            deltas = (u - tl.dot(w, rounded, input_precision=PRECISION)).to(dtype)
-            y = tl.dot(tl.load(queries + key_cells, real, 0.0), rounded, input_precision=PRECISION)
-            seen = tl.load(scores + places * BLOCK + j, real, 0.0)
-            y = tl.dot(seen, deltas, y, input_precision=PRECISION)
-            tl.store(out + places * V + values, y, real & (values < V))
-            k = tl.trans(tl.load(keys + key_cells, real, 0.0))
-            matrix *= tl.load(decays + start * HEADS + head)
-            matrix += tl.dot(k, deltas, input_precision=PRECISION)
-            kept = cells + snapshot.to(tl.int64) * HEADS * K * V
-            tl.store(kept, matrix, inside & (snapshot >= 0))
-        tl.store(cells + target.to(tl.int64) * HEADS * K * V, matrix, inside)
+    runs = tl.load(schedule + NUM_RUNS)
+    for run in tl.range(tl.program_id(2), runs, tl.num_programs(2), disable_licm=True):
+        rows, columns = tl.arange(0, BLOCK), part * SLICE + tl.arange(0, SLICE)
+        first = first_token_of(schedule, run)
+        entry, begin = schedule + first * COLUMNS, first
+        source = tl.load(entry + SOURCE)
+        cells, inside = _slice_of(matrices, source, head, columns, HEADS, K, V, KEYS)
+        matrix = tl.load(cells, inside & (source >= 0), 0.0)
+        for piece in tl.range(tl.load(entry + NUM_SNAPSHOTS) + 1, disable_licm=True):
+            count, row = end_of_piece(entry, piece)
+            end = first + count
+            for start in tl.range(begin, end, BLOCK, num_stages=STAGES):
+                tokens, is_real = (start + rows[:, None]).to(tl.int64), start + rows < end
+                own, real = tokens * HEADS + head, is_real[:, None]
+                q, k = _queries_and_keys(units, tokens, real, head, KEY_HEADS, HEADS, KEYS)
+                v = tl.load(values + own * VALUES + columns[None, :], real, 0.0)
+                solved = tl.load(solutions + own * BLOCK + rows[None, :], real, 0.0)
+                seen = tl.load(scores + own * BLOCK + rows[None, :], real, 0.0)
+                since = tl.load(logs + head * TOKENS + start + rows, is_real, 0.0)[None, :]
+                total = tl.load(logs + head * TOKENS + tl.minimum(start + BLOCK, end) - 1)
+
+                rounded, decays = matrix.to(dtype), tl.exp(since)
+                erased = (tl.dot(rounded, k.T, input_precision=PRECISION) * -decays).to(dtype)
+                y = tl.dot(rounded, q.T, input_precision=PRECISION) * decays
+                # Apart, as v then never passes through registers.
+                deltas = tl.dot(v.T, solved.T, input_precision=PRECISION)
+                deltas = tl.dot(erased, solved.T, deltas, input_precision=PRECISION)
+                y = tl.dot(deltas.to(dtype), seen.T, y, input_precision=PRECISION)
+                left = (deltas * tl.exp(total - since)).to(dtype)
+                matrix = tl.dot(left, k, matrix * tl.exp(total), input_precision=PRECISION)
+                tl.store(out + own * V + columns[None, :], y.to(dtype).T, real & (columns < V))
+            cells, inside = _slice_of(matrices, row, head, columns, HEADS, K, V, KEYS)
+            tl.store(cells, matrix, inside)
+            begin = end
         if part == 0:
             keep_run_inputs(
                 x, schedule, recent, head, first, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES
@@ -181,25 +184,12 @@ def delta_rule_runs(
 
 
 @triton.jit
-def keep_run_inputs(
-    x, schedule, recent, head, first, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
-    EXTRA: tl.constexpr = 0,
-):  # fmt: skip
-    """Write the convolution's inputs at each of a run's snapshots, and then at its end."""
-    entry = schedule + first * COLUMNS
-    source, length = tl.load(entry + SOURCE), tl.load(entry + LENGTH)
-    own = x + first.to(tl.int64) * (2 * KEY_HEADS * K + 2 * HEADS * V + EXTRA)
-    for index in tl.range(tl.load(entry + NUM_SNAPSHOTS), num_stages=1):
-        count = tl.load(entry + index * COLUMNS + SNAPSHOT_AFTER)
-        row = tl.load(entry + (count - 1) * COLUMNS + SNAPSHOT)
-        keep_inputs(
-            own, recent, head, source, row, count, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, EXTRA
-        )
-    row = tl.load(entry + TARGET)
-    keep_inputs(
-        own, recent, head, source, row, length, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, EXTRA
-    )
+def _slice_of(matrices, row, head, columns, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+              KEYS: tl.constexpr):  # fmt: skip
+    """Return pointers [columns, KEYS] into a head's matrix, and which of them are inside it."""
+    dims = tl.arange(0, KEYS)[None, :]
+    own = matrices + (row.to(tl.int64) * HEADS + head) * K * V
+    return own + (dims * V + columns[:, None]), (dims < K) & (columns[:, None] < V)
 
 
 def longer_runs(
@@ -213,34 +203,47 @@ def longer_runs(
     """Return q @ S [tokens, value heads, value dim], unwritten for other tokens, and the memory."""
     sizes, is_wide = Sizes.of(parameters, memory), x.dtype == jnp.float32
     named = constants(sizes)
-    named["PRECISION"] = "ieee" if is_wide else "tf32"
-    tokens, heads = len(x), sizes.value_heads
-    widths = [named["KEYS"]] * 3 + [named["VALUES"], columns_of.BLOCK]
-    prepared = triton_launch.launch(
-        delta_rule_blocks,
-        *(x, gates, parameters.taps, parameters.log_rates, parameters.step_biases),
-        *(schedule, memory.recent),
+    tokens, key_heads, heads = len(x), sizes.key_heads, sizes.value_heads
+    products: dict[str, Any] = {"PRECISION": "ieee" if is_wide else "tf32", "TOKENS": tokens}
+    blocks = triton.cdiv(tokens, columns_of.BLOCK) + RUNS_AT_ONCE
+    units, values = triton_launch.launch(
+        delta_rule_inputs,
+        *(x, parameters.taps, schedule, memory.recent),
         outputs=[
-            *(jax.ShapeDtypeStruct((tokens, heads, width), x.dtype) for width in widths),
-            jax.ShapeDtypeStruct((tokens, heads), jnp.float32),
+            jax.ShapeDtypeStruct((tokens, 2 * key_heads, named["KEYS"]), x.dtype),
+            jax.ShapeDtypeStruct((tokens, heads, named["VALUES"]), x.dtype),
         ],
-        grid=(heads, triton.cdiv(tokens, columns_of.BLOCK) + RUNS_AT_ONCE),
+        grid=(2 * key_heads + heads, blocks),
         gpu=gpu,
         num_warps=8,
         num_stages=1,
         **named,
     )
-    width = min(SLICE, named["VALUES"])
+    solved = triton_launch.launch(
+        delta_rule_blocks,
+        *(units, gates, parameters.log_rates, parameters.step_biases, schedule),
+        outputs=[
+            *[jax.ShapeDtypeStruct((tokens, heads, columns_of.BLOCK), x.dtype)] * 2,
+            jax.ShapeDtypeStruct((heads, tokens), jnp.float32),
+        ],
+        grid=(heads, blocks),
+        gpu=gpu,
+        num_warps=8 if is_wide else 4,
+        num_stages=1,
+        **products | {name: named[name] for name in ("KEY_HEADS", "HEADS", "KEYS")},
+    )
+    width = min(SLICE // (2 if is_wide else 1), named["VALUES"])
     y, *updated = triton_launch.launch(
         delta_rule_runs,
-        *(x, *prepared, schedule),
+        *(x, units, values, *solved, schedule),
         updates=memory,
         outputs=[jax.ShapeDtypeStruct((tokens, heads, sizes.value_dim), x.dtype)],
         grid=(triton.cdiv(sizes.value_dim, width), heads, min(RUNS_AT_ONCE, tokens // 2)),
         gpu=gpu,
         num_warps=8 if is_wide else 4,
-        num_stages=3 if gpu.roomy and not is_wide else 1,
+        num_stages=1,
         SLICE=width,
-        **named,
+        STAGES=3 if gpu.roomy and not is_wide else 1,
+        **named | products,
     )
     return y, Memory(*updated)

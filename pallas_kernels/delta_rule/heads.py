@@ -10,7 +10,11 @@ from pallas_kernels.delta_rule import operands, schedule
 COLUMNS, UNIT_EPS = tl.constexpr(schedule.COLUMNS), tl.constexpr(operands.UNIT_EPS)
 SOURCE, TARGET = tl.constexpr(schedule.SOURCE), tl.constexpr(schedule.TARGET)
 LENGTH, OFFSET = tl.constexpr(schedule.LENGTH), tl.constexpr(schedule.OFFSET)
-SNAPSHOT = tl.constexpr(schedule.SNAPSHOT)
+SNAPSHOT, NUM_RUNS = tl.constexpr(schedule.SNAPSHOT), tl.constexpr(schedule.NUM_RUNS)
+NUM_SHORT_RUNS = tl.constexpr(schedule.NUM_SHORT_RUNS)
+NUM_ALL_RUNS = tl.constexpr(schedule.NUM_ALL_RUNS)
+# For a token at a time. With more threads than channels, Triton convolves again for each layout.
+WARPS = 4
 
 
 def constants(sizes: operands.Sizes) -> dict[str, Any]:

@@ -18,14 +18,14 @@ NO_ROW = -1
 
 # Of each token: its run's rows and length, its place in the run, and a row for the state after it.
 SOURCE, TARGET, LENGTH, OFFSET, SNAPSHOT = range(5)
-# Lists, for the runs of more than SHORT tokens. A block never passes a snapshot.
-BLOCK_START, BLOCK_SIZE, RUN_FIRST_BLOCK, RUN_BLOCKS = range(5, 9)
-NUM_BLOCKS, NUM_RUNS = range(9, 11)  # their lengths, in the first row
+# A list of the blocks of the runs of more than SHORT tokens. A block never passes a snapshot.
+BLOCK_START, BLOCK_SIZE = range(5, 7)
+NUM_BLOCKS, NUM_RUNS = range(7, 9)  # in the first row: the counts of those blocks and runs
 # From a run's first token on: a list of where its snapshots are, and that list's length.
-SNAPSHOT_AFTER, NUM_SNAPSHOTS = range(11, 13)
-# A list of all runs' first tokens, with those of 2 to SHORT tokens first, and those two counts.
-RUN_START, NUM_SHORT_RUNS, NUM_ALL_RUNS = range(13, 16)
-COLUMNS = 16
+SNAPSHOT_AFTER, NUM_SNAPSHOTS = range(9, 11)
+# A list of the runs' first tokens: short runs, long ones, and then single tokens. Two counts of it.
+RUN_START, NUM_SHORT_RUNS, NUM_ALL_RUNS = range(11, 14)
+COLUMNS = 14
 
 
 class Run(NamedTuple):
@@ -52,7 +52,7 @@ def plan(runs: Sequence[Run], tokens: int) -> np.ndarray:
     longs: list[int] = []
     for length, source, target, snapshots in runs[first:]:
         assert length > 1, "Runs of one token come first."
-        own, first_block = table[first : first + length], len(blocks)
+        own = table[first : first + length]
         own[:, :BLOCK_START] = source, target, length, 0, NO_ROW
         own[:, OFFSET] = np.arange(length)
         own[0, NUM_SNAPSHOTS] = len(snapshots)
@@ -61,8 +61,6 @@ def plan(runs: Sequence[Run], tokens: int) -> np.ndarray:
         if length > SHORT:
             for start, end in pairwise([0, *(count for count, _ in snapshots), length]):
                 blocks += [(first + at, min(BLOCK, end - at)) for at in range(start, end, BLOCK)]
-            count = len(blocks) - first_block
-            table[len(longs), [RUN_FIRST_BLOCK, RUN_BLOCKS]] = first_block, count
         (longs if length > SHORT else shorts).append(first)
         first += length
     table[: len(blocks), [BLOCK_START, BLOCK_SIZE]] = np.reshape(blocks, (-1, 2))

@@ -13,20 +13,20 @@ import triton.language as tl
 
 from pallas_kernels import triton_launch
 from pallas_kernels.delta_rule import heads
-from pallas_kernels.delta_rule.chunked import (
+from pallas_kernels.delta_rule.heads import COLUMNS, NUM_RUNS, OFFSET, SOURCE, channels_of
+from pallas_kernels.delta_rule.long_runs import (
     BLOCK,
     BLOCK_SIZE,
     BLOCK_START,
     NUM_BLOCKS,
-    NUM_RUNS,
-    RUN_BLOCKS,
-    RUN_FIRST_BLOCK,
+    NUM_SNAPSHOTS,
     RUNS_AT_ONCE,
     SLICE,
     convolved,
+    end_of_piece,
+    first_token_of,
     keep_run_inputs,
 )
-from pallas_kernels.delta_rule.heads import COLUMNS, OFFSET, SNAPSHOT, SOURCE, TARGET, channels_of
 from pallas_kernels.delta_rule.operands import Memory, Sizes
 from pallas_kernels.mamba.operands import Parameters, StepLimits
 from pallas_kernels.mamba.steps import constants, steps_of
@@ -86,9 +86,9 @@ def mamba_blocks(
 @triton.jit
 def mamba_runs(
     inputs, cs, bs, xs, scores, steps, logs, skips, schedule, recent, matrices, out,
-    PRECISION: tl.constexpr, TOKENS: tl.constexpr, SLICE: tl.constexpr, KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    PRECISION: tl.constexpr, TOKENS: tl.constexpr, SLICE: tl.constexpr, STAGES: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """A program takes a slice of a head's matrix. `logs` are of decays since a block's start."""
     dtype: tl.constexpr = inputs.dtype.element_ty
@@ -98,36 +98,35 @@ def mamba_runs(
     cells, inside = head * K * V + dims[:, None] * V + values, (dims[:, None] < K) & (values < V)
     skip = tl.load(skips + head)
     for run in range(tl.program_id(2), tl.load(schedule + NUM_RUNS), tl.num_programs(2)):
-        blocks = schedule + tl.load(schedule + run * COLUMNS + RUN_FIRST_BLOCK) * COLUMNS
-        first = tl.load(blocks + BLOCK_START)
-        source = tl.load(schedule + first * COLUMNS + SOURCE).to(tl.int64)
+        first = first_token_of(schedule, run)
+        entry, begin = schedule + first * COLUMNS, first
+        source = tl.load(entry + SOURCE).to(tl.int64)
         matrix = tl.load(matrices + source * HEADS * K * V + cells, inside & (source >= 0), 0.0)
-        for block in range(tl.load(schedule + run * COLUMNS + RUN_BLOCKS)):
-            start = tl.load(blocks + block * COLUMNS + BLOCK_START)
-            size = tl.load(blocks + block * COLUMNS + BLOCK_SIZE)
-            tokens, real = (start + rows).to(tl.int64), rows[:, None] < size
-            shared = tokens[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)
-            own = tokens[:, None] * HEADS + head
-            step = tl.load(steps + head * TOKENS + tokens, rows < size, 0.0)
-            since = tl.load(logs + head * TOKENS + tokens, rows < size, 0.0)
-            total = tl.load(logs + head * TOKENS + start + size - 1)
-            x = tl.load(xs + own * VALUES + values, real, 0.0)
+        for piece in tl.range(tl.load(entry + NUM_SNAPSHOTS) + 1, disable_licm=True):
+            count, row = end_of_piece(entry, piece)
+            end = first + count
+            for start in tl.range(begin, end, BLOCK, num_stages=STAGES):
+                tokens, is_real = (start + rows).to(tl.int64), start + rows < end
+                shared = tokens[:, None] * KEY_HEADS + head // (HEADS // KEY_HEADS)
+                own, real = tokens[:, None] * HEADS + head, is_real[:, None]
+                step = tl.load(steps + head * TOKENS + tokens, is_real, 0.0)
+                since = tl.load(logs + head * TOKENS + tokens, is_real, 0.0)
+                total = tl.load(logs + head * TOKENS + tl.minimum(start + BLOCK, end) - 1)
+                x = tl.load(xs + own * VALUES + values, real, 0.0)
 
-            c = tl.load(cs + shared * KEYS + dims[None, :], real, 0.0)
-            y = tl.dot(c, matrix.to(dtype), input_precision=PRECISION) * tl.exp(since)[:, None]
-            seen = tl.load(scores + shared * BLOCK + rows[None, :], real, 0.0) * step[None, :]
-            seen *= tl.exp(tl.minimum(since[:, None] - since[None, :], 0.0))
-            seen = tl.where(rows[:, None] >= rows[None, :], seen, 0.0).to(dtype)
-            y = tl.dot(seen, x, y, input_precision=PRECISION) + skip * x.to(tl.float32)
-            tl.store(out + own * V + values, y, real & (values < V))
+                c = tl.load(cs + shared * KEYS + dims[None, :], real, 0.0)
+                y = tl.dot(c, matrix.to(dtype), input_precision=PRECISION) * tl.exp(since)[:, None]
+                seen = tl.load(scores + shared * BLOCK + rows[None, :], real, 0.0) * step[None, :]
+                seen *= tl.exp(tl.minimum(since[:, None] - since[None, :], 0.0))
+                seen = tl.where(rows[:, None] >= rows[None, :], seen, 0.0).to(dtype)
+                y = tl.dot(seen, x, y, input_precision=PRECISION) + skip * x.to(tl.float32)
+                tl.store(out + own * V + values, y, real & (values < V))
 
-            b = tl.trans(tl.load(bs + shared * KEYS + dims[None, :], real, 0.0))
-            left = (x.to(tl.float32) * (step * tl.exp(total - since))[:, None]).to(dtype)
-            matrix = tl.dot(b, left, matrix * tl.exp(total), input_precision=PRECISION)
-            snapshot = tl.load(schedule + (start + size - 1) * COLUMNS + SNAPSHOT).to(tl.int64)
-            tl.store(matrices + snapshot * HEADS * K * V + cells, matrix, inside & (snapshot >= 0))
-        target = tl.load(schedule + first * COLUMNS + TARGET).to(tl.int64)
-        tl.store(matrices + target * HEADS * K * V + cells, matrix, inside)
+                b = tl.trans(tl.load(bs + shared * KEYS + dims[None, :], real, 0.0))
+                left = (x.to(tl.float32) * (step * tl.exp(total - since))[:, None]).to(dtype)
+                matrix = tl.dot(b, left, matrix * tl.exp(total), input_precision=PRECISION)
+            tl.store(matrices + row.to(tl.int64) * HEADS * K * V + cells, matrix, inside)
+            begin = end
         if part == 0:
             keep_run_inputs(inputs, schedule, recent, head, first,
                             KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, HEADS)  # fmt: skip
@@ -158,11 +157,11 @@ def longer_runs(
         ],
         grid=(groups + count, triton.cdiv(tokens, BLOCK.value) + RUNS_AT_ONCE),
         gpu=gpu,
-        num_warps=8,
+        num_warps=8 if is_wide else 4,
         num_stages=1,
         **named | constants(sizes, limits),
     )
-    width = min(SLICE, named["VALUES"])
+    width = min(SLICE // (2 if is_wide else 1), named["VALUES"])
     y, *updated = triton_launch.launch(
         mamba_runs,
         *(inputs, *prepared, parameters.skips, schedule),
@@ -170,8 +169,9 @@ def longer_runs(
         outputs=[jax.ShapeDtypeStruct((tokens, count * sizes.value_dim), dtype)],
         grid=(triton.cdiv(sizes.value_dim, width), count, min(RUNS_AT_ONCE, tokens // 2)),
         gpu=gpu,
-        num_warps=8 if is_wide else 4,
-        num_stages=3 if gpu.roomy and not is_wide else 1,
+        num_warps=8,
+        num_stages=1,
+        STAGES=3 if gpu.roomy and not is_wide else 1,
         SLICE=width,
         **named,
     )

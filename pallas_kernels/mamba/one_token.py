@@ -5,16 +5,13 @@ import triton
 import triton.language as tl
 
 from pallas_kernels import triton_launch
-from pallas_kernels.delta_rule.heads import (
-    COLUMNS,
-    LENGTH,
-    SNAPSHOT,
-    SOURCE,
-    TARGET,
-    channels_of,
-    keep_inputs,
+from pallas_kernels.delta_rule.heads import COLUMNS, SNAPSHOT, SOURCE, TARGET, WARPS, channels_of
+from pallas_kernels.delta_rule.one_token import (
+    TOKENS_AT_ONCE,
+    convolved,
+    count_singles,
+    store_inputs,
 )
-from pallas_kernels.delta_rule.one_token import convolved
 from pallas_kernels.delta_rule.operands import Memory, Sizes
 from pallas_kernels.mamba.operands import Parameters, StepLimits
 from pallas_kernels.mamba.steps import constants, steps_of
@@ -29,37 +26,33 @@ def mamba_token(
 ):  # fmt: skip
     DT: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V
     WIDTH: tl.constexpr = 2 * K + V
-    head, token = tl.program_id(0), tl.program_id(1)
-    entry = schedule + token * COLUMNS
-    if tl.load(entry + LENGTH) != 1:
-        return
-    source, target = tl.load(entry + SOURCE), tl.load(entry + TARGET)
-    snapshot, past = tl.load(entry + SNAPSHOT), source >= 0
-    keys, values = tl.arange(0, KEYS)[:, None], tl.arange(0, VALUES)
-    cells = matrices + head * K * V + keys * V + values[None, :]
-    inside = (keys < K) & (values[None, :] < V)
-    matrix = tl.load(cells + source.to(tl.int64) * HEADS * K * V, inside & past, 0.0)
+    head, count = tl.program_id(0), count_singles(schedule)
+    for token in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
+        entry = schedule + token * COLUMNS
+        source = tl.load(entry + SOURCE).to(tl.int64) * HEADS + head
+        target = tl.load(entry + TARGET).to(tl.int64) * HEADS + head
+        snapshot, past = tl.load(entry + SNAPSHOT).to(tl.int64) * HEADS + head, source >= 0
+        keys, values = tl.arange(0, KEYS)[:, None], tl.arange(0, VALUES)
+        cells, inside = keys * V + values[None, :], (keys < K) & (values[None, :] < V)
+        matrix = tl.load(matrices + source * K * V + cells, inside & past, 0.0)
 
-    own = inputs + token * (DT + HEADS)
-    old = recent + (source.to(tl.int64) * HEADS + head) * (TAPS - 1) * WIDTH
-    c_at, b_at, x_at = channels_of(head, KEY_HEADS, HEADS, K, V)
-    c = convolved(own, taps, c_at, old, past, WIDTH, K, KEYS, TAPS, biases)
-    b = convolved(own, taps, b_at, old + K, past, WIDTH, K, KEYS, TAPS, biases)
-    x = convolved(own, taps, x_at, old + 2 * K, past, WIDTH, V, VALUES, TAPS, biases)
-    step = steps_of(own + DT + head, step_biases, head, True, LEAST, MOST)
+        own, old = inputs + token * (DT + HEADS), recent + source * (TAPS - 1) * WIDTH
+        c_at, b_at, x_at = channels_of(head, KEY_HEADS, HEADS, K, V)
+        c, c_inputs = convolved(own, taps, c_at, old, past, WIDTH, K, KEYS, TAPS, biases)
+        b, b_inputs = convolved(own, taps, b_at, old + K, past, WIDTH, K, KEYS, TAPS, biases)
+        x, x_inputs = convolved(own, taps, x_at, old + 2 * K, past, WIDTH, V, VALUES, TAPS, biases)
+        step = steps_of(own + DT + head, step_biases, head, True, LEAST, MOST)
+        decay, skip = tl.exp(-tl.exp(tl.load(log_rates + head)) * step), tl.load(skips + head)
+        tl.debug_barrier()  # the target may be the source, which other threads are still reading
 
-    matrix *= tl.exp(-tl.exp(tl.load(log_rates + head)) * step)
-    matrix += b[:, None] * (step * x)[None, :]
-    tl.store(cells + target.to(tl.int64) * HEADS * K * V, matrix, inside)
-    y = tl.sum(c[:, None] * matrix, 0) + tl.load(skips + head) * x
-    tl.store(out + (token * HEADS + head) * V + values, y, values < V)
-    if snapshot >= 0:  # first, as the target may be the source
-        tl.store(cells + snapshot.to(tl.int64) * HEADS * K * V, matrix, inside)
-        keep_inputs(own, recent, head, source, snapshot, 1,
-                    KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, HEADS)  # fmt: skip
-    keep_inputs(
-        own, recent, head, source, target, 1, KEY_HEADS, HEADS, K, V, TAPS, KEYS, VALUES, HEADS
-    )
+        matrix = matrix * decay + b[:, None] * (step * x)[None, :]
+        tl.store(matrices + target * K * V + cells, matrix, inside)
+        store_inputs(recent + target * (TAPS - 1) * WIDTH, c_inputs, b_inputs, x_inputs, K, V)
+        if snapshot >= 0:
+            tl.store(matrices + snapshot * K * V + cells, matrix, inside)
+            store_inputs(recent + snapshot * (TAPS - 1) * WIDTH, c_inputs, b_inputs, x_inputs, K, V)
+        y = tl.sum(c[:, None] * matrix, 0) + skip * x
+        tl.store(out + (token * HEADS + head) * V + values, y, values < V)
 
 
 def single_tokens(
@@ -79,9 +72,9 @@ def single_tokens(
         *(inputs, *parameters, schedule),
         updates=[*memory] if y is None else [*memory, y],
         outputs=[fresh] if y is None else [],
-        grid=(sizes.value_heads, min(len(inputs), len(memory.matrices))),  # each run has a row
+        grid=(sizes.value_heads, min(len(inputs), TOKENS_AT_ONCE)),
         gpu=gpu,
-        num_warps=8,
+        num_warps=WARPS,
         num_stages=1,
         **constants(sizes, limits),
     )

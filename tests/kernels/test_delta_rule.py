@@ -59,8 +59,10 @@ def operands(sizes, dtype, tokens, rows=ROWS):
 
     # Some heads forget at once, and some keep a token for thousands more.
     log_rates, biases = jnp.linspace(1.0, -4.0, heads), jnp.linspace(1.0, -5.0, heads)
+    # The value heads of a key head have copies of the same q and k.
+    shared = normal(dtype, rows, key_heads, taps - 1, 2 * key_dim).repeat(heads // key_heads, 1)
     memory = Memory(
-        normal(dtype, rows, heads, taps - 1, 2 * key_dim + dim),
+        jnp.concatenate([shared, normal(dtype, rows, heads, taps - 1, dim)], axis=3),
         normal("float32", rows, heads, key_dim, dim),
     )
     return {

@@ -36,14 +36,10 @@ def operands(sizes, dtype, tokens, rows=delta_rule.ROWS, *, biased=True):
     shared = delta_rule.operands(sizes, dtype, tokens, rows)
     taps, log_rates, step_biases, _ = shared["parameters"]
     biases, skips = jnp.sin(jnp.arange(len(taps))), jnp.linspace(-1.0, 2.0, sizes.value_heads)
-    # The heads of a group have copies of the same C and B.
-    recent, width = shared["memory"].recent, 2 * sizes.key_dim
-    group = sizes.value_heads // sizes.key_heads
-    recent = recent.at[..., :width].set(recent[:, ::group, :, :width].repeat(group, axis=1))
     return {
         "inputs": jnp.hstack([shared["x"], shared["gates"][:, : sizes.value_heads]]),
         "parameters": Parameters(taps, biases if biased else None, log_rates, step_biases, skips),
-        "memory": shared["memory"]._replace(recent=recent),
+        "memory": shared["memory"],
     }
 
 

@@ -85,7 +85,8 @@ def _recurrent_widths(layout: Layout) -> tuple[int, int]:
     for spec in layout.model.specs(GatedDeltaNet):
         keys, values, heads = map(layout.local_size, delta_axes(spec))
         projected = max(projected, 2 * keys + 2 * values)
-        scratch = max(scratch, projected + heads * (3 * spec.key_dim + 3 * spec.value_dim + BLOCK))
+        # Projected and convolved inputs, outputs around the norm, solutions, scores and decays.
+        scratch = max(scratch, 2 * projected + values + 2 * heads * (BLOCK + 1))
     for mamba in layout.model.specs(Mamba2):
         inner, shared, heads = map(layout.local_size, mamba_axes(mamba))
         projected = max(projected, 2 * inner + 2 * shared + heads)
