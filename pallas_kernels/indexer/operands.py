@@ -30,7 +30,8 @@ class IndexerShape(NamedTuple):
         return 2 * next_power_of_2(max(16, self.top_k))
 
     def scratch_shape(self, tokens: int, max_length: int) -> tuple[int, int]:
-        """Returns the tokens of a pass, and the words of each: candidates, and then scores."""
-        words = self.lanes + max_length + -max_length % 16
+        """Returns the tokens of a pass, and the words of each: candidates, scores and a bitmap."""
+        sections = self.lanes, max_length, -(-max_length // 32)
+        words = sum(size + -size % 16 for size in sections)
         passes = -(-tokens // max(1, MAX_SCORE_BYTES // (4 * words)))
         return -(-tokens // passes), words

@@ -23,6 +23,7 @@ from pallas_kernels.triton_fp8 import narrow
 
 LOWEST = tl.constexpr(-(2**31))  # below every score
 MIN_SPLITS = 8  # of a context, so that a long one among many short ones does not run alone
+STAGES = tl.constexpr(5)  # one program reads all of a token's scores, so it reads far ahead
 MIN_TILES = tl.constexpr(4)  # in a split, which also loads the queries
 
 
@@ -150,6 +151,46 @@ def _places(pages, positions, mask, PAGE: tl.constexpr):
 
 
 @triton.jit
+def _load_scores(scores, keys, length):
+    """Reads in whole runs of 16, which take wide loads."""
+    return tl.where(keys < length, tl.load(scores + keys, keys < tl.cdiv(length, 16) * 16), LOWEST)
+
+
+@triton.jit
+def _count_bits(words):
+    words -= (words >> 1) & 0x55555555
+    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
+    return (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+
+
+@triton.jit
+def _list_from(least, scores, length, bitmap, listed, LANES: tl.constexpr):
+    """Lists in order the first LANES keys whose scores are at least `least`, and counts them all.
+
+    It marks them in a bitmap first, since a running count is slow, and there it takes 32 at once.
+    """
+    WORDS: tl.constexpr = LANES // 8  # one for each thread, so that the scatter moves nothing
+    bits, count = tl.arange(0, 32)[None, :], 0
+    for start in tl.range(0, length, LANES, num_stages=STAGES):
+        words = start // 32 + tl.arange(0, LANES // 32)
+        reaches = _load_scores(scores, words[:, None] * 32 + bits, length) >= least
+        tl.store(bitmap + words, tl.sum(reaches.to(tl.int32) << bits, 1), words * 32 < length)
+    tl.debug_barrier()
+    for start in tl.range(0, length, 32 * WORDS, num_stages=1):
+        firsts = start + 32 * tl.arange(0, WORDS)
+        marks = tl.load(bitmap + firsts // 32, firsts < length, 0)
+        counts = _count_bits(marks)
+        at = count + tl.cumsum(counts) - counts
+        for _ in tl.range(tl.max(counts), num_stages=1):
+            lowest = marks & -marks
+            tl.store(listed + at, firsts + _count_bits(lowest - 1), (marks != 0) & (at < LANES))
+            marks, at = marks ^ lowest, at + 1
+        count += tl.sum(counts)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
 def select_keys(
     batch,
     first_token,
@@ -162,6 +203,7 @@ def select_keys(
     LANES: tl.constexpr,
 ):
     TOP_K: tl.constexpr = SHAPE.top_k
+    BITMAP: tl.constexpr = LANES + (TABLE_WIDTH * PAGE + 15) // 16 * 16
     slots, positions, page_table = batch
     token, lanes = tl.load(first_token) + tl.program_id(0), tl.arange(0, LANES)
     length = tl.load(positions + token) + 1
@@ -173,15 +215,10 @@ def select_keys(
     candidates = scratch + tl.program_id(0).to(tl.int64) * WORDS
     scores = candidates + LANES
     peaks = tl.full((LANES,), LOWEST, tl.int32)
-    for start in tl.range(0, length, LANES, num_stages=3):
-        peaks = tl.maximum(peaks, tl.load(scores + start + lanes, start + lanes < length, LOWEST))
-    bound, count = _threshold(peaks, scores, 0, TOP_K), 0
-    for start in tl.range(0, length, LANES, num_stages=3):
-        reaches = tl.load(scores + start + lanes, start + lanes < length, LOWEST) >= bound
-        at = count + tl.cumsum(reaches.to(tl.int32)) - 1
-        tl.store(candidates + at, start + lanes, reaches & (at < LANES))
-        count += tl.sum(reaches.to(tl.int32))
-    tl.debug_barrier()
+    for start in tl.range(0, length, LANES, num_stages=STAGES):
+        peaks = tl.maximum(peaks, _load_scores(scores, start + lanes, length))
+    bound = _threshold(peaks, scores, 0, TOP_K)
+    count = _list_from(bound, scores, length, candidates + BITMAP, candidates, LANES)
 
     # If too many reach the bound, as where most are equal, every key is a candidate.
     is_listed = count <= LANES

@@ -331,6 +331,8 @@ class Projections(NamedTuple):
     ) -> jax.Array:
         """Launches a kernel with a program for each tile of tokens, and each block of a head."""
         weight, adapters, tile = self.weight, self.adapters, tile_for(out.shape[0])
+        if adapters is None and out.shape[0] > 64 and not self.form.invariant:
+            tile = 64  # an adapter's segments are smaller, but each tile reads the weight again
         values = (weight.values, weight.scales) if isinstance(weight, Fp8) else (weight, None)
         lora = (pool.operands(adapters), adapters.segments.tokens) if adapters else (None, None)
         tiles = len(adapters.segments.tokens) if adapters else cdiv(out.shape[0], tile)

@@ -14,7 +14,7 @@ from pallas_kernels.attention import schedule_format
 from pallas_kernels.attention.balance import repeat_indices
 from pallas_kernels.attention.planner import Runs, Sight, plan_attention
 from pallas_kernels.attention.schedule import MAX_WAVES, ScheduleFormat
-from pallas_kernels.attention.tiles import FEW_TOKENS, Heads, Tiles, Tiling
+from pallas_kernels.attention.tiles import FEW_TOKENS, Heads, Tiles, Tiling, next_power_of_2
 from pallas_kernels.latent.shape import LatentShape
 from pallas_kernels.target import Gpu
 
@@ -39,12 +39,15 @@ class LatentFormat(ScheduleFormat):
 
     @cached_property
     def tiling(self) -> Tiling:
-        wide = _tiles(_most_rows(self.heads.itemsize, self.gpu), self.heads, self.gpu)
-        narrow = _tiles(16, self.heads, self.gpu) if self.heads.group <= 16 else wide
+        most = _most_rows(self.heads.itemsize, self.gpu)
+        least = max(16, next_power_of_2(self.heads.group))
+        narrow, wide = (_tiles(rows, self.heads, self.gpu) for rows in (least, most))
         few = self.invariant or self.tokens <= FEW_TOKENS
         merge = (1, 16) if few else (4, 4)
         if self.invariant:
             return Tiling(None, narrow, *merge, programs_per_sm=1)
+        if self.tokens == 1 and least == 16 < most:  # many small programs
+            return Tiling(narrow._replace(keys=32, warps=4), None, *merge, programs_per_sm=2)
         # Sparse tokens share no keys, so each is a task of its own.
         has_wide = wide.rows > narrow.rows and self.tokens > 1 and self.shape.top_k is None
         return Tiling(narrow, wide if has_wide else None, *merge, programs_per_sm=1)
@@ -121,7 +124,8 @@ def latent_format(
     invariant: bool = False,
 ) -> LatentFormat:
     """Returns the format for a token bucket. `itemsize` is the queries', and `fp8` the cache's."""
-    blocks = -(-shape.heads // _most_rows(itemsize, gpu))
+    is_alone = tokens == 1 and shape.heads <= 32 and not invariant
+    blocks = -(-shape.heads // (16 if is_alone else _most_rows(itemsize, gpu)))
     heads = Heads(blocks, -(-shape.heads // blocks), shape.rank, itemsize, fp8)
     if shape.top_k is not None:
         max_sequences, max_length = tokens, min(max_length, shape.top_k)
@@ -136,10 +140,10 @@ def _most_rows(itemsize: int, gpu: Gpu) -> int:
 
 
 def _tiles(rows: int, heads: Heads, gpu: Gpu) -> Tiles:
-    """Returns tiles for latents of 512. They were chosen from the assembler's output."""
+    """Returns tiles for latents of 512. They were the quickest on an H100."""
     if heads.itemsize > 2:
         return Tiles(rows, 16, _WARPS, 1)
-    has_room = rows == 16 and gpu.roomy and gpu.compute_capability >= 90
+    has_room = rows <= (16 if heads.fp8 else 32) and gpu.roomy and gpu.compute_capability >= 90
     return Tiles(rows, 64 if has_room else 32, _WARPS, 3)
 
 

@@ -58,6 +58,8 @@ SMALL = {
     "FP8": Case(AWKWARD, "bfloat16", [*DECODES, (20, 23)], 32, True, "fp8"),
     "adapters": Case(AWKWARD, "float32", [*DECODES, (0, 19)], 32, weight="int4", adapted=True),
     "blocks of heads": Case(AWKWARD._replace(heads=67, interleaved=False), "float16", [(70, 2)], 2),
+    "one token of 19 heads": Case(AWKWARD._replace(heads=19), "float16", [(70, 1)], 1),
+    "many tokens of 19 heads": Case(AWKWARD._replace(heads=19), "float16", [(70, 1), (9, 66)], 96),
     "a shared prefix": Case(AWKWARD, "float16", [(270, 1), (290, 1), (256, 3)], 8, shared=256),
     "both forms": Case(AWKWARD, "float32", DECODES + CHUNKS, 512, adapted=True, expanded=305),
     "both forms in FP8": Case(AWKWARD, "bfloat16", CHUNKS, 512, True, "fp8", expanded=305),
@@ -266,7 +268,7 @@ class Choice(NamedTuple):
 
 SMALL_INDEXER = IndexerShape(20, 24, 12, False, 13)
 CHOICES = {
-    "across top-k": Choice(SMALL_INDEXER, "float32", [(600, 1), (0, 1), (10, 5)], 8),
+    "across top-k": Choice(SMALL_INDEXER, "float32", [(1100, 1), (0, 1), (10, 5)], 8),
     "FP8": Choice(SMALL_INDEXER._replace(interleaved=True), "bfloat16", [(200, 2)], 2, True),
     # With one head, half of the scores are zero, and a negative weight makes those the best.
     "ties": Choice(SMALL_INDEXER._replace(heads=1), "float32", [(150, 5), (20, 3)], 8),
@@ -410,6 +412,8 @@ def test_routing_on_the_gpu(gpu):
 FITTED = [
     Case(DEEPSEEK, "bfloat16", [], 1, weight="fp8"),
     Case(DEEPSEEK, "bfloat16", [], 64, True, "fp8", True),
+    Case(FLASH, "bfloat16", [], 1),
+    Case(FLASH, "bfloat16", [], 128, True),
     Case(FLASH, "bfloat16", [], 1024, adapted=True),
     Case(FLASH, "bfloat16", [], 1024, True),
     Case(DEEPSEEK._replace(heads=128), "bfloat16", [], 64),
