@@ -84,5 +84,7 @@ class GeluMLP(nnx.Module):
         post_norm: RMSNorm | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        inner = jax.nn.gelu(self.up_proj(x, norm).astype(jnp.float32), approximate=not self.exact)
+        up = self.up_proj(x, norm).astype(jnp.float32)
+        # JAX's exact form takes erfc, which costs a GPU more than the product before it.
+        inner = up * (0.5 + 0.5 * jax.lax.erf(up * 0.5**0.5)) if self.exact else jax.nn.gelu(up)
         return self.down_proj(inner.astype(x.dtype), post_norm, residual)

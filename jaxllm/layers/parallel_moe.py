@@ -41,5 +41,6 @@ class ParallelMoE(nnx.Module):
     ) -> jax.Array:
         router = self.router
         routes = router.choose(x, batch, router.norm, None, router.expert_scales.get_value())
-        y = mesh.all_reduce(self.experts(x, routes, norm, None))
+        # Fused with the two norms, XLA's sum over the experts takes three times as long.
+        y = jax.lax.optimization_barrier(mesh.all_reduce(self.experts(x, routes, norm, None)))
         return add_residual(self.output_norm(y, beside), post_norm, residual)

@@ -88,7 +88,10 @@ def linear(
             x = x if norm is None else rms_norm(x, norm, eps, gpu=gpu)
             return mosaic.gated_product(x, weight, gate, gpu)
     if len(x) > MAX_FUSED_TOKENS:
-        return reference.linear(x, weight, norm, eps, bias, gate, residual, dtype)
+        rest = (norm, eps, bias, gate, residual, dtype)
+        if len(weight) == 1:  # for one output, XLA would first copy x to float32
+            return reference.linear(x, weight.repeat(8, axis=0), *rest)[:, :1]
+        return reference.linear(x, weight, *rest)
     from pallas_kernels.linear import triton
 
     return triton.linear(x, weight, norm, eps, bias, gate, residual, dtype, gpu)

@@ -138,6 +138,7 @@ def choose_tiles(
     """Returns the tiles that were quickest on an H100, for models of 1B and 8B weights."""
     if tokens == 1:
         rows = 8 if out > 32768 else 2 if gated else 1
+        rows = 4 if gated and 2048 < out < width < 4096 else rows
         tiles = Tiles(rows, 2048 if rows == 1 else 1024, 4, 1)
         # Nearly half of the lanes would be masked. An adapter's work is too much for one warp.
         if rows > 1 and 1024 < width < 1536 and not adapted:

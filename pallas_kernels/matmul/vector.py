@@ -151,13 +151,20 @@ def matrix_vector(
     finish_rows(y, experts, routing_weights, bias, residual, out, SHAPE, SUMMED, TERMS)
 
 
-def choose_tiles(shape: Shape, itemsize: int, terms: int) -> Tiles:
+def choose_tiles(shape: Shape, itemsize: int, terms: int, products: int) -> Tiles:
     """Returns the tiles that were quickest on an H100. `warps` is for each term."""
     warps = min(4, max(1, (shape.inputs & -shape.inputs) // 256), max(1, 8 // terms))
     if itemsize > 1:
-        return Tiles(2 if terms == 1 else 4, warps, 4 if terms == 1 else 1)
-    if shape.parts == 2 and (shape.group or shape.outputs > 8192):  # plenty of programs
+        if terms == 1:
+            return Tiles(2, warps, 4)
+        return Tiles(8 if terms > 4 and shape.outputs > 2048 else 4, warps, 1)
+    rows = products * shape.parts * shape.outputs  # with plenty, programs need read little ahead
+    if shape.parts == 2 and (rows >= 12288 if shape.group else shape.outputs > 8192):
         return Tiles(4 if shape.group else 8, 1, 1)
+    if shape.group and rows >= 8192 and shape.inputs <= 2048:
+        return Tiles(8, min(2, warps), 4)
+    if shape.group and rows < 8192 and (shape.parts == 2 or shape.inputs > 4096):
+        return Tiles(4, warps, 8)
     if shape.group is None and shape.outputs > shape.inputs and shape.parts == 1:
         return Tiles(8, warps, 1)
     return Tiles(4, warps, 1 if shape.group else 4)
@@ -182,7 +189,7 @@ def multiply(
     values, scales, shape = unpack(weight, fused.gate)
     pairs = 1 if experts is None else experts.size
     terms = pairs if summed else 1
-    tiles = choose_tiles(shape, values.dtype.itemsize, terms)
+    tiles = choose_tiles(shape, values.dtype.itemsize, terms, pairs // terms)
     run = min(RUN, shape.group or RUN)
     step, warps = 32 * tiles.warps * run, min(32, tiles.warps * triton.next_power_of_2(terms))
     (y,) = triton_launch.launch(
