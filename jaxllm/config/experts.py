@@ -64,6 +64,11 @@ class MoE(FeedForward):
             self.expert, intermediate_size=width, bias=False, stored_fused=self.shared_fused
         )
 
+    @property
+    def has_mlp_beside(self) -> bool:
+        """Whether every token also takes an MLP, which needs nothing from the router."""
+        return self.shared_expert is not None
+
     def outer_width(self, hidden_size: int) -> int:
         """Return the width of a routed expert's inputs and outputs."""
         return hidden_size
@@ -112,6 +117,10 @@ class ParallelMoE(MoE):
     """
 
     own_norm: RMSNorm  # as `output_norm`, and as the router's `norm`
+
+    @property
+    def has_mlp_beside(self) -> bool:
+        return True
 
     def __call__(
         self,

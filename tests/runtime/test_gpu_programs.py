@@ -321,3 +321,19 @@ def test_steps_that_return_routed_experts_compile_and_fit(configs, devices):
     options = {"devices": devices, "enable_expert_parallel": devices > 1, "max_num_seqs": 16}
     options |= {"hf_overrides": {"num_hidden_layers": 2}, "enable_return_routed_experts": True}
     compile_all(expected, configs / "qwen3-30b-a3b", 90, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "devices", "branches"),
+    [("glm-4.7-flash", 1, True), ("glm-4.7-flash", 2, False), ("qwen3-30b-a3b", 1, False)],
+)
+def test_a_decodes_graph_branches_only_around_a_shared_expert_on_one_gpu(
+    configs, tmp_path, model, devices, branches
+):
+    programs = programs_for(configs / model, 90, devices, hf_overrides={"num_hidden_layers": 2})
+    options = xla_options(on_gpu=True) | {"xla_dump_to": str(tmp_path)}
+    programs.trace("forward_1").lower().compile(options)
+    (used,), (thunks,) = (tmp_path.glob(end) for end in ("*debug_options", "*thunk_passes.txt"))
+    assert ("CONCURRENT" in used.read_text()) == branches
+    assert devices > 1 or "kAsyncStart" not in thunks.read_text()

@@ -16,6 +16,7 @@ from jaxllm.models.decoder import Model
 from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.packed import abstract_packed
 from jaxllm.runtime.compile import buckets
+from jaxllm.runtime.compile.xla import CONCURRENT_KERNELS
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.step import metadata, penalties, pooling
 from jaxllm.runtime.step.encoders import encoder_for
@@ -29,6 +30,7 @@ from pallas_kernels.packed import MAX_TOKENS, Packed
 MAX_SCORED_ROWS = 256
 # From this bucket on, a step runs its last MLP apart, on so many rows at a time.
 MIN_UNFINISHED_TOKENS, FINISHED_ROWS = 2048, 256
+MAX_CONCURRENT_TOKENS = 256  # beyond, each kernel fills the GPU by itself
 _ON_REQUEST = ("observe", "mark")  # for `check`, and for a worker
 _NOT_FOR_A_DRAFT = (*_ON_REQUEST, "sample_full", "score", "set_masks", "set_penalties")
 _SLOT = np.zeros((), np.int32)
@@ -43,6 +45,7 @@ class Program(NamedTuple):
     # It is handed only these weights, and only the body the KV cache: each argument costs the host.
     part: Part = "head"
     packed: bool = False  # whether it gets the packed copies in their weights' place
+    concurrent: bool = False  # whether its CUDA graph has branches
 
 
 class Programs:
@@ -235,7 +238,8 @@ class Programs:
         more_inputs: tuple[np.ndarray, ...] = (),
     ) -> None:
         idle = (metadata.pack(metadata.padding(record, count)), *more_inputs)
-        self._all[name] = Program(function, idle, part, packed=count <= MAX_TOKENS)
+        concurrent = part == "body" and self._branches(count)
+        self._all[name] = Program(function, idle, part, count <= MAX_TOKENS, concurrent)
         if name_with_adapters and self.layout.lora:
             adapted = step.with_adapters(function, record, self.layout)
             self._all[name_with_adapters] = self._all[name]._replace(function=adapted)
@@ -260,7 +264,7 @@ class Programs:
         return state if self[name].part == "body" else state._replace(caches=[], memories=None)
 
     def trace(self, name: str) -> jax.stages.Traced:
-        function, idle_inputs, part, _ = self[name]
+        function, idle_inputs, part, _, concurrent = self[name]
         inputs = jax.tree.map(
             lambda x: self.layout.array(x.shape, x.dtype) if isinstance(x, np.ndarray) else x,
             idle_inputs,
@@ -287,4 +291,15 @@ class Programs:
             out_specs=(specs[1], PartitionSpec()),
         )
         shardings = jax.tree.map(lambda array: array.sharding, arguments[1])
-        return jax.jit(sharded, donate_argnums=1, out_shardings=(shardings, None)).trace(*arguments)
+        options = CONCURRENT_KERNELS if concurrent else None
+        return jax.jit(
+            sharded, donate_argnums=1, out_shardings=(shardings, None), compiler_options=options
+        ).trace(*arguments)
+
+    def _branches(self, tokens: int) -> bool:
+        """Whether a forward pass gains from running an MLP while the router chooses experts.
+
+        A graph with branches costs the host more. Collectives have not been tried in one.
+        """
+        moe, is_alone = self.layout.model.moe, self.layout.gpu and self.layout.mesh.size == 1
+        return bool(is_alone and moe and moe.has_mlp_beside and tokens <= MAX_CONCURRENT_TOKENS)

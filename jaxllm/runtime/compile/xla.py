@@ -18,13 +18,16 @@ _GPU_OPTIONS = {
     # It would hand kernels pointers into the middle of arrays, which they take to be aligned.
     "xla_gpu_enable_dynamic_slice_fusion": False,
     # XLA takes 80% of a GPU to be the limit, and beyond it repeats kernels to save a few bytes.
-    "xla_disable_hlo_passes": "rematerialization",
+    # It would also give a step's last copy a stream of its own, which costs the host 0.1 ms.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
     # With NVLink, XLA would replace NCCL's all-reduce with kernels of its own. Those cannot join a
     # CUDA graph, and each call site of each program keeps scratch memory: gigabytes in all.
     "xla_gpu_experimental_use_collective_kernels": "",
 }
 # XLA's own list lacks the collectives, and would cut a step into two graphs a layer.
 _IN_CUDA_GRAPHS = "COLLECTIVES,CONDITIONAL,CUBLAS,CUBLASLT,CUSTOM_CALL,FUSION"
+# Kernels that share no buffer then run side by side in a CUDA graph, and not in a chain.
+CONCURRENT_KERNELS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 # XLA logs this error for each program whose arguments pass its 80%, though nothing is wrong. JAX
 # can lift that limit only while it holds the GIL, and programs would then compile one at a time.
 _FALSE_ERROR = "The byte size of input/output arguments"
