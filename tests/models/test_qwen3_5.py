@@ -126,7 +126,13 @@ def test_by_default_state_and_pages_share_the_free_memory(configs, caching):
     assert budget.recurrent_state == capacity.state_rows * 24 * 32 * (128 * 128 * 4 + 3 * 384 * 2)
     assert budget.kv_cache == capacity.num_tokens * 8 * 2 * 4 * 256 * 2
     assert 0.7 < budget.recurrent_state / budget.kv_cache <= 1
-    assert capacity.max_num_seqs == capacity.state_rows // (2 if caching else 1)
+    assert capacity.max_num_seqs == capacity.state_rows - caching
+
+
+def test_state_takes_more_than_half_where_a_token_takes_little_cache(configs):
+    capacity, [budget] = fit_on_an_h100(configs / "nemotron-3-nano-30b-a3b", max_model_len=16384)
+    assert budget.recurrent_state > 2 * budget.kv_cache
+    assert capacity.num_tokens / capacity.state_rows > 2048
 
 
 @slow

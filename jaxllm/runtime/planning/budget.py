@@ -20,7 +20,7 @@ from jaxllm.runtime.drafting.build import draft_capacity, draft_state, is_head
 from jaxllm.runtime.planning.activations import activation_bytes
 from jaxllm.runtime.planning.limits import batch_limits, quick_tokens
 from jaxllm.runtime.planning.offload import buffer_bytes, transfer_bytes, with_offload
-from jaxllm.runtime.planning.state_rows import with_state_rows
+from jaxllm.runtime.planning.state_rows import state_fraction, with_state_rows
 from jaxllm.runtime.step import functions as step
 from jaxllm.runtime.tail import layer_copies, pages_to_hold
 from jaxllm.types.errors import ConfigError
@@ -34,7 +34,6 @@ CPU_PROCESS_BYTES = GIB // 2  # the compiler, and the weights on their way in
 # A CPU shares its memory with everything else, so its cache is larger only if one request needs it.
 CPU_CACHE_BYTES = GIB
 MAX_PACKED_FRACTION = 0.25  # of the KV cache, for `--packed-weights auto`
-STATE_FRACTION = 0.5  # of the memory that recurrent state and the KV cache share
 PACKING_ROOM = 1.5  # a copy on its way into the cache's tail, with its temporaries
 
 
@@ -158,7 +157,8 @@ def _affordable_rows(
     for stage, budget, row in zip(stages, budgets, row_bytes, strict=True):
         if size := bytes_per_device(abstract_memories(stage.layout, 1)):
             room = usable - sum(budget)
-            part = min(STATE_FRACTION * room, room - row * capacity.rows_for(config.max_model_len))
+            fraction = state_fraction(size, row / capacity.page_size)
+            part = min(fraction * room, room - row * capacity.rows_for(config.max_model_len))
             if not layout.gpu:
                 part = min(part, CPU_CACHE_BYTES / config.options.devices_per_replica)
             counts.append(max(0, int(part // size)))

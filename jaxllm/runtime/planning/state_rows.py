@@ -6,8 +6,17 @@ from jaxllm.config.engine import EngineConfig
 from jaxllm.types.step import Capacity
 
 # With the prefix cache, a sequence holds its own state, and leaves snapshots at the end of its
-# prompt and of its answer. By default it has room for one of those, and gets more if memory allows.
-DEFAULT_ROWS_PER_SEQUENCE, MOST_ROWS_PER_SEQUENCE = 2, 8
+# prompt and of its answer. As with pages, running sequences come before what is only cached.
+MOST_ROWS_PER_SEQUENCE = 8
+TYPICAL_TOKENS = 2048  # in a sequence
+
+
+def state_fraction(state_bytes: int, token_bytes: float) -> float:
+    """Return recurrent state's part of what it shares with the KV cache: at least half.
+
+    Beyond that it is its part of a typical sequence, so that both fill at about the same load.
+    """
+    return max(0.5, state_bytes / (state_bytes + TYPICAL_TOKENS * token_bytes))
 
 
 def with_state_rows(config: EngineConfig, capacity: Capacity, affordable: int) -> Capacity:
@@ -15,8 +24,7 @@ def with_state_rows(config: EngineConfig, capacity: Capacity, affordable: int) -
     caching = config.options.enable_prefix_caching or config.options.kv_transfer
     sequences = capacity.of_one_rank.max_num_seqs
     if config.options.max_num_seqs is None:
-        fitting = affordable // DEFAULT_ROWS_PER_SEQUENCE if caching else affordable
-        sequences = max(1, min(sequences, fitting))
+        sequences = max(1, min(sequences, affordable - 1 if caching else affordable))
     rows = sequences
     if caching:  # the last sequence to start may still read a snapshot
         rows = max(sequences + 1, min(affordable, MOST_ROWS_PER_SEQUENCE * sequences))
