@@ -141,7 +141,7 @@ def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], 
     if "lora" in cases:
         settings |= LORA_SETTINGS
         adapters = [write_adapter(root, n, model).lora_path for n in range(1, ADAPTERS + 1)]
-    if "json" in cases:
+    if "json" in cases or embeddings.CASE in cases:  # vLLM does not pool without a tokenizer
         tokenizer = args.tokenizer or write_tokenizer(root / "tokenizer", model.vocab_size)
         settings |= {"skip_tokenizer_init": False, "tokenizer": str(tokenizer)}
     return Job("", settings | args.engine, cases, model.vocab_size, adapters, args.shrink)

@@ -34,6 +34,10 @@ class Engine(ABC):
         """
 
     @abstractmethod
+    def forget_prompts(self) -> None:
+        """Empties the prefix cache."""
+
+    @abstractmethod
     def stated_cache_tokens(self) -> int:
         """Returns the size of the KV cache, by the engine's own account."""
 
@@ -45,6 +49,7 @@ class OfflineEngine(Engine):
 
     def __init__(self, settings: dict[str, Any], adapter_folders: Sequence[str] = ()) -> None:
         self.llm = self._module().LLM(**settings)
+        self._caches_prompts = settings.get("enable_prefix_caching", True)
         self._adapters = [
             self._module(".lora.request").LoRARequest(Path(folder).name, number, folder)
             for number, folder in enumerate(adapter_folders, 1)
@@ -73,6 +78,12 @@ class OfflineEngine(Engine):
         if len(answers) > 8 and len({answer[-1] for answer in answers}) == 1:
             print("Every answer ended on the same token. Are the logits NaN?", file=sys.stderr)
         return Batch(seconds, answers, [result.num_cached_tokens or 0 for result in results])
+
+    def forget_prompts(self) -> None:
+        deadline = time.monotonic() + 1  # a step that ran ahead may still hold pages
+        while self._caches_prompts and not self.llm.reset_prefix_cache():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{self.package} did not empty its prefix cache")
 
     def embed(self, prompts: list[Tokens]) -> float:
         """Embeds the prompts, and returns the seconds that it took."""

@@ -138,6 +138,9 @@ class IdealEngine(Engine):
         seconds = self._seconds(work, reuse, "prompt_logprobs" in sampling)
         return Batch(seconds, answers, cached[::samples])
 
+    def forget_prompts(self) -> None:
+        self._cache.clear()
+
     def stated_cache_tokens(self) -> int:
         raise NotImplementedError("The ideal engine's cache has no limit.")
 

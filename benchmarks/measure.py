@@ -38,7 +38,8 @@ class Job(NamedTuple):
 
 
 def run_workload(engine: Engine, vocab_size: int, work: Workload) -> float:
-    """Runs a workload and returns its seconds. Every call has the same prompts."""
+    """Runs a workload and returns its seconds. Every call has the same prompts, uncached."""
+    engine.forget_prompts()
     rng = np.random.default_rng(1)
     prompts = [rng.integers(0, vocab_size, length).tolist() for length in work.inputs]
     sampling = {"temperature": work.temperature, "top_p": work.top_p, "adapters": work.adapters}

@@ -43,6 +43,7 @@ def as_first_of(ranks: int) -> Iterator[None]:
     with (
         patch("jaxllm.runtime.devices.layouts.Layout", Share),
         patch.object(mesh, "is_split", lambda: True),
+        patch("jaxllm.runtime.compile.programs.MAX_CONCURRENT_TOKENS", 0),  # as with collectives
         patch.object(mesh, "gather_columns", _repeated(mesh.gather_columns, ranks)),
         patch.dict(os.environ, JAXLLM_DISABLE_COMPILE_CACHE="1"),  # its key misses these patches
     ):

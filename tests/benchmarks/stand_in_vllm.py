@@ -120,6 +120,10 @@ class LLM:
         assert lora_request is None or self._settings["enable_lora"]
         return [self._answer(*request) for request in zip(prompts, sampling_params, strict=True)]
 
+    def reset_prefix_cache(self):
+        self._pages.clear()
+        return True
+
     def get_metrics(self):
         """Each call finds two more drafts of three tokens. The setting `accepted` is made up."""
         assert self._settings["speculative_config"] and self._settings["disable_log_stats"] is False
