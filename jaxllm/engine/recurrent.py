@@ -13,6 +13,9 @@ from jaxllm.types.step import NO_STATE, Capacity, Chunk, StateRows
 # A chat template may end a prompt with up to so many tokens that the next turn's prompt lacks, such
 # as the opening of a reasoning block.
 DROPPED_TOKENS = 4
+# So many running sequences that began with a hit leave one row to snapshots. A full batch would
+# otherwise evict those that its next requests need.
+HITS_PER_SPARE_ROW = 2
 
 
 @dataclass(slots=True)
@@ -55,6 +58,8 @@ class RecurrentStates:
         self.pool = pool
         self._page_size, self._prefix_caching = capacity.page_size, prefix_caching
         self._held: dict[Run, _Held] = {}
+        self._num_rows = capacity.state_rows
+        self._resumed: set[Run] = set()  # those that began with a hit
         # For each step in flight, its snapshots after a token that the host had not read.
         self._unnamed: deque[list[_Snapshot]] = deque()
 
@@ -64,7 +69,9 @@ class RecurrentStates:
         return next((n for n in range(pages, 0, -1) if self.pool.find(keys[n - 1 : n])), 0)
 
     def has_room(self, sequence: Sequence, pages: int) -> bool:
-        """Whether a row is free beside that hit. If not, one will be when a step returns."""
+        """Whether a row is free beside that hit and the spare ones. If not, one will be later."""
+        if len(self._held) + len(self._resumed) // HITS_PER_SPARE_ROW >= self._num_rows:
+            return False
         return self.pool.num_free > self.pool.count_free(self.find_snapshot(sequence, pages))
 
     def start(self, run: Run, shared_pages: int) -> None:
@@ -77,6 +84,8 @@ class RecurrentStates:
         marks = sorted(count * size for count in pages if count * size > run.num_scheduled)
         rows = StateRows(hit[0] if run.num_scheduled else NO_STATE, self.pool.allocate())
         self._held[run] = _Held(rows, marks)
+        if hit:
+            self._resumed.add(run)
 
     def reserve_for_slack(self, run: Run) -> bool:
         """Allocate a row for a decode whose source is not known yet, if one is free."""
@@ -150,6 +159,7 @@ class RecurrentStates:
 
     def release(self, run: Run) -> None:
         held = self._held.pop(run)
+        self._resumed.discard(run)
         self.pool.release([*_own_rows(held), *chain.from_iterable(held.unverified)])
 
     def find_snapshot(self, sequence: Sequence, pages: int) -> list[int]:

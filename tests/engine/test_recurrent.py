@@ -86,3 +86,15 @@ def test_nothing_resumes_after_the_prefix_cache_is_reset():
     rig.scheduler.reset_prefix_cache()
     rig.finish(request(tokens(60)))  # its pages are back, but not the snapshot
     assert resumed_at(rig, request(tokens(21))) == [0]
+
+
+def test_a_full_batch_leaves_room_for_the_snapshot_of_its_system_prompt():
+    rig = rig_with(state_rows=49, max_num_seqs=48, num_pages=1000)
+    requests = [request(tokens(43) + tokens(1 + n % 8, n), 4 + n % 7) for n in range(1, 151)]
+    assert resumed_at(rig, *requests).count(0) == 2
+
+
+def test_sequences_that_share_nothing_may_take_all_rows_but_one():
+    rig = rig_with(state_rows=13, max_num_seqs=12)
+    resumed_at(rig, *(request(tokens(20, seed), 20) for seed in range(12)))
+    assert max(len(plan.chunks) for plan in rig.executor.plans) == 12
