@@ -34,10 +34,13 @@ LONGER = [Run(2, 6, 6), Run(146, 2, 7, [(1, 8), (65, 9), (146, 10)]), Run(17, NO
 LONGER += [Run(3, 12, 12, [(1, 16), (2, 13)]), Run(5, NO_ROW, 14, [(2, 15)])]
 LONGER += [Run(17, row, row) for row in (17, 18, 19)]
 DRAFTED = [Run(4, 0, 4, [(1, 1), (2, 2), (3, 3)]), Run(3, 5, 8, [(1, 6), (2, 7)])]
+# More single tokens, and more short runs, than have programs of their own.
+CROWD = [Run(1, row, row) for row in range(24, 91)] + [Run(2, row, row) for row in range(10)]
 SMALL = {
     "one token": (AWKWARD, "float32", [Run(1, 4, 4, [(1, 5)])], 1),
     "only padding": (AWKWARD, "float16", [], 1),
     "decodes": (Sizes(2, 2, 16, 8, 2), "bfloat16", SINGLES, 32),
+    "many runs": (Sizes(1, 1, 16, 16, 2), "float32", CROWD, 96),
     "draft tokens": (AWKWARD, "float32", DRAFTED, 8),
     "mixed": (AWKWARD, "float32", SINGLES + LONGER, 240),
     "mixed in 16 bits": (Sizes(2, 4, 32, 16, 3), "bfloat16", SINGLES + LONGER, 228),
@@ -76,7 +79,8 @@ def operands(sizes, dtype, tokens, rows=ROWS):
 
 
 def check(sizes, dtype, runs, tokens, run, gpu, edit=lambda arrays: None):
-    arrays = operands(sizes, dtype, tokens) | {"schedule": jnp.asarray(plan(runs, tokens))}
+    arrays = operands(sizes, dtype, tokens, rows_for(runs))
+    arrays["schedule"] = jnp.asarray(plan(runs, tokens))
     edit(arrays)
     # What a row held before, and what padding holds, must reach nothing.
     arrays["memory"] = with_stale_rows(arrays["memory"], runs)
@@ -86,8 +90,12 @@ def check(sizes, dtype, runs, tokens, run, gpu, edit=lambda arrays: None):
     assert_alike(ours, expected, dtype)
 
 
+def rows_for(runs):
+    return max([ROWS, *(each.target + 1 for each in runs)])
+
+
 def with_stale_rows(memory, runs):
-    read = np.isin(np.arange(ROWS), [UNUSED, *(each.source for each in runs)])
+    read = np.isin(np.arange(rows_for(runs)), [UNUSED, *(each.source for each in runs)])
     return Memory(*(each.at[~read].set(np.nan) for each in memory))
 
 

@@ -44,7 +44,7 @@ def operands(sizes, dtype, tokens, rows=delta_rule.ROWS, *, biased=True):
 
 
 def check(sizes, dtype, runs, tokens, run, gpu, limits=FREE, **options):
-    arrays = operands(sizes, dtype, tokens, **options)
+    arrays = operands(sizes, dtype, tokens, delta_rule.rows_for(runs), **options)
     arrays["memory"] = delta_rule.with_stale_rows(arrays["memory"], runs)
     arrays["inputs"] = arrays["inputs"].at[sum(each.length for each in runs) :].set(np.nan)
     scan = partial(selective_scan, schedule=jnp.asarray(plan(runs, tokens)), limits=limits)
