@@ -240,7 +240,7 @@ def longer_runs(
         outputs=[jax.ShapeDtypeStruct((tokens, heads, sizes.value_dim), x.dtype)],
         grid=(triton.cdiv(sizes.value_dim, width), heads, min(RUNS_AT_ONCE, tokens // 2)),
         gpu=gpu,
-        num_warps=8 if is_wide else 4,
+        num_warps=4 if gpu.compute_capability == 90 and not is_wide else 8,  # or it would spill
         num_stages=1,
         SLICE=width,
         STAGES=3 if gpu.roomy and not is_wide else 1,

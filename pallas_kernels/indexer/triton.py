@@ -171,7 +171,7 @@ def _list_from(least, scores, length, bitmap, listed, LANES: tl.constexpr):
     """
     WORDS: tl.constexpr = LANES // 8  # one for each thread, so that the scatter moves nothing
     bits, count = tl.arange(0, 32)[None, :], 0
-    for start in tl.range(0, length, LANES, num_stages=STAGES):
+    for start in tl.range(0, length, LANES, num_stages=STAGES if LANES <= 4096 else 3):
         words = start // 32 + tl.arange(0, LANES // 32)
         reaches = _load_scores(scores, words[:, None] * 32 + bits, length) >= least
         tl.store(bitmap + words, tl.sum(reaches.to(tl.int32) << bits, 1), words * 32 < length)
@@ -215,7 +215,7 @@ def select_keys(
     candidates = scratch + tl.program_id(0).to(tl.int64) * WORDS
     scores = candidates + LANES
     peaks = tl.full((LANES,), LOWEST, tl.int32)
-    for start in tl.range(0, length, LANES, num_stages=STAGES):
+    for start in tl.range(0, length, LANES, num_stages=STAGES if LANES <= 4096 else 3):
         peaks = tl.maximum(peaks, _load_scores(scores, start + lanes, length))
     bound = _threshold(peaks, scores, 0, TOP_K)
     count = _list_from(bound, scores, length, candidates + BITMAP, candidates, LANES)

@@ -45,7 +45,6 @@ def mamba_blocks(
     DT: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V
     STRIDE: tl.constexpr = DT + HEADS
     WIDTH: tl.constexpr = 2 * K + V
-    dtype: tl.constexpr = inputs.dtype.element_ty
     index = tl.program_id(0)
     head = tl.where(index < KEY_HEADS, index * (HEADS // KEY_HEADS), index - KEY_HEADS)
     c_at, b_at, x_at = channels_of(head, KEY_HEADS, HEADS, K, V)
@@ -63,12 +62,12 @@ def mamba_blocks(
         if index < KEY_HEADS:
             shared = tokens[:, None] * KEY_HEADS + index
             cells = shared * KEYS + tl.arange(0, KEYS)[None, :]
-            c = convolved(run, taps, c_at, old, at, real, past,
-                          STRIDE, WIDTH, K, KEYS, TAPS, biases).to(dtype)  # fmt: skip
-            tl.store(cs + cells, c, real)
-            b = convolved(run, taps, b_at, old + K, at, real, past,
-                          STRIDE, WIDTH, K, KEYS, TAPS, biases).to(dtype)  # fmt: skip
-            tl.store(bs + cells, b, real)
+            for is_b in tl.range(2, num_stages=1, disable_licm=True):  # together they would spill
+                y = convolved(run, taps, tl.where(is_b == 1, b_at, c_at), old + is_b * K, at, real,
+                              past, STRIDE, WIDTH, K, KEYS, TAPS, biases)  # fmt: skip
+                tl.store((bs if is_b == 1 else cs) + cells, y, real)
+            tl.debug_barrier()
+            c, b = tl.load(cs + cells, real, 0.0), tl.load(bs + cells, real, 0.0)
             overlaps = tl.dot(c, tl.trans(b), input_precision=PRECISION)
             tl.store(scores + shared * BLOCK + rows[None, :], overlaps, real)
         else:
@@ -157,7 +156,7 @@ def longer_runs(
         ],
         grid=(groups + count, triton.cdiv(tokens, BLOCK.value) + RUNS_AT_ONCE),
         gpu=gpu,
-        num_warps=8 if is_wide else 4,
+        num_warps=8,
         num_stages=1,
         **named | constants(sizes, limits),
     )
