@@ -37,7 +37,7 @@ def test_turns_and_branches_resume_from_snapshots_and_match_transformers(tiny, f
 
 @slow
 @pytest.mark.parametrize("caching", [True, False])
-@pytest.mark.parametrize("family", ["qwen3_5", *FAMILIES])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", *FAMILIES])
 def test_chunked_and_preempted_batches_match_transformers(tiny, family, caching, monkeypatch):
     from jaxllm.engine.scheduler import Scheduler
 
