@@ -29,7 +29,7 @@ from jaxllm.models.resolve import resolve
 from jaxllm.parallel.mesh import make_mesh
 from jaxllm.parallel.sharding import Layout
 from jaxllm.progress import log, muted, phase
-from jaxllm.quantization.methods.fp8 import DEFAULT_CONFIG
+from jaxllm.quantization.parse import ON_LOAD
 from jaxllm.types.errors import ConfigError
 
 
@@ -83,8 +83,9 @@ def _settings(config: EngineConfig) -> Settings:
     stored = Settings.read(config.folder / "config.json")
     with muted(log.name, lambda _: True):  # `resolve` has given these warnings
         settings = overridden(stored, config.options.hf_overrides or {})
-    if (quantization := config.model.quantization) and quantization.on_load:
-        return settings.updated({"quantization_config": DEFAULT_CONFIG})
+    flag, quantization = config.options.quantization, config.model.quantization
+    if flag and quantization and quantization.on_load:
+        return settings.updated({"quantization_config": ON_LOAD[flag]})
     return settings
 
 

@@ -16,7 +16,10 @@ _SOURCE_FLAGS = (
     *("revision", "download_dir", "hf_overrides"),
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init"),
 )
-_QUANTIZATION = "`fp8` stores an unquantized model in FP8. A quantized one keeps its format."
+_QUANTIZATION = (
+    "`fp8` stores an unquantized model in FP8, and `int8_per_channel_weight_only` its routed "
+    "experts in INT8. A quantized one keeps its format."
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -18,7 +18,7 @@ type DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 type QuantizationMethod = Literal[
     "fp8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
     "compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4",
-    "gpt_oss_mxfp4",
+    "gpt_oss_mxfp4", "int8_per_channel_weight_only", "experts_int8",
 ]  # fmt: skip
 
 FIT_MEMORY = -1  # as max_model_len
@@ -58,7 +58,8 @@ class EngineOptions:
     )
     quantization: QuantizationMethod | None = option(
         None,
-        "`fp8` quantizes an unquantized checkpoint as it loads. A quantized one needs no flag, and "
+        "`fp8` quantizes an unquantized checkpoint as it loads, and `int8_per_channel_weight_only` "
+        "or `experts_int8` its routed experts. A quantized one needs no flag, and "
         "a flag that names another format than its own is an error.",
         short="-q",
     )

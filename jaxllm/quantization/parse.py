@@ -3,6 +3,8 @@
 import reprlib
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from jaxllm.config.experts import MoE
 from jaxllm.config.model import ModelConfig
@@ -21,6 +23,13 @@ METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
     "gptq": gptq.read,
     "modelopt": modelopt.read,
     "mxfp4": mxfp4.read,
+}
+
+# The values of --quantization that quantize as a model loads, as a `quantization_config` says them.
+ON_LOAD: dict[str, dict[str, Any]] = {
+    "fp8": fp8.DEFAULT_CONFIG,
+    "int8_per_channel_weight_only": compressed_tensors.INT8_EXPERTS_CONFIG,
+    "experts_int8": compressed_tensors.INT8_EXPERTS_CONFIG,
 }
 
 _EXEMPTIONS = ("ignore", "modules_to_not_convert", "ignored_layers", "exclude_modules")
@@ -46,10 +55,11 @@ def parse_quantization(config: Settings, model: ModelConfig) -> Quantization | N
     return replace(quantization, fp8_cache=compressed_tensors.asks_for_fp8_cache(settings))
 
 
-def quantize_on_load(model: ModelConfig) -> Quantization:
-    return Quantization(
-        method="fp8", modules=model.linear_modules, usual=fp8.DEFAULT_SCHEME, on_load=True
-    )
+def quantize_on_load(model: ModelConfig, flag: str) -> Quantization:
+    """Return what a flag of `ON_LOAD` makes of an unquantized model."""
+    stored = parse_quantization(Settings({"quantization_config": ON_LOAD[flag]}, Path(flag)), model)
+    assert stored is not None
+    return replace(stored, on_load=True)
 
 
 def _assign(settings: Settings, rules: list[Rule], model: ModelConfig, method: str) -> Quantization:

@@ -6,7 +6,7 @@ from jaxllm.config.model import ModelConfig
 from jaxllm.config.options import EngineOptions
 from jaxllm.config.quantization import FLAGS
 from jaxllm.progress import log
-from jaxllm.quantization.parse import quantize_on_load
+from jaxllm.quantization.parse import ON_LOAD, quantize_on_load
 from jaxllm.types.errors import ConfigError
 
 
@@ -40,11 +40,18 @@ def log_unquantized_inputs(model: ModelConfig) -> None:
 
 
 def _with_weights(model: ModelConfig, options: EngineOptions) -> ModelConfig:
+    if model.quantization and model.quantization.on_load:
+        return model
     stored = model.quantization and model.quantization.method
     if options.quantization in (None, *(FLAGS[stored] if stored else ())):
         return model
-    if options.quantization == "fp8" and not stored:
-        return replace(model, quantization=quantize_on_load(model))
+    if options.quantization in ON_LOAD and not stored:
+        if not (quantization := quantize_on_load(model, options.quantization)).modules:
+            raise ConfigError(
+                f"--quantization {options.quantization} quantizes only routed experts, and "
+                f"{options.model!r} has none. Leave it out, or pass --quantization fp8."
+            )
+        return replace(model, quantization=quantization)
     found = (
         f"is in the format {stored}. Leave it out: the format is read from config.json."
         if stored

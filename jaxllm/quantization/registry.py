@@ -13,6 +13,7 @@ from jaxllm.quantization.formats.dense import DENSE
 from jaxllm.quantization.formats.fp8 import Fp8Format, Fp8OnLoad
 from jaxllm.quantization.formats.gptq import GptqFormat
 from jaxllm.quantization.formats.int8 import Int8Format
+from jaxllm.quantization.formats.int8_on_load import Int8OnLoad
 from jaxllm.quantization.formats.modelopt_fp4 import ModelOptFp4Format
 from jaxllm.quantization.formats.mxfp4 import Mxfp4Format
 from jaxllm.quantization.formats.packed_fp4 import PackedFp4Format
@@ -30,7 +31,7 @@ FORMATS: dict[type, Any] = {
     schemes.ModelOptFp4Scheme: ModelOptFp4Format,
     schemes.Mxfp4Scheme: Mxfp4Format,
 }
-_ON_LOAD: dict[type, Any] = {schemes.Fp8Scheme: Fp8OnLoad}
+_ON_LOAD: dict[type, Any] = {schemes.Fp8Scheme: Fp8OnLoad, schemes.Int8Scheme: Int8OnLoad}
 
 ALIASES = {alias: kind for each in FORMATS.values() for alias, kind in each.aliases.items()}
 

@@ -88,7 +88,7 @@ def load(
         capacity = fitting.fit(config, layout, model, measure())
         route = _route(config, model, layouts, capacity)
         stages, adapters = [part for part in route if isinstance(part, Stage)], None
-        if checkpoint is None or options.quantization == "fp8":
+        if checkpoint is None or (layout.model.quantization and layout.model.quantization.on_load):
             for stage in stages:
                 compile_loader(stage.model, stage.layout)
         if layout.lora:

@@ -30,6 +30,7 @@ from jaxllm.quantization.scales import (
     DAMAGED,
     check_scale_type,
     read_scale,
+    require_finite,
     stored_blocks,
     widest_span,
 )
@@ -248,11 +249,7 @@ class _Rounded(View):
             some = slice(rows.start + start, min(rows.start + start + count, rows.stop))
             values, self.scales[some] = _quantize_rows(self.stored.read((some,)))
             result[start : start + count] = np.asarray(values)[:, columns.start : columns.stop]
-            if not np.isfinite(self.scales[some]).all():
-                raise ConfigError(
-                    f"{self.name} in {self.file} holds NaN or infinity, so it cannot be "
-                    "quantized. Use another checkpoint of this model."
-                )
+            require_finite(self.scales[some], self)
         return result.view(FP8)
 
 

@@ -14,6 +14,17 @@ from jaxllm.config.settings import Settings
 from jaxllm.quantization.methods.fp8 import block_shape, fp8_scheme
 from jaxllm.quantization.methods.rules import MAX_RULES, Rule, group_size, refusal, require
 
+INT8_EXPERTS_CONFIG = {
+    "quant_method": "compressed-tensors",
+    "format": "int-quantized",
+    "config_groups": {
+        "experts": {
+            "targets": ["RoutedExperts"],
+            "weights": {"type": "int", "num_bits": 8, "strategy": "channel", "symmetric": True},
+        }
+    },
+}
+
 _UNNAMED = (None, "mixed-precision")  # as a group's format, which its numbers then imply
 _SORTED_INTO_GROUPS = ("group", "dynamic", True)  # as `actorder`. The others leave no trace.
 

@@ -22,6 +22,12 @@ def to_fp8(x: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
     return narrow.astype(np.float32) * scale
 
 
+def to_int8(matrix: np.ndarray) -> np.ndarray:
+    """Round each row of a matrix [out, in] to 127 steps on either side of zero."""
+    step = np.abs(matrix).max(axis=-1, keepdims=True).clip(1e-20) / 127
+    return np.rint(matrix / step) * step
+
+
 def measured_scales(x: np.ndarray, group: int, cap: float | None) -> np.ndarray:
     """Return for each element of x [..., width] the scale that fits its group into FP8."""
     width = x.shape[-1]

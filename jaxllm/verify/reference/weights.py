@@ -12,7 +12,7 @@ from jaxllm.config.model import ModelConfig
 from jaxllm.config.names import Names
 from jaxllm.config.quantization import Fp8Scheme
 from jaxllm.types.tensor import Tensor
-from jaxllm.verify.reference.rounding import FP8_BITS, measured_scales, to_bits, to_fp8
+from jaxllm.verify.reference.rounding import FP8_BITS, measured_scales, to_bits, to_fp8, to_int8
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 # Threads each read and multiply a piece of a matrix, of between so many elements.
@@ -102,7 +102,7 @@ class Weights:
 
     def _product(self, module: str, matrix: Tensor, x: np.ndarray) -> np.ndarray:
         outputs, inputs = matrix.shape
-        coarse, bits = self._operands(module, x[1:].reshape(-1, inputs))
+        coarse = self._rounded_inputs(module, x[1:].reshape(-1, inputs))
         y = np.empty((len(x), x.shape[1], outputs), np.float32)
         pieces = MAX_THREADS if self.threads else 1
         size = np.clip(outputs * inputs // pieces, SMALLEST_PIECE, LARGEST_PIECE)
@@ -112,22 +112,32 @@ class Weights:
             rows = slice(start, min(start + step, outputs))
             piece = matrix.read((rows,)).astype(np.float32, copy=False)
             y[0, :, rows] = x[0] @ piece.T
-            y[1:, :, rows] = (coarse @ to_bits(piece, bits).T).reshape(y[1:, :, rows].shape)
+            rounded = self._rounded_weight(module, piece)
+            y[1:, :, rows] = (coarse @ rounded.T).reshape(y[1:, :, rows].shape)
 
         self.map(multiply, range(0, outputs, step))
         return y
 
-    def _operands(self, module: str, x: np.ndarray) -> tuple[np.ndarray, int]:
-        """Return a module's inputs as its product may see them, and the bits its weight keeps."""
+    def _rounded_weight(self, module: str, rows: np.ndarray) -> np.ndarray:
+        """Return rows of a module's weight as its product may see them."""
+        quantization = self.stored.model.quantization
+        if not (quantization and quantization.on_load and (scheme := quantization.scheme(module))):
+            return to_bits(rows, self.bits)
+        if isinstance(scheme, Fp8Scheme):
+            return to_bits(rows, FP8_BITS)
+        return to_bits(to_int8(rows), self.bits)
+
+    def _rounded_inputs(self, module: str, x: np.ndarray) -> np.ndarray:
+        """Return a module's inputs as its product may see them."""
         quantization = self.stored.model.quantization
         if quantization is None or not isinstance(scheme := quantization.scheme(module), Fp8Scheme):
-            return x, self.bits
+            return x
         if scheme.activations == "static":
             x = to_fp8(x, self.stored.input_scales[f"{module}.weight"])
         elif scheme.activations == "dynamic":
             group = scheme.block[1] if scheme.block else x.shape[-1]
             x = to_fp8(x, measured_scales(x, group, scheme.input_cap))
-        return x, FP8_BITS if quantization.on_load else self.bits
+        return x
 
 
 def read_rows(table: Tensor, indices: np.ndarray) -> np.ndarray:
