@@ -181,7 +181,7 @@ def test_conversations_are_found_again_only_with_offload(tiny, tmp_path, with_vl
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "head"), [("Bert", "Model"), ("Qwen3", "ForCausalLM")])
 def test_both_engines_embed(tmp_path, with_vllm, family, head):
-    tiny_poolers.write(tmp_path / "model", family, head)
+    tiny_poolers.write(tmp_path / "model", family, head, vocab_size=300)  # room for every byte
     run = bench(tmp_path, tmp_path / "model", "embed", *with_vllm)
     assert run.returncode == 0, run.stderr
     [table] = parse_tables(run.stdout)
