@@ -68,12 +68,3 @@ def widest_span(parts: list[np.ndarray], block: int) -> int:
 
     spans = (1 << shift for shift in reversed(range(block.bit_length())))
     return next(span for span in spans if all(fits(indices, span) for indices in parts))
-
-
-def require_finite(scales: np.ndarray, matrix: Tensor) -> None:
-    """Refuse a dense matrix if the scales that were taken from it show NaN or infinity."""
-    if not np.isfinite(scales).all():
-        raise ConfigError(
-            f"{matrix.name} in {matrix.file} holds NaN or infinity, so it cannot be "
-            "quantized. Use another checkpoint of this model."
-        )

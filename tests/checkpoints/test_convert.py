@@ -27,7 +27,7 @@ from jaxllm.hub.fetch import fetch_tokenizer, fetch_weights
 from jaxllm.hub.manifest import FORMAT_VERSION
 from jaxllm.models.decoder import Model
 from jaxllm.models.resolve import resolve
-from jaxllm.quantization.formats import fp8
+from jaxllm.quantization import rounded
 from tests.checkpoints.support import fuse, loaded
 from tests.checkpoints.test_fp8_load import assert_same, in_fp8
 from tests.config.fake_hub import REPO
@@ -54,7 +54,7 @@ def converted(tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_write, "CHUNK_COLUMNS", 25)
     monkeypatch.setattr(orbax_write, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(orbax_write, "SHARD_BYTES", 70_000)
-    monkeypatch.setattr(fp8, "ROUNDED_ELEMENTS", 5200)
+    monkeypatch.setattr(rounded, "ROUNDED_ELEMENTS", 5200)
 
     def run(source, name="converted", **options):
         convert(EngineOptions(model=source, **options), str(tmp_path / name))

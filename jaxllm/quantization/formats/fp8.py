@@ -26,11 +26,11 @@ from jaxllm.quantization.interface import (
     experts_by_device,
     input_scale,
 )
+from jaxllm.quantization.rounded import export_rounded
 from jaxllm.quantization.scales import (
     DAMAGED,
     check_scale_type,
     read_scale,
-    require_finite,
     stored_blocks,
     widest_span,
 )
@@ -39,7 +39,6 @@ from jaxllm.types.tensor import Computed, Tensor, View, once, scalar, split_rows
 from pallas_kernels.fp8 import FP8_MAX, MIN_SCALE, Fp8, narrow, quantize_rows, widen
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
-ROUNDED_ELEMENTS = 1 << 22  # at a time when converting, since they pass through float32
 # A real row's largest value, which becomes FP8_MAX, is about four deviations.
 _DUMMY_VALUE_STD = FP8_MAX / 4
 
@@ -156,9 +155,7 @@ class Fp8OnLoad(Fp8Format):
     """`--quantization fp8`: stored dense, and quantized on the devices row by row."""
 
     def export(self, matrices: Sequence[Tensor]) -> dict[str, list[Tensor]]:
-        each = [_Rounded(one, np.empty((one.shape[0], 1), np.float32)) for one in matrices]
-        scales: list[Tensor] = [Computed(one.scales.shape, one.scales.view) for one in each]
-        return {"weight": [*each], "weight_scale": scales}
+        return export_rounded(matrices, _quantize_rows, FP8)
 
     def encode(self, matrix: Tensor, calibration: Sequence[np.ndarray]) -> Tensor:
         return matrix
@@ -229,28 +226,6 @@ class _Checked(View):
         if values.max() == 0xFF or values.view(np.int8).max() == 0x7F:  # the two NaNs
             raise ConfigError(f"{self.name} in {self.file} holds NaN. {DAMAGED}")
         return values.view(self.dtype)
-
-
-@dataclass(frozen=True)
-class _Rounded(View):
-    """A dense matrix in FP8, by the loader's own function. Reading rows fills in their `scales`."""
-
-    scales: np.ndarray  # float32 [rows, 1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return FP8
-
-    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        rows, columns = self._ranges(index)
-        result = np.empty((len(rows), len(columns)), np.uint8)
-        count = max(1, ROUNDED_ELEMENTS // self.shape[1])
-        for start in range(0, len(rows), count):
-            some = slice(rows.start + start, min(rows.start + start + count, rows.stop))
-            values, self.scales[some] = _quantize_rows(self.stored.read((some,)))
-            result[start : start + count] = np.asarray(values)[:, columns.start : columns.stop]
-            require_finite(self.scales[some], self)
-        return result.view(FP8)
 
 
 def _grid(shape: tuple[int, ...], spans: tuple[int, int]) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """`--quantization int8_per_channel_weight_only`: experts that are stored dense and run in INT8."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,8 @@ from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.formats.int8 import Int8Format
 from jaxllm.quantization.groups.format import Layouts
 from jaxllm.quantization.interface import Part, Shards, Transfer
-from jaxllm.quantization.scales import require_finite
-from jaxllm.types.tensor import Computed, Tensor, View
+from jaxllm.quantization.rounded import export_rounded
+from jaxllm.types.tensor import Tensor
 from pallas_kernels.mixed_input import pack_codes
 
 _LARGEST_CODE = 127
@@ -23,9 +22,7 @@ class Int8OnLoad(Int8Format):
     """Quantized on the devices, with a scale for each row."""
 
     def export(self, matrices: Sequence[Tensor]) -> dict[str, list[Tensor]]:
-        each = [_Rounded(one, np.empty((one.shape[0], 1), np.float32)) for one in matrices]
-        scales: list[Tensor] = [Computed(one.scales.shape, one.scales.view) for one in each]
-        return {"weight": [*each], "weight_scale": scales}
+        return export_rounded(matrices, _quantize_rows, np.dtype(np.int8))
 
     def check_update(self, parts: Sequence[Sequence[Tensor]]) -> None:
         """Accept floats, as a load does."""
@@ -54,20 +51,3 @@ def _quantize_rows(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _leaves(matrix: jax.Array) -> list[jax.Array]:
     codes, scales = _quantize_rows(matrix)
     return [pack_codes(codes.astype(jnp.int16) + 128, "int8"), scales.astype(matrix.dtype)]
-
-
-@dataclass(frozen=True)
-class _Rounded(View):
-    """A dense matrix in INT8, by the loader's function. Reading rows fills in their `scales`."""
-
-    scales: np.ndarray  # float32 [rows, 1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(np.int8)
-
-    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
-        rows, columns = (slice(each.start, each.stop) for each in self._ranges(index))
-        codes, self.scales[rows] = _quantize_rows(self.stored.read((rows,)))
-        require_finite(self.scales[rows], self)
-        return np.asarray(codes)[:, columns]
