@@ -6,8 +6,6 @@ from typing import Any
 
 from jaxllm.types.errors import RequestError
 
-_LARGEST = sys.float_info.max
-
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     plain = value if type(value) is int else _plain_number(value, int)
@@ -20,7 +18,7 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 def number(name: str, value: Any, low: float, high: float) -> float:
     plain = value if type(value) is float else _plain_number(value, int, float)
     if plain is not None and low <= plain <= high:  # a NaN is in no range
-        return float(plain) if abs(plain) < _LARGEST else _LARGEST if plain > 0 else -_LARGEST
+        return float(max(-sys.float_info.max, min(plain, sys.float_info.max)))
     raise RequestError(
         f"{name} must be a number from {low:g} to {high:g}; got {reprlib.repr(value)}."
     )
