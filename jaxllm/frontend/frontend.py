@@ -1,56 +1,39 @@
-"""Checks what users send against the model, and turns it into requests for the engine."""
+"""Turns what users send into prompts, and hands those to what builds the engine's requests."""
 
 import dataclasses
-import itertools
-import random
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from jaxllm.config.engine import EngineConfig
 from jaxllm.config.image_options import media_limits
 from jaxllm.config.pooling import PoolingConfig
-from jaxllm.config.reasoning import ReasoningMarkers, markers_of
-from jaxllm.frontend import cache_scope, token_rules
 from jaxllm.frontend.chat.messages import checked_messages
 from jaxllm.frontend.chat_format import ChatFormat
 from jaxllm.frontend.choose_format import chat_format_for
 from jaxllm.frontend.generation import Generation
-from jaxllm.frontend.grammars.constraints import Constraints
 from jaxllm.frontend.images.prompts import ImagePrompts
 from jaxllm.frontend.parsed_generation import ParsedGeneration
 from jaxllm.frontend.pooling.frontend import PoolingFrontend, wrong_task
 from jaxllm.frontend.pooling.texts import TextTokenizer
 from jaxllm.frontend.prompt import (
     Prompt,
-    StartedPrompt,
     checked_token_ids,
     media_of,
-    packed_token_ids,
     split_prompt,
 )
-from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.frontend.requests import RequestBuilder
+from jaxllm.frontend.tokenizer import Tokenizer, needed_for
 from jaxllm.frontend.tokenizer.detokenizer import Pieces
 from jaxllm.frontend.tokenizer.encoding import Overflow, TextEncoder
 from jaxllm.progress import phase
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.requests import AdapterRef, Constraint, EngineRequest, SamplerSettings
+from jaxllm.types.requests import AdapterRef
 from jaxllm.types.sampling import (
-    GREEDY_BELOW,
-    MAX_STOP_TOKEN_IDS,
     SamplingParams,
-    check_max_logprobs,
 )
-from jaxllm.types.token_ids import TokenIds
-
-# Each of a request's `n` answers may repeat the prompt, and attends to all of it.
-MAX_PROMPT_TOKENS_OF_ALL_SAMPLES = 2**25
-MAX_ROUTES_BYTES = 2**30  # and each has the routed experts of the prompt
 
 
 class Frontend:
@@ -66,38 +49,26 @@ class Frontend:
         self._encoder: TextEncoder | None = None
         self._literal_encoder: TextEncoder | None = None
         self._chat: ChatFormat | None = None
-        self._eos_token_id: int | None = None
         if not config.options.skip_tokenizer_init:
             with phase("Loading the tokenizer"):
                 self._tokenizer = Tokenizer(config.options)
                 self._chat = chat_format_for(self._tokenizer, config.options)
             self._encoder = TextEncoder(self._tokenizer, config.max_model_len)
             self._literal_encoder = TextEncoder(self._tokenizer.literal(), config.max_model_len)
-            self._eos_token_id = self._tokenizer.eos_token_id
         self._images: ImagePrompts | None = None
         if config.images is not None:
             self._images = ImagePrompts(config, self._tokenizer, trusted=trusted)
-        ends_of_turns = self._chat.stop_token_ids if self._chat else ()
-        self._eos_token_ids = {
-            token_id
-            for token_id in (self._eos_token_id, *config.eos_token_ids, *ends_of_turns)
-            if token_id is not None and 0 <= token_id < self._vocab_size
-        }
-        self.constraints: Constraints | None = None
         self._pooling = None if config.pooling is None else self._new_pooling(config.pooling)
-        if self._tokenizer is not None and config.pooling is None:
-            backend = self._tokenizer.pretrained.backend_tokenizer
-            self.constraints = Constraints(backend, self._vocab_size, self._eos_token_ids)
-        self._reasoning = markers_of(config.options.reasoning_config)
-        self._lock = threading.Lock()
-        self._seeds = random.Random(config.options.seed)
-        self._request_ids = itertools.count()  # as users see them
-        self._next_id = 0  # the engine has an id for each of a request's `n` answers
+        ends_of_turns = self._chat.stop_token_ids if self._chat else ()
+        self._requests = RequestBuilder(
+            config, self._tokenizer, self._encoder, self._images, ends_of_turns
+        )
+        self.constraints = self._requests.constraints
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return _needed_for("A tokenizer", self._tokenizer).public
+        return needed_for("A tokenizer", self._tokenizer).public
 
     @property
     def pieces(self) -> Pieces | None:
@@ -106,7 +77,7 @@ class Frontend:
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        return frozenset(self._eos_token_ids)
+        return frozenset(self._requests.eos_token_ids)
 
     @property
     def has_chat_template(self) -> bool:
@@ -134,15 +105,14 @@ class Frontend:
     def shorten_context(self, max_model_len: int) -> None:
         """Lower `max_model_len` to what fits in memory. Call it before any request starts."""
         self.config = dataclasses.replace(self.config, max_model_len=max_model_len)
-        for part in (self._encoder, self._literal_encoder, self._images, self._pooling):
+        parts = (self._encoder, self._literal_encoder, self._images, self._pooling, self._requests)
+        for part in parts:
             if part is not None:
                 part.max_model_len = max_model_len
 
     def use_reasoning_markers(self, opener: str, closer: str) -> None:
         """Take a reasoning parser's markers for budgets. Call it before any request starts."""
-        self._reasoning = (self._reasoning or ReasoningMarkers(opener, closer))._replace(
-            closer=closer
-        )
+        self._requests.use_reasoning_markers(opener, closer)
 
     def prioritize(self, generations: Sequence[Generation], priority: Any) -> None:
         """Check a request's priority, and give it to generations that have not been sent."""
@@ -162,19 +132,19 @@ class Frontend:
     def encode(
         self, text: str, *, add_special_tokens: bool = True, overflow: Overflow = Overflow.KEEP_ALL
     ) -> list[int]:
-        encoder = _needed_for("A text prompt", self._encoder)
+        encoder = needed_for("A text prompt", self._encoder)
         return encoder.encode(text, add_special_tokens=add_special_tokens, overflow=overflow)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the text of these tokens, special ones included."""
-        tokenizer = _needed_for("Decoding", self._tokenizer)
+        tokenizer = needed_for("Decoding", self._tokenizer)
         if self._images:
             return tokenizer.decode(self._images.checked_token_ids("token_ids", token_ids))
         return tokenizer.decode(checked_token_ids("token_ids", token_ids, self._vocab_size))
 
     def token_names(self, token_ids: Sequence[int]) -> list[str | None]:
         """Return the vocabulary's own strings for these ids, without copying the tokenizer."""
-        backend = _needed_for("Naming tokens", self._tokenizer).pretrained.backend_tokenizer
+        backend = needed_for("Naming tokens", self._tokenizer).pretrained.backend_tokenizer
         return list(map(backend.id_to_token, token_ids))
 
     def prompt(self, prompt: Any, mm_processor_kwargs: Any = None) -> Prompt:
@@ -204,7 +174,7 @@ class Frontend:
 
         Any that is a `Video` is a video.
         """
-        _needed_for("A text prompt", self._tokenizer)
+        needed_for("A text prompt", self._tokenizer)
         if images and overflow is not Overflow.KEEP_ALL:  # a prompt with images is never cut
             overflow = Overflow.REFUSE
         encode = partial(self.encode, add_special_tokens=add_special_tokens, overflow=overflow)
@@ -241,7 +211,7 @@ class Frontend:
         overflow: Overflow = Overflow.REFUSE,
     ) -> Prompt:
         """Render and tokenize a conversation. `chat_template` is text, never a file's name."""
-        chat = _needed_for("Chat", self._chat)
+        chat = needed_for("Chat", self._chat)
         conversation, images = checked_messages(messages)
         if images:
             self._image_prompts(images)  # a template for text would fail less clearly
@@ -269,7 +239,7 @@ class Frontend:
 
     def with_special_tokens(self, prompt: Prompt) -> Prompt:
         """Add to a prompt with no images the tokens that the tokenizer adds to a text."""
-        encoder = _needed_for("A text prompt", self._encoder)
+        encoder = needed_for("A text prompt", self._encoder)
         return dataclasses.replace(prompt, token_ids=encoder.with_special_tokens(prompt.token_ids))
 
     def start_parsed(
@@ -299,62 +269,7 @@ class Frontend:
     ) -> Generation:
         """Check a request and prepare it in the current cache scope, without sending it."""
         self.check_generates()
-        params = params.clone()
-        token_ids = self._engine_token_ids(prompt, params.n)
-        shown = TokenIds.of(prompt.token_ids) if prompt.tiles else token_ids
-        ending_ids = self._stop_token_ids(params)
-        with cache_scope.salted(prompt.cache_salt):
-            scope, constraint = cache_scope.current(), self._constraint(params)
-        passes_eos = params.ignore_eos and constraint is None  # a finished grammar must end
-        stop_token_ids = sorted(set(params.stop_token_ids or ())) if passes_eos else ending_ids
-        if params.stop:
-            _needed_for("A stop string", self._tokenizer)
-        room = self.config.max_model_len - len(prompt.token_ids)
-        max_tokens = min(params.max_tokens or room, room)
-        sampler = self._sampler(params, max_tokens, ending_ids)
-        encode = partial(self.encode, add_special_tokens=False)
-        rules = token_rules.rules_of(params, token_ids, self._vocab_size, encode, self._reasoning)
-        with self._lock:
-            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-            request_id = str(next(self._request_ids))
-            first_id = self._next_id
-            self._next_id += params.n
-        first = EngineRequest(
-            id=first_id,
-            prompt_token_ids=token_ids,
-            max_tokens=max_tokens,
-            stop_token_ids=stop_token_ids,
-            sampler=replace(sampler, seed=seed, prompt_logprobs=params.prompt_logprobs),
-            adapter=adapter,
-            tiles=prompt.tiles,
-            constraint=constraint,
-            rules=rules,
-            cache_scope=scope,
-            first_route=self._first_route(params, len(token_ids)),
-        )
-        return new_generation(
-            StartedPrompt(shown, prompt.text),
-            params,
-            [first, *(first.child_request(first_id + n, n) for n in range(1, params.n))],
-            request_id=request_id,
-            pieces=self._tokenizer.pieces if self._tokenizer and params.detokenize else None,
-            eos_token_id=None if passes_eos else self._eos_token_id,
-            routes=self.config.routes,
-        )
-
-    def _first_route(self, params: SamplingParams, length: int) -> int:
-        name, routes = "routed_experts_prompt_start", self.config.routes
-        first: int = vars(params)[name]
-        if routes is None and first:
-            raise RequestError(f"{name} needs an engine with --enable-return-routed-experts.")
-        if first > length:
-            raise RequestError(f"{name} is {first}, but the prompt has only {length} tokens.")
-        if routes and params.n * (length - first) * routes.row_bytes > MAX_ROUTES_BYTES:
-            raise RequestError(
-                f"The routed experts of this prompt in {params.n} answers would take over "
-                f"{MAX_ROUTES_BYTES >> 30} GiB. Lower n, or raise {name}."
-            )
-        return first
+        return self._requests.start(prompt, params, adapter, new_generation)
 
     def _new_pooling(self, config: PoolingConfig) -> PoolingFrontend:
         tokenizer, texts = self._tokenizer, None
@@ -366,18 +281,10 @@ class Frontend:
 
     def _from_parts(self, parts: Sequence[str | int], overflow: Overflow) -> Prompt:
         """Tokenize special tokens' ids among texts, in which such a token's name is only text."""
-        name = _needed_for("Chat", self._tokenizer).pieces.text
+        name = needed_for("Chat", self._tokenizer).pieces.text
         text = "".join(name(part) if isinstance(part, int) else part for part in parts)
-        encoder = _needed_for("Chat", self._literal_encoder)
+        encoder = needed_for("Chat", self._literal_encoder)
         return Prompt(encoder.encode_parts(parts, overflow=overflow), text)
-
-    def _constraint(self, params: SamplingParams) -> Constraint | None:
-        if params.structured_outputs is None:
-            return None
-        ignored = self._eos_token_ids.difference(params.stop_token_ids or ())
-        return _needed_for("Structured output", self.constraints).of(
-            params.structured_outputs, params.n, sorted(ignored) if params.ignore_eos else []
-        )
 
     def _image_prompts(self, media: Sequence[Any]) -> ImagePrompts:
         """Return the image processor, or refuse a request that may not have these media."""
@@ -397,74 +304,3 @@ class Frontend:
             )
         self._images.check_counts(media)
         return self._images
-
-    def _engine_token_ids(self, prompt: Prompt, num_samples: int) -> TokenIds:
-        length, max_model_len = len(prompt.token_ids), self.config.max_model_len
-        if length == 0:
-            raise RequestError("The prompt is empty: it needs at least one token.")
-        if length >= max_model_len:
-            raise RequestError(
-                f"The prompt has {length} tokens{' with its images' if prompt.tiles else ''}, but "
-                f"max_model_len is {max_model_len}, and that must hold at least one new token too. "
-                "Shorten the prompt or raise --max-model-len."
-            )
-        if num_samples * length > MAX_PROMPT_TOKENS_OF_ALL_SAMPLES:
-            raise RequestError(
-                f"n ({num_samples}) times the prompt's {length} tokens may be at most "
-                f"{MAX_PROMPT_TOKENS_OF_ALL_SAMPLES}. Split it into several requests."
-            )
-        name = "prompt_token_ids" if prompt.text is None else "the tokenized prompt"
-        token_ids = prompt.token_ids
-        if self._images and prompt.tiles:
-            token_ids = self._images.for_engine(prompt)
-        return packed_token_ids(name, token_ids, self._vocab_size)
-
-    def _stop_token_ids(self, params: SamplingParams) -> list[int]:
-        """Return the ids that min_tokens suppresses. As in vLLM, an ignored EOS is among them."""
-        given = checked_token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab_size)
-        token_ids = self._eos_token_ids.union(given)
-        if len(token_ids) > MAX_STOP_TOKEN_IDS:
-            raise RequestError(
-                f"stop_token_ids and the model's end-of-sequence ids together may be at most "
-                f"{MAX_STOP_TOKEN_IDS}; got {len(token_ids)}."
-            )
-        if params.min_tokens and len(token_ids) == self._vocab_size:
-            raise RequestError("min_tokens cannot be met: every token is in stop_token_ids.")
-        return sorted(token_ids)
-
-    def _sampler(
-        self, params: SamplingParams, max_tokens: int, ending_ids: list[int]
-    ) -> SamplerSettings:
-        logit_bias = params.logit_bias or {}
-        checked_token_ids("logit_bias", logit_bias, self._vocab_size)
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, name)) is not None:
-                check_max_logprobs(name, count, self.config.options.max_logprobs)
-                checks.integer(name, count, 0, self._vocab_size)
-        greedy = SamplerSettings(
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            repetition_penalty=params.repetition_penalty,
-            logit_bias=logit_bias,
-            min_tokens=min(params.min_tokens, max_tokens),
-            held_token_ids=ending_ids if params.min_tokens else [],
-            logprobs=params.logprobs,
-        )
-        if params.temperature < GREEDY_BELOW:
-            return greedy
-        return replace(
-            greedy,
-            temperature=params.temperature,
-            top_p=params.top_p,
-            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
-            min_p=params.min_p,
-        )
-
-
-def _needed_for[T](purpose: str, part: T | None) -> T:
-    if part is None:
-        raise RequestError(
-            f"{purpose} is not available with --skip-tokenizer-init. Use token ids "
-            "(prompt_token_ids, stop_token_ids), or start without that option."
-        )
-    return part

@@ -96,7 +96,7 @@ def test_what_cannot_be_returned_is_refused(llm, tiny, monkeypatch):
         llm.generate(PROMPTS[2], SamplingParams(routed_experts_prompt_start=8))
     with pytest.raises(RequestError, match="routed_experts_prompt_start must be"):
         SamplingParams(routed_experts_prompt_start=-1)
-    monkeypatch.setattr("jaxllm.frontend.frontend.MAX_ROUTES_BYTES", 1000)
+    monkeypatch.setattr("jaxllm.frontend.requests.MAX_ROUTES_BYTES", 1000)
     with pytest.raises(RequestError, match="Lower n"):
         llm.generate(PROMPTS[0], SamplingParams(n=100))
 

@@ -11,6 +11,7 @@ from jaxllm.frontend.tokenizer.detokenizer import Pieces
 from jaxllm.frontend.tokenizer.loading import load_tokenizer
 from jaxllm.hub.fetch import fetch_tokenizer
 from jaxllm.interrupts import deferred_interrupt
+from jaxllm.types.errors import RequestError
 
 
 class Tokenizer:
@@ -63,3 +64,13 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.pieces.decode(token_ids)
+
+
+def needed_for[T](purpose: str, part: T | None) -> T:
+    """Return the tokenizer, or a part that is built on it. Refuse the request if there is none."""
+    if part is None:
+        raise RequestError(
+            f"{purpose} is not available with --skip-tokenizer-init. Use token ids "
+            "(prompt_token_ids, stop_token_ids), or start without that option."
+        )
+    return part

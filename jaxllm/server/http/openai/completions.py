@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from jaxllm.frontend import Frontend, Generation, Prompt
-from jaxllm.frontend.frontend import MAX_PROMPT_TOKENS_OF_ALL_SAMPLES
 from jaxllm.frontend.logprobs import Positions
 from jaxllm.frontend.prompt import StartedPrompt
+from jaxllm.frontend.requests import MAX_PROMPT_TOKENS_OF_ALL_SAMPLES
 from jaxllm.server.endpoint import ParsedRequest, Reply
 from jaxllm.server.http.endpoint import Json
 from jaxllm.server.http.errors import HttpError
