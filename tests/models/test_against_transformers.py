@@ -21,6 +21,7 @@ VARIANTS = {
     "gemma3": ("gemma3_text", {}),
     "mistral": ("mistral", {}),
     "ministral": ("ministral", {"layer_types": ["sliding_attention", "full_attention"]}),
+    "ministral3": ("ministral3", {}),
     "qwen2": ("qwen2", {}),
     "qwen2-some-windows": (
         "qwen2",
@@ -30,7 +31,7 @@ VARIANTS = {
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
 }
 # A quick run has another variant of each, and matches Smol in tests/llm.
-COVERED = {"smol", "llama", "mistral", "ministral", "qwen2", "qwen3"}
+COVERED = {"smol", "llama", "mistral", "ministral", "ministral3", "qwen2", "qwen3"}
 CHUNK = 64
 PROSE = (
     "The sky is blue because air scatters short waves of light more than long ones. At sunset the "
