@@ -11,6 +11,7 @@ from typing import Any, Self
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.frontend import Generation
 from jaxllm.launch.exchange import Exchange, Mail
+from jaxllm.launch.replicas import ReplicasDifferError
 from jaxllm.launch.router import Mailbox
 from jaxllm.llm import LLM
 from jaxllm.types import checks
@@ -186,14 +187,26 @@ class AsyncLLM:
             await self._resume_if_ready()
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        """Pause, and at level 1 or 2 free memory as `LLM.sleep` does."""
+        """Pause, and at level 1 or 2 free memory as `LLM.sleep` does.
+
+        If no replica can sleep, the pause ends again.
+        """
         level = checks.integer("level", level, 0, 2)
         async with self._changing:
-            self._resumes_when_ready |= mode in _PAUSE_MODES and not self._paused
+            was_paused, was_asleep = self._paused, self._asleep
+            self._resumes_when_ready |= mode in _PAUSE_MODES and not was_paused
             await self._pause(mode, clear_cache=level > 0)
-            if level:
-                self._asleep = {WEIGHTS, KV_CACHE}
+            if not level:
+                return
+            self._asleep = {WEIGHTS, KV_CACHE}  # now, as it sleeps even if this task is cancelled
+            try:
                 await asyncio.to_thread(self._llm.sleep, level)
+            except RequestError as error:
+                if not isinstance(error, ReplicasDifferError):
+                    self._asleep = was_asleep
+                    if not was_paused:
+                        await self._resume_if_ready()
+                raise
 
     async def wake_up(self, tags: list[str] | None = None) -> None:
         """Take memory back. The pause of a `sleep` ends once the model is awake and whole."""

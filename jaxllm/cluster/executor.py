@@ -109,6 +109,7 @@ class ClusterExecutor:
         return self._apply_update
 
     def sleep(self, *, keep_weights: bool) -> None:
+        self._workers.ask("relay", "check_sleep", keep_weights)  # so that all sleep, or none
         self._workers.ask("sleep", keep_weights)
 
     def wake_up(self, tags: Collection[str]) -> None:

@@ -29,7 +29,7 @@ from jaxllm.launch.calls import Calls
 from jaxllm.launch.exchange import Exchange, Mail, Update
 from jaxllm.launch.executors import ExecutorFactory, start_executor
 from jaxllm.launch.gathering import GatheringInbox
-from jaxllm.launch.replicas import Replicas
+from jaxllm.launch.replicas import REPLICAS_DIFFER, Replicas, ReplicasDifferError
 from jaxllm.launch.router import Mailbox, Router
 from jaxllm.launch.start import start_processes, start_threads, wait_for_processes
 from jaxllm.models.resolve import resolve
@@ -164,7 +164,8 @@ class Client:
     def _change(self, doing: str, command: Callable[[int], Command]) -> None:
         with phase(doing):
             if (failure := self._calls.ask(command)) is not None:
-                raise RequestError(failure)
+                kind = ReplicasDifferError if failure.endswith(REPLICAS_DIFFER) else RequestError
+                raise kind(failure)
 
     @property
     def replicas(self) -> range:

@@ -31,12 +31,17 @@ from jaxllm.engine.messages import (
 )
 from jaxllm.interrupts import deferred_interrupt
 from jaxllm.launch.labels import label_of
+from jaxllm.types.errors import RequestError
 from jaxllm.types.step import Capacity
 
 if TYPE_CHECKING:
     from jaxllm.launch.kv_publisher import KVEventPublisher
 
 REPLICAS_DIFFER = " It worked on another replica, so they differ until the call succeeds."
+
+
+class ReplicasDifferError(RequestError):
+    """A change failed on one replica, and was made on another."""
 
 
 class EngineHandle(Protocol):

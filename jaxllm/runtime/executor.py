@@ -144,15 +144,19 @@ class DeviceExecutor:
     def prepare_update(self, arrays: Mapping[str, Any] | Path) -> Callable[[], None]:
         return partial(self._update, self._check_update(arrays))
 
-    def sleep(self, *, keep_weights: bool) -> None:
-        # No update would bring a draft model's weights back.
-        keeping = self.stages * keep_weights + self._draft_stages
+    def check_sleep(self, keep_weights: bool) -> None:
+        """Refuse a sleep whose weights would not fit in this host's memory."""
+        keeping = self._keeping_weights(keep_weights)
         needed = sum(stage.device_memory().bytes_to_offload for stage in keeping)
         if needed and needed > (free := allocator.measure_host().free):
             raise RequestError(
                 f"The weights need {needed / 2**30:.1f} GiB of host memory, and {free / 2**30:.1f} "
                 f"GiB are free. Free some{', or use sleep(level=2)' * keep_weights}."
             )
+
+    def sleep(self, *, keep_weights: bool) -> None:
+        self.check_sleep(keep_weights)
+        keeping = self._keeping_weights(keep_weights)
         if self._attention:
             self._attention.forget()
         for mover in self.movers:
@@ -180,6 +184,10 @@ class DeviceExecutor:
             self._attention.forget()
         for part in self.parts:
             part.close()
+
+    def _keeping_weights(self, keep_weights: bool) -> list[Stage]:
+        # No update would bring a draft model's weights back.
+        return self.stages * keep_weights + self._draft_stages
 
     def _read(self, head: ReadResult, placed: batching.Placed, routes: list[Any]) -> StepResult:
         with allocator.explain_exhaustion(EngineError):

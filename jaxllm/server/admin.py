@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 
 from jaxllm.launch import Client
-from jaxllm.launch.replicas import REPLICAS_DIFFER
+from jaxllm.launch.replicas import ReplicasDifferError
 from jaxllm.server.errors import UnavailableError
 from jaxllm.types import checks
 from jaxllm.types.errors import RequestError
@@ -41,7 +41,11 @@ class Admin:
         keep_weights = checks.integer("level", level, 1, 2) == 1
 
         def change() -> None:
-            self._client.sleep(keep_weights=keep_weights)
+            try:
+                self._client.sleep(keep_weights=keep_weights)
+            except ReplicasDifferError:  # requests would fail on those that sleep
+                self._asleep = frozenset(_TAGS)
+                raise
             self._asleep = frozenset(_TAGS)
 
         await self._make(change)
@@ -67,9 +71,8 @@ class Admin:
         def change() -> None:
             try:
                 self._client.update_weights_from(folder)
-            except RequestError as error:
-                if str(error).endswith(REPLICAS_DIFFER):
-                    self._unevenly_applied |= {folder}
+            except ReplicasDifferError:
+                self._unevenly_applied |= {folder}
                 raise
             self._unevenly_applied -= {folder}
 

@@ -10,6 +10,8 @@ import torch
 from jaxllm import AsyncEngineArgs, AsyncLLM, ConfigError, EngineArgs, RequestError, SamplingParams
 from jaxllm.engine.messages import Pause
 from jaxllm.engine.scheduler import Scheduler
+from jaxllm.launch.replicas import ReplicasDifferError
+from jaxllm.runtime.device_memory import DeviceMemory
 from jaxllm.sampling_params import RequestOutputKind
 from tests.llm.training import tensors_of, trained
 from tests.matching import random_prompt, reference_logits
@@ -101,6 +103,38 @@ def test_a_kept_request_goes_on_with_the_new_weights(engine, tiny, monkeypatch):
     found = [each[token].logprob for each, token in zip(answer.logprobs, tokens[12:], strict=True)]
     assert found == pytest.approx(before[:6].tolist() + after[6:].tolist(), abs=1e-3)
     assert found != pytest.approx(before.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("was_paused", [False, True])
+def test_a_refused_sleep_leaves_the_engine_as_it_was(engine, monkeypatch, was_paused):
+    monkeypatch.setattr(DeviceMemory, "bytes_to_offload", 2**60)
+
+    async def main():
+        if was_paused:
+            await engine.pause_generation()
+        with pytest.raises(RequestError, match="host memory"):
+            await engine.sleep()
+        state = await engine.is_paused(), await engine.is_sleeping()
+        await engine.resume_generation()
+        return state
+
+    assert asyncio.run(main()) == (was_paused, False)
+
+
+def test_a_sleep_that_reached_only_some_replicas_needs_a_wake_up(engine, monkeypatch):
+    def refuse(**_):
+        raise ReplicasDifferError("Replica 1 has no room.")
+
+    monkeypatch.setattr(engine._client, "sleep", refuse)
+
+    async def main():
+        with pytest.raises(RequestError, match="no room"):
+            await engine.sleep()
+        assert await engine.is_paused() and await engine.is_sleeping()
+        await engine.wake_up()
+        assert not await engine.is_paused() and not await engine.is_sleeping()
+
+    asyncio.run(main())
 
 
 def test_a_pause_that_aborts_returns_the_tokens_so_far(engine, monkeypatch):

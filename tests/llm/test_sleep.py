@@ -1,6 +1,7 @@
 """Lending the devices' memory to a trainer, and taking it back."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -10,10 +11,13 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, GenerationError, LoRARequest, RequestError
+from jaxllm.cluster.executor import ClusterExecutor
+from jaxllm.cluster.host import Host
 from jaxllm.runtime import device_memory, weights
 from jaxllm.runtime.devices import allocator
+from jaxllm.runtime.start import create_executor
 from pallas_kernels.target import Gpu
-from tests.layouts import layout_of
+from tests.layouts import config_of, layout_of
 from tests.llm.training import answer, cached_tokens, compiling_nothing, tensors_of, trained
 from tests.tiny_adapters import write_adapter
 
@@ -53,6 +57,26 @@ def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
         with pytest.raises(RequestError, match=r"host memory.*level=2"):
             llm.sleep()
         llm.sleep(level=2)
+
+
+def test_no_host_sleeps_if_another_has_no_room(tiny, monkeypatch):
+    hosts = [Host(), Host()]
+    workers = SimpleNamespace(
+        on_failure=None, ask=lambda name, *given: [getattr(each, name)(*given) for each in hosts]
+    )
+    with ExitStack() as stack:
+        for host in hosts:
+            host._executor = create_executor(config_of(tiny(), max_model_len=64))
+            stack.callback(host._executor.close)
+        cluster = ClusterExecutor(workers, hosts[0]._executor.capacity, stack)
+        full = hosts[1]._executor.stages[0].device_memory()
+        needed = property(lambda memory: 2**60 * (memory is full))
+        monkeypatch.setattr(device_memory.DeviceMemory, "bytes_to_offload", needed)
+        with pytest.raises(RequestError, match="host memory"):
+            cluster.sleep(keep_weights=True)
+        assert cluster.why_not_ready() is None
+        cluster.sleep(keep_weights=False)
+        assert all("asleep" in host.relay("why_not_ready") for host in hosts)
 
 
 @pytest.mark.parametrize(

@@ -182,3 +182,24 @@ def test_replicas_that_differ_serve_nothing(tiny):
         executors[1].prepare_update = executors[0].prepare_update
         assert update_from(server, "/new").status_code == 200
         assert complete(server).status_code == 200
+
+
+@pytest.mark.parametrize(("refusing", "status"), [([1], 503), ([0, 1], 200)])
+def test_after_a_refused_sleep_the_server_is_asleep_if_any_replica_is(tiny, refusing, status):
+    def refuse(**_):
+        raise RequestError("The weights need more host memory.")
+
+    executors = [SimulatedExecutor(), SimulatedExecutor()]
+    for replica, executor in enumerate(executors):
+        executor.sleep = refuse if replica in refusing else dict
+        executor.wake_up = list
+    options = EngineOptions(model=tiny(), max_model_len=64, data_parallel_size=2)
+    client = Client.in_thread(
+        Frontend(resolve(options)), create_executor=lambda config, **_: executors[config.replica]
+    )
+    with client, in_process(client, **ADMIN) as server:
+        assert call(server, "sleep").status_code == 400
+        assert call(server, "is_sleeping", method="GET").json() == {"is_sleeping": status == 503}
+        assert complete(server).status_code == status
+        assert call(server, "wake_up").status_code == 200
+        assert complete(server).status_code == 200
