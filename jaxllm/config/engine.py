@@ -22,7 +22,8 @@ class EngineConfig:
     sampling_defaults: dict[str, Any]  # SamplingParams fields set by generation_config.json
     images: ImageConfig | None  # None exactly when `model.vision` is
     pooling: PoolingConfig | None = None  # None exactly when `model.pooler` is
-    replica: int = 0  # which of `options.data_parallel_size` this engine is
+    # Which replica this engine is. If its process sees no other's devices, `options` have just one.
+    replica: int = 0
     draft: "EngineConfig | None" = None  # for speculation. Only its model and its files count.
 
     @property

@@ -1,6 +1,7 @@
 """Gives an executor, on this host or on several, a way to other engines."""
 
 import ipaddress
+import os
 import socket
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -104,7 +105,8 @@ def _own_ip(settings: KVTransferConfig) -> tuple[socket.AddressFamily, str]:
 def _own_port(config: EngineConfig) -> int:
     """Return this replica's port. As in vLLM, its number is added. With 0, any port will do."""
     variable, text = environment.SIDE_CHANNEL_PORT.read()
-    text, highest = text or str(DEFAULT_PORT), MAX_PORT + 1 - config.options.data_parallel_size
+    last_replica = max(config.replica, config.options.data_parallel_size - 1)
+    text, highest = text or str(DEFAULT_PORT), MAX_PORT - last_replica
     if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) <= highest):
         raise ConfigError(f"{variable} is {text[:100]!r}. Set it to a port from 0 to {highest}.")
     return int(text) and int(text) + config.replica
@@ -114,7 +116,8 @@ def _listen(family: socket.AddressFamily, address: Address) -> socket.socket:
     try:
         return socket.create_server(address, family=family)
     except OSError as error:
+        cause = os.strerror(error.errno or 0)
         raise ConfigError(
-            f"KV transfer cannot listen at {address}: {error.strerror}. Give each engine of a host "
+            f"KV transfer cannot listen at {address}: {cause}. Give each engine of a host "
             f"its own {' or '.join(environment.SIDE_CHANNEL_PORT.names)}."
         ) from None

@@ -25,14 +25,16 @@ def assign_devices(config: EngineConfig) -> list[Assignment]:
     count, size = options.data_parallel_size, options.devices_per_replica
     if count == 1 or options.distributed_executor_backend == "ray":  # each reserves its own
         return [Assignment(replace(config, replica=replica), {}) for replica in range(count)]
-    alone = replace(config, options=replace(options, data_parallel_size=1))
+    single = replace(options, data_parallel_size=1)
+    alone = [replace(config, options=single, replica=replica) for replica in range(count)]
     gpus = _visible_gpus()
     if not gpus:  # a child runs on the CPU, or says why JAX cannot start
-        return [Assignment(alone, {})] * count
+        return [Assignment(each, {}) for each in alone]
     if len(gpus) < count * size:
         raise ConfigError(_too_few(options, len(gpus)))
-    firsts = range(0, count * size, size)
-    return [Assignment(alone, {_VISIBLE: ",".join(gpus[first : first + size])}) for first in firsts]
+    return [
+        Assignment(each, {_VISIBLE: ",".join(gpus[each.replica * size :][:size])}) for each in alone
+    ]
 
 
 def _visible_gpus() -> list[str]:

@@ -1,12 +1,14 @@
 """A side channel that cannot work is refused before any weight is loaded."""
 
 import socket
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from jaxllm.config.options import EngineOptions
 from jaxllm.kv_transfer.executor import ConnectedExecutor
+from jaxllm.launch import Client
 from jaxllm.models.resolve import resolve
 from jaxllm.types.errors import ConfigError
 from tests.kv_transfer.engines import connector
@@ -41,6 +43,28 @@ def test_a_replicas_port_that_is_taken_is_named(refusal, replica):
 @pytest.mark.parametrize("port", ["http", "-1", "65536"])
 def test_what_is_no_port_is_refused(refusal, port):
     assert "a port from 0 to 65535" in refusal({PORT: port})
+
+
+def test_a_replicas_port_must_not_pass_the_last(refusal):
+    assert "a port from 0 to 65532" in refusal({PORT: "65533"}, replica=3)
+
+
+def two_free_ports():
+    """Return the first of two consecutive ones."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as first, suppress(OSError, OverflowError):
+            socket.create_server(("127.0.0.1", (port := first.getsockname()[1]) + 1)).close()
+            return port
+
+
+@pytest.mark.slow
+def test_replicas_in_child_processes_listen_on_consecutive_ports(tiny, monkeypatch):
+    monkeypatch.setenv(PORT, str(first := two_free_ports()))
+    options = EngineOptions(
+        model=str(tiny()), kv_transfer_config=connector("kv_producer"), data_parallel_size=2
+    )
+    with Client.in_child_process(options, warm_up=False) as client:
+        assert [address.port for address in client.side_channels] == [first, first + 1]
 
 
 def test_listening_on_every_interface_is_refused(refusal):

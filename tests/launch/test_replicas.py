@@ -235,6 +235,7 @@ def test_each_child_sees_only_its_own_gpus(folder, gpus, monkeypatch, visible, e
     config = resolve(fakes.options(folder, data_parallel_size=2, tensor_parallel_size=2))
     assignments = assign_devices(config)
     assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in assignments] == expected
+    assert [each.config.replica for each in assignments] == [0, 1]
     gpus.count = 3
     with pytest.raises(ConfigError, match=r"needs 4 GPUs, 2 for each replica, but .* 3\. Lower"):
         assign_devices(config)
@@ -251,10 +252,10 @@ def test_the_cpu_and_ray_need_no_gpus_here(folder, gpus, monkeypatch):
     gpus.count = 1
     assert assignments(**ON_RAY) == [(0, 2, {}), (1, 2, {})]
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    assert assignments() == [(0, 1, {})] * 2
+    assert assignments() == [(0, 1, {}), (1, 1, {})]
     monkeypatch.delenv("JAX_PLATFORMS")
     gpus.cuInit = lambda flags: 100  # CUDA_ERROR_NO_DEVICE
-    assert assignments() == [(0, 1, {})] * 2
+    assert assignments() == [(0, 1, {}), (1, 1, {})]
 
 
 def test_children_serve_until_one_crashes(folder, gpus, capfd, no_child_left):
@@ -267,7 +268,7 @@ def test_children_serve_until_one_crashes(folder, gpus, capfd, no_child_left):
         with pytest.raises(EngineError, match="Replica 1"):
             list(stream)
     err = capfd.readouterr().err
-    assert "Replica 0: I am 0 of 1 on 0\n" in err and "Replica 1: I am 0 of 1 on 1\n" in err
+    assert "Replica 0: I am 0 of 1 on 0\n" in err and "Replica 1: I am 1 of 1 on 1\n" in err
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def choose_layouts(config: EngineConfig) -> list[Layout]:
             + " JAX opens its devices once, for the first model, so a notebook's kernel must be "
             "restarted."
         )
-    return layouts_on(devices[config.replica * count :][:count], config, gpu)
+    first = config.replica * count if options.data_parallel_size > 1 else 0
+    return layouts_on(devices[first:][:count], config, gpu)
 
 
 def choose_layout(config: EngineConfig) -> Layout:
