@@ -88,7 +88,9 @@ def read_options(args: Namespace) -> tuple[EngineOptions, ServerOptions]:
     _review_grpc(args, options)
     _check_local_replicas(getattr(args, "data_parallel_size_local", None), engine_options)
     if options.profile_folder and engine_options.has_workers:
-        raise UsageError("--profiler-config cannot reach other hosts. Profile on one, without Ray.")
+        raise UsageError(
+            "--profiler-config cannot reach other hosts. Profile on one, without Ray or --nnodes."
+        )
     if getattr(args, "headless", False) != (engine_options.node_rank > 0):
         raise UsageError(
             "Each host with a --node-rank above 0 needs --headless, and the first, which takes the "

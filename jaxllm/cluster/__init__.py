@@ -1,1 +1,1 @@
-"""Runs an executor on each host of a Ray cluster, and makes them look like one."""
+"""Runs an executor on each host, joined by Ray or by --nnodes, and makes them look like one."""

@@ -1,1 +1,1 @@
-"""Runs the prompts of `generate` as a batch, and prints or stores their answers."""
+"""Runs the batches of `generate` and `run-batch`, and prints or stores their answers."""
