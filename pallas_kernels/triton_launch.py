@@ -15,8 +15,8 @@ from pallas_kernels.triton_ptx import Source
 def launch(
     kernel: Any,
     *inputs: jax.Array | tuple[jax.Array, ...] | int | None,
-    updates: Sequence[jax.Array] = (),
-    outputs: Sequence[jax.ShapeDtypeStruct] = (),
+    updates: Sequence[jax.Array | tuple[jax.Array, ...]] = (),
+    outputs: Sequence[jax.ShapeDtypeStruct | tuple[jax.ShapeDtypeStruct, ...]] = (),
     grid: tuple[int, ...],
     gpu: Gpu,
     num_warps: int = 4,
@@ -26,10 +26,12 @@ def launch(
 ) -> list[jax.Array]:
     """Run `kernel(*inputs, *updates, *outputs)`. Returns the outputs, then the arrays updated.
 
-    The outputs go to the parameters that `named` leaves over.
+    The outputs go to the parameters that `named` leaves over. A tuple is one parameter, but
+    is returned flat.
     """
     operands = [leaf for leaf in jax.tree.leaves((inputs, updates)) if not isinstance(leaf, int)]
-    buffers = iter(map(Buffer, range(len(operands) + len(outputs))))
+    new, updated = jax.tree.leaves(outputs), jax.tree.leaves(updates)
+    buffers = iter(map(Buffer, range(len(operands) + len(new))))
     values: list[Buffer | int] = []
 
     def describe(value: Any) -> str:
@@ -52,13 +54,12 @@ def launch(
             types.append((name, jax.tree.map(describe, value)))
 
     options = (gpu.compute_capability, num_warps, num_stages, max_registers)
-    first_update = len(operands) - len(updates)
-    results: list[Any] = [*outputs, *updates]
+    first_update = len(operands) - len(updated)
     call = Call(
         Source(kernel, tuple(types), tuple(constants), repr(constants), *options),
         tuple(values),
-        tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results),
-        tuple((first_update + i, len(outputs) + i) for i in range(len(updates))),
+        tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in new + updated),
+        tuple((first_update + i, len(new) + i) for i in range(len(updated))),
         (*map(int, grid), 1, 1)[:3],
     )
     # A custom call claims that its result is the same on every device. Saying that it varies

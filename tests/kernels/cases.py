@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -100,6 +101,26 @@ def norm_case(tokens, width, dtype, parts):
         "residual": normal(rng, (tokens, width), dtype) if "residual" in parts else None,
     }
     return arrays, {"eps": 0.5}
+
+
+def page_table_case(tokens, *shapes):
+    """A sequence that runs past its table's end, one with a page missing, and padding."""
+    rng, page_size, rows, half = np.random.default_rng(0), 32, 7, tokens // 2
+    slots = np.array([2] * (tokens - half) + [0] * (half // 2) + [-1] * (half - half // 2))
+    last = rows * page_size + min(3, tokens - 1)
+    positions = np.where(slots == 2, last - (tokens - half), -half) + np.arange(tokens)
+    positions = np.where(slots == 0, positions + 20, np.where(slots < 0, -1, positions))
+    pages = rng.integers(0, 1000, (3, rows + 1, sum(pieces for pieces, _ in shapes)))
+    pages[0, 0] = -1
+    mapping = pages[slots, positions // page_size] * page_size + positions[:, None] % page_size
+    arrays = {
+        "tables": [rng.integers(0, 1000, (3, rows * a * b)) for a, b in shapes],
+        "slots": slots,
+        "positions": positions,
+        "slot_mapping": np.where(slots[:, None] < 0, -1, mapping),
+    }
+    arrays = jax.tree.map(lambda array: jnp.asarray(array, jnp.int32), arrays)
+    return arrays, {"shapes": shapes, "page_size": page_size}
 
 
 def invariant(operation):

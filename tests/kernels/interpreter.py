@@ -129,11 +129,11 @@ def launch(kernel, *inputs, updates=(), outputs=(), grid, gpu, **settings):
             return jnp.asarray(result.view(torch.int16).numpy().view(jnp.bfloat16))
         return jnp.asarray(result.numpy())
 
-    # Poisoned, so that an element which no program writes shows.
-    fresh = [
-        jnp.full(out.shape, -7 if out.dtype == "int32" else np.nan, out.dtype) for out in outputs
-    ]
-    updated, fresh = [*map(tensor, updates)], [*map(tensor, fresh)]
+    def poisoned(out):
+        """So that an element which no program writes shows."""
+        return jnp.full(out.shape, -7 if out.dtype == "int32" else np.nan, out.dtype)
+
+    updated, fresh = [*map(tensor, updates)], [*map(tensor, jax.tree.map(poisoned, outputs))]
     with np.errstate(all="ignore"):
         kernel[grid](*map(tensor, inputs), *updated, *fresh, **settings)
-    return list(map(array, (*fresh, *updated)))
+    return list(map(array, jax.tree.leaves((fresh, updated))))

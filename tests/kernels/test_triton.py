@@ -18,6 +18,7 @@ from pallas_kernels.linear import linear
 from pallas_kernels.lora import adapted_embedding, adapted_linear
 from pallas_kernels.lora_pool.segments import segment
 from pallas_kernels.norm import rms_norm
+from pallas_kernels.page_table import record_pages
 from pallas_kernels.rope_cache import rotate_and_cache
 from pallas_kernels.sampling import sample
 from pallas_kernels.target import Gpu
@@ -37,6 +38,7 @@ from tests.kernels.cases import (
     packed_adapted_linear,
     packed_linear,
     packed_tower_case,
+    page_table_case,
     planned_attention,
     rope_case,
     routed_experts,
@@ -97,6 +99,8 @@ SMALL = [
 # One run in the interpreter is enough for these.
 SMALL_ONCE = [
     (sample, sampling_case, 96, 259),
+    (record_pages, page_table_case, 1, (1, 1)),
+    (record_pages, page_table_case, 150, (1, 1), (4, 1), (1, 2), (2, 2)),
     (biased_routes, routing_case, 5, 12, 3, 4, 2),
     (biased_routes, routing_case, 3, 40, 8, 1, 1),
     (rotate_and_cache, rope_case, 5, 3, 1, 24, "float32", "partial norm"),

@@ -25,8 +25,8 @@ LLAMA_8B = {
 }
 ATTENTION = "paged_attention_tasks"
 KERNELS = {
-    "forward_1": {"fused_linear", "rope_cache", ATTENTION},
-    "forward_32": {"fused_linear", "rope_cache", ATTENTION},
+    "forward_1": {"page_table_write", "fused_linear", "rope_cache", ATTENTION},
+    "forward_32": {"page_table_write", "fused_linear", "rope_cache", ATTENTION},
     "forward_8192": {CUBLAS, "rope_cache", ATTENTION},
     "finish_256": {CUBLAS},
     "sample_1": {"fused_linear", "sample_rows"},

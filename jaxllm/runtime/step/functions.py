@@ -31,6 +31,7 @@ from jaxllm.types.step import FIRST_FEATURE, LAST_SAMPLED, NON_FINITE, Capacity,
 from pallas_kernels import sampling
 from pallas_kernels.attention import RaggedBatch
 from pallas_kernels.delta_rule import Memory
+from pallas_kernels.page_table import record_pages
 from pallas_kernels.target import Gpu
 
 
@@ -138,8 +139,11 @@ def forward(
     if layout.is_first and layout.model.layer_inputs:  # later stages and `finish` need them too
         x = model.with_layer_inputs(x, known_ids)
         hidden = jax.lax.dynamic_update_slice(hidden, x, (0, 0))
-    tables, mappings = page_tables.record(
-        state.page_tables, groups, page_size, _slots_to_write(state, slots), positions, slot_mapping
+    tables, mappings = record_pages(
+        *(state.page_tables, slots, positions, slot_mapping),
+        shapes=[group.shape for group in groups],
+        page_size=page_size,
+        gpu=layout.gpu,
     )
     pagings = [
         Paging(mapping, RaggedBatch(slots, positions, table, None, horizons))

@@ -1,4 +1,4 @@
-"""The groups' page tables on the devices. Each token names its pages, so no step sends one."""
+"""Sets a slot's page tables after a prefix hit. Otherwise each token names its own pages."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, starmap
@@ -7,33 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.layers.groups import Group
-
-
-def record(
-    tables: list[jax.Array],
-    groups: Sequence[Group],
-    page_size: int,
-    slots: jax.Array,
-    positions: jax.Array,
-    slot_mapping: jax.Array,
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Return the tables with the tokens' pages in them, and each group's slot mapping [tokens].
-
-    Args:
-        slots: int32 [tokens]. That of padding is past the tables' end.
-        slot_mapping: int32 [tokens, pages in a row]: page * page_size + the offset in the row.
-    """
-    updated, mappings = [], []
-    for table, group, columns in zip(tables, groups, _columns(groups), strict=True):
-        size, mapping = page_size // group.shape.pieces, slot_mapping[:, columns.start]
-        if group.shape.pieces > 1:
-            piece = positions[:, None] % page_size // size
-            page = jnp.take_along_axis(slot_mapping[:, columns], piece, axis=1)[:, 0] // page_size
-            mapping = jnp.where(mapping < 0, mapping, page * size + positions % size)
-        size //= group.shape.splits
-        updated.append(table.at[slots, positions // size].set(mapping // size, mode="drop"))
-        mappings.append(mapping)
-    return updated, mappings
 
 
 def fill(
