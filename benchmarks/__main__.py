@@ -135,7 +135,7 @@ def group_job(args: argparse.Namespace, config: EngineConfig, cases: list[str], 
         size = 4 if args.shrink > 1 else 2  # a smoke test may run on a CPU, in float32
         settings |= conversations.settings(cases[0], values * size, args.shrink)
     if embeddings.CASE in cases:
-        settings |= embeddings.settings(args.shrink)
+        settings |= embeddings.settings(config.max_model_len, args.shrink)
     if cases[0] in drafts.CASES:
         settings |= drafts.settings(args.head)
     if "lora" in cases:

@@ -12,8 +12,9 @@ CASE = "embed"
 TEXTS, SHORTEST, LONGEST = 4096, 16, 512
 
 
-def settings(shrink: int) -> dict[str, object]:
-    return {"runner": "pooling", "max_model_len": shrunk(LONGEST, shrink)}
+def settings(positions: int, shrink: int) -> dict[str, object]:
+    # vLLM never finishes a decoder's text of exactly `max_model_len` that it has cut into chunks.
+    return {"runner": "pooling", "max_model_len": min(positions, shrunk(LONGEST, shrink) + 1)}
 
 
 def measure(engine: OfflineEngine, vocab_size: int, shrink: int) -> Figures:
