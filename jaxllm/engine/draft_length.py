@@ -7,6 +7,7 @@ from jaxllm.types.step import DraftCosts, StepCosts
 # tried again, and the more rarely the more that costs.
 HOPED_ACCEPTANCE, FADING = 0.8, 0.995
 LEAST_GAIN = 1.02  # of one more draft token, as the times are only estimates
+LONE_TOKEN_TIME = 0.87  # of the least for several, as its kernels fuse the norms and split nothing
 
 
 class DraftLength:
@@ -32,12 +33,15 @@ class DraftLength:
         costs = self._costs
         plain = (without := self._time(decodes)) + costs.per_context_token * context
         best, best_rate, tokens, chance = 0, decodes / plain, float(decodes), 1.0
+        acceptance = HOPED_ACCEPTANCE
         for length, (reached, accepted) in enumerate(
             zip(self._reached, self._accepted, strict=True), 1
         ):
             if (size := decodes + length * drafting) > self._steps.buckets[-1]:
                 break
-            chance *= (accepted + HOPED_ACCEPTANCE) / (reached + 1)
+            # A place that is rarely reached is hoped to do no better than the one before.
+            acceptance = (accepted + min(acceptance, HOPED_ACCEPTANCE)) / (reached + 1)
+            chance *= acceptance
             tokens += drafting * chance
             added = self._time(size) - without + costs.per_token * (size - decodes)
             added += length * costs.one_pass * plain
@@ -48,4 +52,5 @@ class DraftLength:
     def _time(self, size: int) -> float:
         unread = self._costs.expert_share * (1 - self._costs.expert_chance) ** size
         least = round(self._steps.least_tokens * (1 - unread))
-        return step_time(StepCosts(self._steps.buckets, least), size)
+        time = step_time(StepCosts(self._steps.buckets, least), size)
+        return time * LONE_TOKEN_TIME if size == 1 else time

@@ -45,13 +45,13 @@ def test_experts_that_only_draft_tokens_would_read_count_against_them():
     """At one request, Qwen3.5-35B-A3B reads a tenth of its weights for a token."""
     steps, sparse = StepCosts(STEPS.buckets, 2800), {"expert_share": 0.94, "expert_chance": 1 / 32}
     dense, moe = (
-        lengths(DraftLength(steps, replace(COSTS, **more), 3), 1, 0.3, 400)[-100:]
+        lengths(DraftLength(steps, replace(COSTS, **more), 3), 1, 0.3, 3000)
         for more in ({}, sparse)
     )
-    assert sum(moe) < 50 < sum(dense)
+    assert 0 < 20 * sum(moe) < sum(dense)
 
 
-@pytest.mark.parametrize(("batch", "most"), [(1, 0.15), (256, 0.005)])
+@pytest.mark.parametrize(("batch", "most"), [(1, 0.03), (256, 0.005)])
 def test_a_head_that_is_always_wrong_is_only_tried_now_and_then(batch, most):
     chosen = lengths(DraftLength(STEPS, COSTS, 3), batch, 0, 3000, context=2000)
     assert 0 < sum(chosen[100:]) < most * len(chosen)
