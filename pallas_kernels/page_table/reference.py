@@ -16,7 +16,7 @@ def record_pages(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     updated, mappings = [], []
     for table, (pieces, splits) in zip(tables, shapes, strict=True):
-        own, slot_mapping = jnp.hsplit(slot_mapping, [pieces])
+        own, slot_mapping = slot_mapping[:, :pieces], slot_mapping[:, pieces:]
         size, mapping = page_size // pieces, own[:, 0]
         if pieces > 1:
             piece = positions[:, None] % page_size // size

@@ -39,7 +39,7 @@ def page_table_write(
     slots, positions = tl.load(own), tl.load(own + 1)
     found = ()  # all are read first, since no load may pass a store
     for index in tl.static_range(len(GROUPS)):
-        found += (_mapping(own + 2, positions, GROUPS, index),)
+        found += (_mapping(own + 2, positions, GROUPS, index),)  # type: ignore[assignment]
     for index in tl.static_range(len(GROUPS)):
         tl.store(mappings[index] + tokens, found[index], tokens < num_tokens)
         _record(tables[index], slots, positions, found[index], GROUPS, index)
