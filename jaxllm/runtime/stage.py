@@ -40,8 +40,9 @@ class Stage:
             )
             if is_first_run and state.caches:
                 held.check_tail()
-        for array in jax.tree.leaves(result):
-            array.copy_to_host_async()
+        if programs[name].read_by_host:
+            for array in jax.tree.leaves(result):
+                array.copy_to_host_async()
         return result
 
     def warm_up(self, name: str) -> None:

@@ -46,6 +46,7 @@ class Program(NamedTuple):
     part: Part = "head"
     packed: bool = False  # whether it gets the packed copies in their weights' place
     concurrent: bool = False  # whether its CUDA graph has branches
+    read_by_host: bool = True  # if not, its result only feeds other programs, and is not copied
 
 
 class Programs:
@@ -264,7 +265,7 @@ class Programs:
         return state if self[name].part == "body" else state._replace(caches=[], memories=None)
 
     def trace(self, name: str) -> jax.stages.Traced:
-        function, idle_inputs, part, _, concurrent = self[name]
+        function, idle_inputs, part, _, concurrent, _ = self[name]
         inputs = jax.tree.map(
             lambda x: self.layout.array(x.shape, x.dtype) if isinstance(x, np.ndarray) else x,
             idle_inputs,

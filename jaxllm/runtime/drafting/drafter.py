@@ -27,6 +27,7 @@ class Drafter:
         self._capacity = capacity = stage.programs.capacity
         assert capacity.speculation is not None
         self._most, self._rates = capacity.speculation.max_draft_tokens, capacity.speculation.forced
+        self._depths = [stage.put(np.array(depth, np.int32)) for depth in range(self._most)]
         self._rng = random.Random(0)  # the same on every host
         self._admissions: dict[int, Admission] = {}
         # By slot: the row of recurrent state after each token of its last chunk with draft tokens.
@@ -138,8 +139,8 @@ class Drafter:
             each = [(c.slot, c.start - 1, 1, c.slack + c.num_draft_tokens + 1) for c in chunks]
             slots, starts, counts, slack = np.array(each, np.int32).T
             schedule = put(schedules.plan(bucket, Runs(slots, starts, counts, None, slack)))
-        for depth in range(max(chunk.num_draft_tokens for chunk in chunks)):
-            self._stage.run(f"draft_{bucket}", rows, np.array(depth, np.int32), schedule)
+        for depth in self._depths[: max(chunk.num_draft_tokens for chunk in chunks)]:
+            self._stage.run(f"draft_{bucket}", rows, depth, schedule)
 
 
 class VerifyingHead(SamplingHead):

@@ -93,14 +93,16 @@ class HeadPrograms(Programs):
         lent = self._abstract_lent(small=(small := rows <= MAX_TOKENS))
         self._all[f"draft_{rows}"] = Program(draft, (samples, _INDEX, idle, lent), "body", small)
         self._all[f"place_samples_{rows}"] = Program(
-            partial(functions.place_samples, record=record), (samples, np.zeros(rows, np.int32))
+            partial(functions.place_samples, record=record),
+            (samples, np.zeros(rows, np.int32)),
+            read_by_host=False,
         )
 
     def _add_for_tokens(self, tokens: int) -> None:
         token, size = self._target.token_record, self.capacity.page_size
         idle = tuple(metadata.pack(metadata.padding(of, tokens)) for of in (token, functions.TOKEN))
         place = partial(functions.place_tokens, token=token, record=self.place_record)
-        self._all[f"place_tokens_{tokens}"] = Program(place, idle)
+        self._all[f"place_tokens_{tokens}"] = Program(place, idle, read_by_host=False)
         accept = partial(functions.accept, token=token, page_size=size, schedules=self.schedules)
         lent = self._abstract_lent(small=(small := tokens <= MAX_TOKENS))
         self._all[f"accept_{tokens}"] = Program(accept, (*idle, lent), "body", small)
