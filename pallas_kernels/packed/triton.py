@@ -129,6 +129,8 @@ def choose_tiles(tokens: int, rows: int, quarter: int, gpu: Gpu) -> Tiles:
     widest, is_tall = max(16, triton.next_power_of_2(quarter)), rows > 64 * gpu.multiprocessors
     if tokens > 32 and is_tall and gpu.compute_capability == 90:  # or x outweighs the weights
         return Tiles(64, 128, min(64, widest), 8, 3)
+    if 1 < tokens <= 8 and quarter >= 1024 and rows >= 4096 and gpu.compute_capability == 90:
+        return Tiles(8, 32, 128, 2, 3 if is_tall else 4)  # so many programs that none is split
     if tokens > 1:
         is_deep = not is_tall and (tokens <= 32 or gpu.compute_capability >= 90)  # or it cannot fit
         stages = (4 if is_deep else 3) if gpu.roomy else 2

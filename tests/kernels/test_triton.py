@@ -242,6 +242,7 @@ REAL = [
     (rotate_and_cache, rope_case, 70, 24, 8, 128, "bfloat16", "partial norm"),
     (planned_attention, attention_case, LONG, 96, 32, 8, 128, "bfloat16", "", 200),
     (planned_attention, attention_case, MIXED, 256, 32, 8, 128, "bfloat16"),
+    (packed_linear, linear_case, 2, 4200, 4100, "bfloat16", "norm bias"),
     (packed_linear, linear_case, 64, 4096, 14336, "bfloat16", "norm gated"),
     (packed_linear, linear_case, 64, 14336, 4096, "bfloat16", "residual"),
     (planned_attention, attention_case, MANY, 1024, 5, 1, 128, "bfloat16", "chunked", 384),
