@@ -20,12 +20,12 @@ pytest.importorskip("triton", reason="Triton is for Linux only")
 pytestmark = pytest.mark.slow
 
 
-def head_programs(folder, capability, devices, speculation):
+def head_programs(folder, capability, devices, speculation, **more):
     options = {
         "max_model_len": 8192,
         "packed_weights": "on" if capability == 90 else "off",
         "speculative_config": speculation | {"num_speculative_tokens": 3},
-    }
+    } | more
     plain, head = programs_for(folder, capability, devices, **options), config_of(folder, **options)
     capacity = structs.replace(
         plain.capacity, speculation=Speculation(3, taps=head.draft.model.taps)
@@ -76,3 +76,14 @@ def test_mtp_drafts_with_the_kernels_and_takes_in_a_step_without_attention(confi
     )
     drafting, accepting = (kernels(programs, name, target) for name in ("draft_1", "accept_2048"))
     assert "sample_rows" in drafting and "tasks" in drafting and "tasks" not in accepting
+
+
+@pytest.mark.parametrize(("sequences", "rows"), [(32, 128), (100, 256), (512, 512)])
+def test_one_pass_of_the_output_head_verifies_a_small_batchs_drafts(configs, sequences, rows):
+    target, programs = head_programs(
+        configs / "qwen3.5-9b", 90, 1, {"method": "mtp"}, max_num_seqs=sequences
+    )
+    assert f"sample_{rows}" in target.names and f"place_samples_{rows}" in programs.names
+    assert target.row_buckets[-1] == rows
+    drafting = max(int(name[6:]) for name in programs.names if name.startswith("draft_"))
+    assert sequences <= drafting < 2 * sequences

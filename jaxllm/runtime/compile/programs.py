@@ -87,6 +87,9 @@ class Programs:
         self.state = step.abstract_state(layout, capacity, groups, max_model_len, lora_pool)
         on_gpu, least = layout.gpu is not None, MIN_TOKENS if layout.batch_invariant else 1
         tokens, rows = capacity.max_num_batched_tokens, capacity.max_num_seqs
+        if capacity.speculation:  # each draft token has a row, as far as memory is kept for logits
+            verified = rows * (1 + capacity.speculation.max_draft_tokens)
+            rows = max(rows, min(verified, tokens, MAX_SCORED_ROWS))
         in_a_rank = buckets.at_least(least, buckets.token_buckets(tokens // layout.ranks, on_gpu))
         self.token_buckets = [layout.ranks * size for size in in_a_rank]
         self.row_buckets = buckets.at_least(least, buckets.row_buckets(rows, on_gpu))

@@ -12,6 +12,7 @@ from jaxllm.layers.groups import one_group
 from jaxllm.models.draft_heads.modules import DraftHead, Tables
 from jaxllm.parallel.sharding import Layout
 from jaxllm.quantization.packed import abstract_packed
+from jaxllm.runtime.compile.buckets import bucket_for
 from jaxllm.runtime.compile.programs import Program, Programs
 from jaxllm.runtime.drafting import functions
 from jaxllm.runtime.step import metadata
@@ -41,11 +42,15 @@ class HeadPrograms(Programs):
         self.state = functions.abstract_state(layout, capacity, max_model_len)
         self.token_buckets, self.row_buckets = target.token_buckets, target.row_buckets
         self.place_record = functions.place_record(len(capacity.windows))
-        sizes = sorted({*self.token_buckets, *self.row_buckets})
+        most = bucket_for(capacity.max_num_seqs, self.row_buckets)
+        self._sequence_buckets = [rows for rows in self.row_buckets if rows <= most]
+        sizes = sorted({*self.token_buckets, *self._sequence_buckets})
         self.schedules = Schedules(layout, capacity, max_model_len, sizes) if layout.gpu else None
         self._table_indices = _table_indices(target)
 
         self._all = {"set_pages": Program(functions.set_pages, target["set_pages"].idle_inputs)}
+        for rows in self._sequence_buckets:
+            self._add_for_sequences(rows)
         for rows in self.row_buckets:
             self._add_for_rows(rows)
         for tokens in self.token_buckets:
@@ -70,7 +75,7 @@ class HeadPrograms(Programs):
     @property
     def extremes(self) -> list[str]:
         """The smallest and the largest programs that read weights."""
-        names = [f"draft_{self.row_buckets[at]}" for at in (0, -1)]
+        names = [f"draft_{self._sequence_buckets[at]}" for at in (0, -1)]
         return list(dict.fromkeys([*names, f"accept_{self.token_buckets[-1]}"]))
 
     @property
@@ -81,7 +86,7 @@ class HeadPrograms(Programs):
         target = self._target
         return self.lent(target.weights, target.packed if small else {}, target.state)
 
-    def _add_for_rows(self, rows: int) -> None:
+    def _add_for_sequences(self, rows: int) -> None:
         record, size = self.place_record, self.capacity.page_size
         sequences = metadata.pack(metadata.padding(functions.SEQUENCE, rows))
         _, tokens, words = self.state.drafts.places.shape
@@ -92,8 +97,11 @@ class HeadPrograms(Programs):
         idle = self.schedules.idle(rows) if self.schedules else None
         lent = self._abstract_lent(small=(small := rows <= MAX_TOKENS))
         self._all[f"draft_{rows}"] = Program(draft, (samples, _INDEX, idle, lent), "body", small)
+
+    def _add_for_rows(self, rows: int) -> None:
+        samples = metadata.pack(metadata.padding(metadata.SAMPLE, rows))
         self._all[f"place_samples_{rows}"] = Program(
-            partial(functions.place_samples, record=record),
+            partial(functions.place_samples, record=self.place_record),
             (samples, np.zeros(rows, np.int32)),
             read_by_host=False,
         )
