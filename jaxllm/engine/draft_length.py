@@ -7,7 +7,6 @@ from jaxllm.types.step import DraftCosts, StepCosts
 # tried again, and the more rarely the more that costs.
 HOPED_ACCEPTANCE, FADING = 0.8, 0.995
 LEAST_GAIN = 1.02  # of one more draft token, as the times are only estimates
-LONE_TOKEN_TIME = 0.87  # of the least for several, as its kernels fuse the norms and split nothing
 
 
 class DraftLength:
@@ -53,4 +52,4 @@ class DraftLength:
         unread = self._costs.expert_share * (1 - self._costs.expert_chance) ** size
         least = round(self._steps.least_tokens * (1 - unread))
         time = step_time(StepCosts(self._steps.buckets, least), size)
-        return time * LONE_TOKEN_TIME if size == 1 else time
+        return time * self._costs.lone_token if size == 1 else time

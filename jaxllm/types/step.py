@@ -52,6 +52,7 @@ class DraftCosts(Struct, frozen=True, kw_only=True):
     """What drafting adds to a step on a GPU. Times are in tokens, as in `StepCosts`."""
 
     one_pass: float  # of the head, as a fraction of a step with no draft tokens
+    lone_token: float = 1.0  # a step of one token, as a fraction of the least for several
     per_token: float = 0.0  # for a draft token's logits and recurrent state, beyond its own 1
     per_context_token: float = 0.0  # to read a token's keys and values
     expert_share: float = 0.0  # of the weights, of which a step reads only those that it takes

@@ -14,7 +14,7 @@ from tests.engine.simulator import Rig, solo
 
 # As for Llama-3.1-8B and its EAGLE-3 head.
 STEPS = StepCosts(tuple(token_buckets(8192, on_gpu=True)), 214)
-COSTS = DraftCosts(one_pass=0.07, per_token=0.075, per_context_token=0.0019)
+COSTS = DraftCosts(one_pass=0.07, lone_token=0.87, per_token=0.075, per_context_token=0.0019)
 
 
 def lengths(chooser, batch, acceptance, steps, context=500):
@@ -55,6 +55,14 @@ def test_experts_that_only_draft_tokens_would_read_count_against_them():
 def test_a_head_that_is_always_wrong_is_only_tried_now_and_then(batch, most):
     chosen = lengths(DraftLength(STEPS, COSTS, 3), batch, 0, 3000, context=2000)
     assert 0 < sum(chosen[100:]) < most * len(chosen)
+
+
+def test_a_poor_head_pays_only_where_one_token_is_no_faster_than_two():
+    usual, invariant = (
+        sum(map(bool, lengths(DraftLength(STEPS, costs, 3), 1, 0.2, 3000)))
+        for costs in (COSTS, replace(COSTS, lone_token=1.0))
+    )
+    assert 5 * usual < invariant
 
 
 def test_drafting_starts_again_when_the_head_becomes_right():

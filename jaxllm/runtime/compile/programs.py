@@ -26,7 +26,8 @@ from jaxllm.types.step import Capacity, Encoding
 from pallas_kernels.invariance import MIN_TOKENS, batch_invariant
 from pallas_kernels.packed import MAX_TOKENS, Packed
 
-# Prompt logprobs take this many rows of logits at a time, however long the prompt.
+# Prompt logprobs take this many rows of logits at a time, however long the prompt. Memory is kept
+# for so many in any case, so draft tokens are verified in as many too.
 MAX_SCORED_ROWS = 256
 # From this bucket on, a step runs its last MLP apart, on so many rows at a time.
 MIN_UNFINISHED_TOKENS, FINISHED_ROWS = 2048, 256

@@ -23,6 +23,7 @@ QUICK_TOKENS = 32  # up to here, a step takes about as long as reading the weigh
 # A GPU reads a weight in the time that it takes to multiply it by about so many tokens.
 TOKENS_PER_READ = 200
 HEAD_PASS_OVERHEAD = 0.02  # of a step: the launch and the sampler of a draft head's pass
+LONE_TOKEN_TIME = 0.87  # one token has kernels of its own, except under batch invariance
 MULTIPLIES_PER_HOST_STEP = 300 * 10**9  # what an H100 does in the host's millisecond for a step
 
 
@@ -90,12 +91,11 @@ def _speculation(config: EngineConfig) -> Speculation | None:
         return None
     if not (config.draft and isinstance(head := config.draft.model, DraftHeadConfig)):
         return options.speculation
-    return structs.replace(
-        options.speculation, taps=head.taps, costs=_draft_costs(config.model, head)
-    )
+    costs = _draft_costs(config.model, head, is_invariant=config.options.batch_invariant)
+    return structs.replace(options.speculation, taps=head.taps, costs=costs)
 
 
-def _draft_costs(model: ModelConfig, head: DraftHeadConfig) -> DraftCosts:
+def _draft_costs(model: ModelConfig, head: DraftHeadConfig, *, is_invariant: bool) -> DraftCosts:
     (read, multiplied), output = _count_weights(model), model.vocab_size * model.hidden_size
     own = _count_weights(head)[1] + (head.draft_vocab_size or head.vocab_size) * head.hidden_size
     per_value = TOKENS_PER_READ / multiplied  # the time to read one of 16 bits
@@ -109,6 +109,7 @@ def _draft_costs(model: ModelConfig, head: DraftHeadConfig) -> DraftCosts:
     chance = model.moe.experts_per_token / model.moe.num_experts if model.moe else 1.0
     return DraftCosts(
         one_pass=own / (multiplied + output) + HEAD_PASS_OVERHEAD,
+        lone_token=1.0 if is_invariant else LONE_TOKEN_TIME,
         per_token=output / multiplied + 2 * state * per_value,  # states are in float32
         per_context_token=context * per_value / (1 + model.fp8_cache),
         expert_share=(read - output - multiplied) / (1 - chance) / read if chance < 1 else 0.0,
