@@ -175,7 +175,12 @@ def test_mtp_logits_match_transformers_layers_and_answers_stay(
 
 
 @slow
-def test_answers_and_logprobs_stay_the_same_while_steps_overlap(target, head, monkeypatch):
+@pytest.mark.parametrize("rows", [256, 4], ids=["verified at once", "verified in blocks"])
+def test_answers_and_logprobs_stay_the_same_while_steps_overlap(
+    target, head, rows, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("jaxllm.runtime.compile.programs.MAX_SCORED_ROWS", rows)
+    monkeypatch.setenv("JAXLLM_CACHE_DIR", str(tmp_path))  # its key does not cover that constant
     settings = [
         hot(logprobs=2),
         hot(n=2, top_p=0.9, seed=2),

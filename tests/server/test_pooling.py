@@ -208,6 +208,8 @@ REQUESTS = [
     ("classifier", "/classify", {"input": [5, 6], "add_special_tokens": False}),
     ("classifier", "/score", {"queries": ["a", "d"], **PAIRS}),
     ("classifier", "/rerank", {"query": "a", "top_n": 1, "return_documents": True, **PAIRS}),
+    ("embedder", "/invocations", {"input": ["b"]}),
+    ("classifier", "/invocations", {"query": "a", **PAIRS}),
 ]
 
 

@@ -70,6 +70,7 @@ REQUESTS = {
     "/v1/responses/input_tokens": RESPONSES,
     "/v1/messages": MESSAGES,
     "/v1/messages/count_tokens": MESSAGES,
+    "/invocations": {"messages": [{"role": "user", "content": "Be brief."}], "max_tokens": 2},
 }
 FEW = [None, [{}]]
 MANY = [True, -1, 2**70, 1e308, "", "\0\n", [], {}, {"type": []}, {"id": "rs__"}, [[]], [None]]
