@@ -73,5 +73,5 @@ def test_kernels_have_the_names_and_shared_memory_that_triton_gave_them(tiny, mo
     traced = programs_for(folder, 80).trace("forward_64")
     kernels = Counter(inspect(traced.lower().compile(xla_options(on_gpu=True))).kernels)
     assert kernels.pop((CUBLAS, 0)) == 3 * 4
-    assert kernels == dict.fromkeys(built, 3)
+    assert kernels == dict.fromkeys(built, 3) | {("page_table_write", 0): 1}
     assert max(kernel.shared_bytes for kernel in kernels) > 0
