@@ -108,8 +108,9 @@ class ClusterExecutor:
         self._workers.ask("prepare_update", self._workers.put_object(on_host))
         return self._apply_update
 
-    def sleep(self, *, keep_weights: bool) -> None:
-        self._workers.ask("relay", "check_sleep", keep_weights)  # so that all sleep, or none
+    def sleep(self, *, keep_weights: bool, host_bytes: int | None = None) -> None:
+        # First, so that all hosts sleep or none does.
+        self._workers.ask("relay", "check_sleep", keep_weights, host_bytes)
         self._workers.ask("sleep", keep_weights)
 
     def wake_up(self, tags: Collection[str]) -> None:

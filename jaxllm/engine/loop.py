@@ -278,9 +278,9 @@ class _Loop:
                 case UpdateWeightsFrom(_, folder):
                     with phase("Reading new weights"):  # or a long read would count as a hang
                         self._update(Path(folder))
-                case Sleep(_, keep_weights):
+                case Sleep(_, keep_weights, host_bytes):
                     self._scheduler.reset_prefix_cache()
-                    self._executor.sleep(keep_weights=keep_weights)
+                    self._executor.sleep(keep_weights=keep_weights, host_bytes=host_bytes)
                 case WakeUp(_, tags):
                     self._executor.wake_up(tags)
                 case Pause(_, _, clear_cache):

@@ -124,6 +124,7 @@ class UpdateWeightsFrom(Change):
 
 class Sleep(Change):
     keep_weights: bool
+    host_bytes: int | None = None  # this replica's share of the host's free memory
 
 
 class WakeUp(Change):

@@ -31,6 +31,7 @@ from jaxllm.engine.messages import (
 )
 from jaxllm.interrupts import deferred_interrupt
 from jaxllm.launch.labels import label_of
+from jaxllm.runtime.offload import host_memory
 from jaxllm.types.errors import RequestError
 from jaxllm.types.step import Capacity
 
@@ -72,6 +73,7 @@ class Replicas:
         self.hosts: list[EngineHandle] = []  # each is added as it starts
         self._count = options.data_parallel_size
         self._prefix_caching = options.enable_prefix_caching
+        self._share_a_host = not options.has_workers
         self._emit = emit
         self._balancer = Balancer([0] * self._count)
         self._in_order = threading.Lock()  # so that all see requests and changes in one order
@@ -140,9 +142,12 @@ class Replicas:
             for host in self.hosts:
                 host.send(replace(command, arrays=dict(command.arrays)))
             command.arrays.clear()
-        else:
-            for host in self.hosts:
-                host.send(command)
+            return
+        if isinstance(command, Sleep) and self._share_a_host:
+            # They copy at once, so each would count on memory that the others are about to take.
+            command = replace(command, host_bytes=host_memory.free_bytes() // self._count)
+        for host in self.hosts:
+            host.send(command)
 
     def _receive(self, replica: int, event: Event) -> None:
         match event:

@@ -144,18 +144,21 @@ class DeviceExecutor:
     def prepare_update(self, arrays: Mapping[str, Any] | Path) -> Callable[[], None]:
         return partial(self._update, self._check_update(arrays))
 
-    def check_sleep(self, keep_weights: bool) -> None:
+    def check_sleep(self, keep_weights: bool, host_bytes: int | None) -> None:
         """Refuse a sleep whose weights would not fit in this host's memory."""
         keeping = self._keeping_weights(keep_weights)
         needed = sum(stage.device_memory().bytes_to_offload for stage in keeping)
-        if needed and needed > (free := allocator.measure_host().free):
+        free, whose = allocator.measure_host().free, ""
+        if host_bytes is not None:
+            free, whose = min(free, host_bytes), " for each replica"
+        if needed and needed > free:
             raise RequestError(
                 f"The weights need {needed / 2**30:.1f} GiB of host memory, and {free / 2**30:.1f} "
-                f"GiB are free. Free some{', or use sleep(level=2)' * keep_weights}."
+                f"GiB are free{whose}. Free some{', or use sleep(level=2)' * keep_weights}."
             )
 
-    def sleep(self, *, keep_weights: bool) -> None:
-        self.check_sleep(keep_weights)
+    def sleep(self, *, keep_weights: bool, host_bytes: int | None = None) -> None:
+        self.check_sleep(keep_weights, host_bytes)
         keeping = self._keeping_weights(keep_weights)
         if self._attention:
             self._attention.forget()

@@ -313,8 +313,11 @@ class Executor(Protocol):
     def prepare_update(self, arrays: Mapping[str, Any] | Path) -> Callable[[], None]:
         """Check new weights, and return a function that puts them in and voids the KV cache."""
 
-    def sleep(self, *, keep_weights: bool) -> None:
-        """Free the devices' memory until `wake_up`, which voids the KV cache."""
+    def sleep(self, *, keep_weights: bool, host_bytes: int | None = None) -> None:
+        """Free the devices' memory until `wake_up`, which voids the KV cache.
+
+        It is refused if the weights need more host memory than is free, or than `host_bytes`.
+        """
 
     def wake_up(self, tags: Collection[str]) -> None: ...
 

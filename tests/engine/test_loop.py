@@ -153,7 +153,7 @@ def test_a_weight_or_memory_change_runs_between_earlier_and_later_requests(engin
 
 
 def test_a_change_waits_for_a_load_into_a_slot_that_nobody_wants_any_longer(engine):
-    engine.executor.sleep = lambda keep_weights: None
+    engine.executor.sleep = lambda keep_weights, host_bytes: None
     engine.executor.why_not_ready = lambda: None
     adapter = AdapterRef(name="a", folder="", stamp="", serial=0)
     for command in (Submit([asking(0, adapter)]), Sleep(-1, True), Abort([0])):

@@ -157,7 +157,7 @@ class Changing(SimulatedExecutor):
     def prepare_update(self, arrays):
         return lambda: self.changes.append([*arrays])
 
-    def sleep(self, *, keep_weights):
+    def sleep(self, *, keep_weights, host_bytes):
         self.changes.append("sleep")
 
     def wake_up(self, tags):

@@ -15,6 +15,7 @@ from jaxllm.cluster.executor import ClusterExecutor
 from jaxllm.cluster.host import Host
 from jaxllm.runtime import device_memory, weights
 from jaxllm.runtime.devices import allocator
+from jaxllm.runtime.offload import host_memory
 from jaxllm.runtime.start import create_executor
 from pallas_kernels.target import Gpu
 from tests.layouts import config_of, layout_of
@@ -57,6 +58,16 @@ def test_level_1_is_refused_if_the_host_has_no_room(tiny, monkeypatch):
         with pytest.raises(RequestError, match=r"host memory.*level=2"):
             llm.sleep()
         llm.sleep(level=2)
+
+
+def test_no_replica_sleeps_unless_their_host_has_room_for_all(tiny, monkeypatch):
+    monkeypatch.setattr(device_memory.DeviceMemory, "bytes_to_offload", 600)
+    with LLM(tiny(), data_parallel_size=2, max_model_len=64) as llm:
+        monkeypatch.setattr(host_memory, "free_bytes", lambda: 1199)
+        with pytest.raises(RequestError, match=r"^The weights need .* free for each replica"):
+            llm.sleep()
+        monkeypatch.setattr(host_memory, "free_bytes", lambda: 1200)
+        llm.sleep()
 
 
 def test_no_host_sleeps_if_another_has_no_room(tiny, monkeypatch):

@@ -1,4 +1,4 @@
-"""Refuses an offload size that the host or its cgroup cannot give. No JAX."""
+"""What memory the host and its cgroup can give, and whether an offload size fits. No JAX."""
 
 import psutil
 
@@ -7,6 +7,10 @@ from jaxllm.types.errors import ConfigError
 
 GIB = 2**30
 SPARE_BYTES = GIB  # pinned memory never makes way, and the compiler and requests need some too
+
+
+def free_bytes() -> int:
+    return min([psutil.virtual_memory().available, *cgroup.room()])
 
 
 def require(size: int, replicas: int = 1) -> None:
